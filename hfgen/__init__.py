@@ -1,0 +1,35 @@
+"""Train generative models on the Hugging Face stack.
+
+The names in `__all__` are the public Python API. They load on first use, so that importing hfgen costs nothing.
+"""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "AutoPipeline": "pipelines.auto",
+    "Batch": "methods.base",
+    "EDMPipeline": "pipelines.edm",
+    "EDMScheduler": "schedulers.edm",
+    "EDMUNet": "models.unet",
+    "HfgenError": "errors",
+    "Interrupted": "errors",
+    "Method": "methods.base",
+    "Optimizer": "methods.base",
+    "Phase": "methods.base",
+    "Settings": "config.settings",
+    "train": "training.launch",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hfgen' has no attribute {name!r}")
+    return getattr(import_module(f"hfgen.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

@@ -1,0 +1,1 @@
+"""Typed settings shared by all methods, and how they are read."""

@@ -1,0 +1,97 @@
+"""The base of every group of settings, and the value types that accept what people type."""
+
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic.fields import FieldInfo
+
+
+def _whole(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return float(value) if isinstance(value, str) and re.fullmatch(r"[\d.]+[eE]\+?\d+", value) else value
+
+
+def _items(value: Any) -> Any:
+    if isinstance(value, str):
+        return [item.strip(" '\"") for item in value.strip("[]() ").split(",") if item.strip()]
+    return [value] if isinstance(value, int | float) else value
+
+
+def _size(value: Any) -> Any:
+    sides = _items(re.sub("[xX×]", ",", value) if isinstance(value, str) else value)
+    return list(sides) * 2 if isinstance(sides, list | tuple) and len(sides) == 1 else sides
+
+
+def _word(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _switch(value: Any) -> Any:
+    words = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+    return words.get(_word(value), _word(value)) if isinstance(value, str) else value
+
+
+Listed = BeforeValidator(_items)
+"""Lets a list be written `1,2,2` as well as `[1, 2, 2]`."""
+AnyCase = BeforeValidator(_word)
+Switch = BeforeValidator(_switch)
+"""For `Literal["auto", True, False]`."""
+
+Count = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
+PositiveCount = Annotated[int, Field(ge=1), BeforeValidator(_whole)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Probability = Annotated[float, Field(ge=0, le=1)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Side = Annotated[int, Field(ge=1, le=8192)]
+Size = Annotated[tuple[Side, Side], BeforeValidator(_size)]
+
+
+class Section(BaseModel):
+    """A group of settings. The docstring under each field is its entry in `--help`."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+    alternatives: ClassVar[tuple[tuple[str, ...], ...]] = ()
+    """Groups of keys that say one thing in different ways. Setting one replaces the others of its group."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _choose_alternatives(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        for group in cls.alternatives:
+            chosen = [key for key in group if values.get(key) is not None]
+            if len(chosen) > 1:
+                raise ValueError(f"set only one of {' and '.join(chosen)}")
+            if chosen:
+                values = dict.fromkeys(group) | values
+        return values
+
+    @classmethod
+    def sections(cls) -> dict[str, type["Section"]]:
+        kinds = {name: field.annotation for name, field in cls.model_fields.items()}
+        return {name: kind for name, kind in kinds.items() if isinstance(kind, type) and issubclass(kind, Section)}
+
+    @classmethod
+    def entries(cls) -> Iterator[tuple[str, FieldInfo]]:
+        """Every dotted key below this section, with its field."""
+        sections = cls.sections()
+        for name, field in cls.model_fields.items():
+            if name in sections:
+                yield from ((f"{name}.{key}", inner) for key, inner in sections[name].entries())
+            else:
+                yield name, field
+
+    @classmethod
+    def rivals(cls, key: str) -> set[str]:
+        """The dotted keys that setting `key` replaces."""
+        head, _, rest = key.partition(".")
+        if section := cls.sections().get(head):
+            return {f"{head}.{rival}" for rival in section.rivals(rest)}
+        return {rival for group in cls.alternatives if key in group for rival in group} - {key}

@@ -1,0 +1,189 @@
+"""The settings that every method has."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from hfgen.config.section import (
+    AnyCase,
+    Count,
+    Fraction,
+    Listed,
+    NonNegative,
+    Positive,
+    PositiveCount,
+    Probability,
+    Section,
+    Size,
+    Switch,
+)
+
+Text = Annotated[str, Field(min_length=1)]
+Auto = Annotated[Literal["auto", True, False], Switch]
+
+DURATIONS = ("steps", "kimg", "epochs", "minutes")
+
+
+class RunSettings(Section):
+    dir: Text | None = None
+    """Run folder; by default runs/<method>-<data>-<hash of the settings>. Running the same command again resumes it."""
+    name: Text | None = None
+    """Display name for trackers and the model card."""
+    seed: Count = 0
+    """Seed of the initial weights, the data order and all noise."""
+    deterministic: bool = False
+    """Use only deterministic kernels, and no autotuning."""
+    init_from: Text | None = None
+    """Start from the weights of this run folder, pipeline folder or Hub id."""
+
+
+class DataSettings(Section):
+    source: Text | None = None
+    """builtin:<name>, a file, a folder, a glob, a Hub dataset id or an hf:// URL."""
+    name: Text | None = None
+    """The dataset's configuration, as in `datasets`."""
+    split: Text | None = None
+    """The split to train on; by default `train`, or the only one."""
+    revision: Text | None = None
+    """Branch, tag or commit of a Hub dataset. A run pins the commit at its start."""
+    column: Text | None = None
+    """The column that holds the pictures; detected when unambiguous."""
+    label_column: Text | None = None
+    """The column that holds the labels; detected when unambiguous."""
+    classes: Annotated[list[Text], Listed] | None = None
+    """The number of classes, or their names in order; by default read from the data."""
+    resolution: Size | None = None
+    """A number or [h, w], reached by a Lanczos resize and a centre crop; by default the data's own."""
+    channels: PositiveCount | None = None
+    """1 grey, 2 grey with alpha, 3 RGB, 4 RGBA; by default the data's own, without alpha."""
+    background: Annotated[int, Field(ge=0, le=255)] = 255
+    """The grey level that transparency is blended onto; 255 is white."""
+    conditional: bool | None = None
+    """Use the labels; by default, when there are some."""
+    subset: PositiveCount | None = None
+    """Keep this many samples, drawn from all over the source."""
+    validation: Annotated[Fraction | PositiveCount | Text, Field(union_mode="left_to_right")] | None = None
+    """Hold out this fraction or number of the samples, or name the split to validate on."""
+    mirror: bool = False
+    """Add a left-right flipped copy of every sample."""
+    shuffle_buffer: Annotated[PositiveCount, Field(ge=64)] = 16_384
+    """How many samples of a stream are mixed at once, each counting for at least 16 KiB of memory."""
+    workers: Count | None = None
+    """Decoding processes for each training process; by default none on a CPU and up to 8 beside a GPU."""
+    cache: Auto = "auto"
+    """Keep decoded samples in memory; `auto` does so for up to 2 GiB."""
+    retry_minutes: NonNegative = 10
+    """How long to keep trying when the Hub fails during a run, before saving and stopping."""
+
+
+class OptimSettings(Section):
+    alternatives = (("warmup_kimg", "warmup"),)
+
+    lr: Positive = 1e-3
+    """Peak learning rate of Adam."""
+    betas: Annotated[tuple[Fraction, Fraction], Listed] = (0.9, 0.999)
+    """Adam's two decay rates."""
+    eps: Positive = 1e-8
+    """Adam's epsilon."""
+    weight_decay: NonNegative = 0
+    """Decoupled weight decay, as in AdamW."""
+    warmup_kimg: NonNegative | None = None
+    """Raise the rate from 0 over this many thousand samples."""
+    warmup: Probability | None = None
+    """Raise the rate from 0 over this fraction of the run."""
+    schedule: Annotated[Literal["constant", "linear", "cosine"], AnyCase] = "constant"
+    """How the rate decays over the run: constant, linear or cosine."""
+    final_ratio: Probability = 0.02
+    """Where a decay ends, as a fraction of the peak rate."""
+    clip_norm: Positive | None = None
+    """Scale the gradient down to at most this norm."""
+
+
+class EMASettings(Section):
+    alternatives = (("halflife_kimg", "decay"),)
+
+    halflife_kimg: NonNegative | None = 500
+    """Half-life of the averaged weights, in thousands of samples; 0 keeps the live weights."""
+    rampup: Positive | None = 0.05
+    """Limit the half-life to this fraction of the samples seen; null for no limit."""
+    decay: Fraction | None = None
+    """A fixed decay for each update, instead of a half-life."""
+    start: Count = 0
+    """Copy the live weights until this step."""
+    every: PositiveCount = 1
+    """Steps between updates."""
+
+
+class TrainSettings(Section):
+    alternatives = (DURATIONS,)
+
+    steps: PositiveCount | None = None
+    """Duration in optimiser steps. Setting one duration replaces the others."""
+    kimg: Positive | None = 200_000
+    """Duration in thousands of samples."""
+    epochs: Positive | None = None
+    """Duration in passes over the data."""
+    minutes: Positive | None = None
+    """Duration in minutes of training, without start-up and compilation."""
+    batch_size: Annotated[PositiveCount, Field(le=2**20)] = 512
+    """The global batch, over all processes."""
+    micro_batch: PositiveCount | None = None
+    """The most samples that one device takes at once; accumulation makes up the rest."""
+    precision: Annotated[Literal["auto", "bf16", "fp16", "tf32", "fp32"], AnyCase] = "auto"
+    """auto, bf16, fp16, tf32 or fp32. `auto` follows --mixed_precision, or else takes the fastest safe one."""
+    compile: Auto = "auto"
+    """Compile the networks: auto (on a CUDA GPU), true or false."""
+    threads: PositiveCount | None = None
+    """CPU threads for each process; by default its share of the cores."""
+
+    @model_validator(mode="after")
+    def _has_duration(self) -> Self:
+        if all(getattr(self, unit) is None for unit in DURATIONS):
+            raise ValueError(f"set one of {', '.join(DURATIONS)}")
+        return self
+
+
+class LogSettings(Section):
+    every: Count = 50
+    """Steps between lines of metrics; 0 is off."""
+    preview_every: Count = 1000
+    """Steps between preview grids; 0 is off."""
+    trackers: Annotated[list[Annotated[str, AnyCase]], Listed] = ["tensorboard"]
+    """Accelerate trackers by name: tensorboard, wandb, ..."""
+
+
+class CheckpointSettings(Section):
+    every: Count = 0
+    """Steps between checkpoints; 0 is off. There is always one at the end."""
+    minutes: NonNegative = 10
+    """Minutes between checkpoints; 0 is off."""
+    keep: Count = 2
+    """How many checkpoints to keep; 0 keeps all."""
+
+
+class HubSettings(Section):
+    repo_id: Text | None = None
+    """Push the pipeline and its card to this repository, at checkpoints and at the end."""
+    private: bool = False
+    """Create the repository as private, and refuse one that is public."""
+    training_state: bool = False
+    """Push the newest checkpoint too, to the branch `training-state`, and resume from there on an empty disk."""
+
+    @model_validator(mode="after")
+    def _has_repository(self) -> Self:
+        if self.training_state and not self.repo_id:
+            raise ValueError("training_state needs hub.repo_id")
+        return self
+
+
+class Settings(Section):
+    """A method subclasses this to add `model` and `method`, or to change a section's defaults."""
+
+    run: RunSettings = RunSettings()
+    data: DataSettings = DataSettings()
+    optim: OptimSettings = OptimSettings()
+    ema: EMASettings = EMASettings()
+    train: TrainSettings = TrainSettings()
+    log: LogSettings = LogSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    hub: HubSettings = HubSettings()

@@ -1,0 +1,1 @@
+"""Other projects' snapshots as hfgen pipelines."""

@@ -1,0 +1,1 @@
+"""Sources, samples, order and batches; augmentation."""

@@ -1,0 +1,35 @@
+"""Writing images to an `.npz` file batch by batch, in bounded memory."""
+
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from hfgen.files import replacing
+
+
+def write_npz(
+    batches: Iterable[tuple[np.ndarray, Sequence[int] | None]], path: Path, class_names: Sequence[str]
+) -> int:
+    """Write `images` (uint8 [N, H, W, C]) and, when there are classes, `labels` and `class_names`. Returns N."""
+    count, shape = 0, (0, 0, 0)
+    labels: list[int] = []
+    with replacing(path) as draft, tempfile.TemporaryFile(dir=path.parent) as pixels:
+        for images, batch_labels in batches:  # the header needs the count, which is known only afterwards
+            pixels.write(images.tobytes())
+            count, shape = count + len(images), images.shape[1:]
+            labels += batch_labels or []
+        pixels.seek(0)
+        with zipfile.ZipFile(draft, "w") as archive:
+            with archive.open("images.npy", "w", force_zip64=True) as member:
+                header = {"descr": "|u1", "fortran_order": False, "shape": (count, *shape)}
+                np.lib.format.write_array_header_1_0(member, header)
+                shutil.copyfileobj(pixels, member)
+            extras = {"labels": np.array(labels, dtype=np.int64), "class_names": np.array(class_names)}
+            for name, array in extras.items() if class_names else ():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, array, allow_pickle=False)
+    return count

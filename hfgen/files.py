@@ -1,0 +1,66 @@
+"""Reading text however it was saved, and writing so that a crash leaves the old version or the new one."""
+
+import codecs
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a path beside `path`. The file or folder written there takes its place, once it is on disk."""
+    draft, old = (path.with_name(f".{path.name}.{suffix}") for suffix in ("draft", "old"))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    remove(draft)
+    try:
+        yield draft
+        for written in [*draft.rglob("*"), draft] if draft.is_dir() else [draft]:
+            _sync(written)
+        if draft.is_dir() and path.is_dir():
+            remove(old)
+            path.rename(old)
+        draft.replace(path)
+        _sync(path.parent)
+        remove(old)
+    finally:
+        remove(draft)
+
+
+def decode_text(raw: bytes) -> str:
+    """UTF-8 with or without a BOM, UTF-16 with one, or else Windows-1252."""
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return raw.decode("utf-16", errors="replace")
+    try:
+        return raw.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return raw.decode("cp1252", errors="replace")
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def safe_name(text: str, limit: int = 48) -> str:
+    """`text` as part of a file name: letters and digits of any script, the rest turned into hyphens."""
+    return re.sub(r"[^\w]+", "-", text)[:limit].strip("-") or "unnamed"
+
+
+def _sync(path: Path) -> None:
+    if os.name == "nt":  # Windows syncs neither folders nor read-only handles
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

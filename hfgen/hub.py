@@ -1,0 +1,99 @@
+"""Talking to the Hugging Face Hub, with its failures turned into messages that name the remedy."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import CommitOperationAdd, HfApi, constants, get_token
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    OfflineModeIsEnabled,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+
+from hfgen.errors import HfgenError, UserError, first_line
+
+ANSWER_SECONDS = 8
+"""How long the first request to the Hub may take. Later ones have the client's own, longer limits."""
+
+_LOG_IN = "run `hf auth login` or set HF_TOKEN"
+
+
+def looks_like_repo_id(text: str) -> bool:
+    return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text, re.ASCII) is not None
+
+
+def is_transient(error: BaseException) -> bool:
+    """Whether the same request could succeed later: a rate limit, a server error or a broken connection."""
+    if isinstance(error, HfHubHTTPError):
+        return error.response.status_code in (408, 429) or error.response.status_code >= 500
+    # Releases of the client differ in their HTTP library, so its exception is recognised by name.
+    by_name = any(kind.__name__ == "TransportError" for kind in type(error).__mro__)
+    return by_name or isinstance(error, ConnectionError | TimeoutError)
+
+
+@contextmanager
+def explained(subject: str) -> Iterator[None]:
+    """Turn the client's errors about `subject`, such as "the dataset me/cats", into short messages."""
+    try:
+        yield
+    except HfgenError:
+        raise
+    except HFValidationError as error:
+        raise UserError(f"The id of {subject} is not valid; ids look like owner/name. {first_line(error)}.") from None
+    except GatedRepoError:
+        raise UserError(f"Access to {subject} is gated. Accept its terms on the Hub, then {_LOG_IN}.") from None
+    except RepositoryNotFoundError:
+        raise UserError(
+            f"Cannot find {subject}, on disk or on the Hub. Check the spelling; if it is private, {_LOG_IN}."
+        ) from None
+    except RevisionNotFoundError:
+        raise UserError(f"That revision of {subject} does not exist. Give a branch, a tag or a commit.") from None
+    except OfflineModeIsEnabled:
+        raise UserError(f"Cannot reach the Hub for {subject}. Unset HF_HUB_OFFLINE, or use a local copy.") from None
+    except Exception as error:
+        if is_transient(error) or isinstance(error, LocalEntryNotFoundError):
+            raise UserError(
+                f"Cannot reach the Hub at {constants.ENDPOINT} for {subject} ({first_line(error)}). "
+                "Check the network and HF_ENDPOINT and try again, or use a local copy."
+            ) from None
+        if not isinstance(error, HfHubHTTPError):
+            raise
+        raise UserError(
+            f"The Hub refused access to {subject} (status {error.response.status_code}). "
+            f"Check the name, and that your token is valid and has the rights; to change it, {_LOG_IN}."
+        ) from None
+
+
+def prepare_repository(repo_id: str, private: bool | None, token: str | None = None) -> str:
+    """Create the model repository if need be, make sure that it takes our uploads, and return its full id."""
+    if not (token or get_token()):
+        raise UserError(f"Pushing to {repo_id} needs a token with write access: {_LOG_IN}.")
+    api = HfApi(token=token)
+    with explained(f"the repository {repo_id}"):
+        try:
+            api.model_info(repo_id, timeout=ANSWER_SECONDS)  # the only one of these calls with a time limit
+        except RepositoryNotFoundError:
+            pass
+        repo_id = api.create_repo(repo_id, private=private or None, exist_ok=True).repo_id
+        if private and api.model_info(repo_id).private is False:
+            raise UserError(
+                f"{repo_id} exists and is public, but a private upload was asked for. "
+                "Make it private in its settings on the Hub, or choose another name."
+            )
+        # Asking how a file would be uploaded needs write access, and stores nothing.
+        api.preupload_lfs_files(repo_id, [CommitOperationAdd("model_index.json", b"{}")])
+    return repo_id
+
+
+def upload(folder: Path, repo_id: str, message: str, token: str | None = None, **options: Any) -> str:
+    """Upload `folder` as one commit and return that commit's URL."""
+    with explained(f"the repository {repo_id}"):
+        api = HfApi(token=token)
+        return api.upload_folder(repo_id=repo_id, folder_path=folder, commit_message=message, **options).commit_url

@@ -1,0 +1,1 @@
+"""Networks and their layers. They know nothing of training."""

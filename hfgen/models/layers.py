@@ -1,0 +1,130 @@
+"""Layers of the EDM U-Nets (Karras et al. 2022, appendix F and table 8)."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+Direction = Literal["up", "down"]
+
+
+@dataclass(frozen=True)
+class BlockStyle:
+    """What sets the blocks of Song et al. (DDPM++, NCSN++) apart from those of Dhariwal and Nichol (ADM)."""
+
+    norm_eps: float
+    skip_scale: float
+    head_channels: int | None  # None: a single head
+    modulates: bool  # the embedding scales and shifts after the norm, instead of shifting before it
+    projects_resampled_skip: bool
+
+
+SONG = BlockStyle(1e-6, math.sqrt(0.5), head_channels=None, modulates=False, projects_resampled_skip=True)
+ADM = BlockStyle(1e-5, 1.0, head_channels=64, modulates=True, projects_resampled_skip=False)
+
+
+def group_norm(channels: int, eps: float) -> nn.GroupNorm:
+    """min(32, channels / 4) groups or, where that does not divide the channels, the nearest smaller count that does."""
+    groups = next(count for count in range(max(1, min(32, channels // 4)), 0, -1) if channels % count == 0)
+    return nn.GroupNorm(groups, channels, eps)
+
+
+class Resample(nn.Module):
+    """Halve or double the size through a separable low-pass filter."""
+
+    kernel: Tensor
+
+    def __init__(self, direction: Direction, taps: Sequence[float], pad: bool = True) -> None:
+        super().__init__()
+        self.direction = direction
+        self.is_box = list(taps) == [1, 1]
+        self.padding = (len(taps) - 1) // 2 if pad else 0
+        line = torch.tensor(taps, dtype=torch.float32) / sum(taps)
+        self.register_buffer("kernel", torch.outer(line, line), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.is_box:
+            return F.avg_pool2d(x, 2) if self.direction == "down" else F.interpolate(x, scale_factor=2)
+        channels = x.shape[1]
+        kernel = self.kernel.to(x.dtype).repeat(channels, 1, 1, 1)
+        if self.direction == "down":
+            return F.conv2d(x, kernel, stride=2, padding=self.padding, groups=channels)
+        return F.conv_transpose2d(x, 4 * kernel, stride=2, padding=self.padding, groups=channels)
+
+
+class Attention(nn.Module):
+    """Residual self-attention over all positions. The rows of `qkv` are ordered [query | key | value] × head × part."""
+
+    def __init__(self, channels: int, heads: int, style: BlockStyle) -> None:
+        super().__init__()
+        self.heads = heads
+        self.skip_scale = style.skip_scale
+        self.norm = group_norm(channels, style.norm_eps)
+        self.qkv = nn.Linear(channels, 3 * channels)
+        self.proj = nn.Linear(channels, channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens = self.norm(x).flatten(2).transpose(1, 2)
+        query, key, value = self.qkv(tokens).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        mixed = F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+        return (x + self.proj(mixed).transpose(1, 2).unflatten(2, x.shape[2:])) * self.skip_scale
+
+
+class Block(nn.Module):
+    """A residual block conditioned on the embedding, with optional resampling before it and attention after it."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        *,
+        embed_dim: int,
+        style: BlockStyle,
+        dropout: float,
+        resample: Resample | None = None,
+        attention: bool = False,
+    ) -> None:
+        super().__init__()
+        self.style = style
+        self.resample = resample or nn.Identity()
+        self.norm0 = group_norm(inputs, style.norm_eps)
+        self.conv0 = nn.Conv2d(inputs, outputs, 3, padding=1)
+        self.affine = nn.Linear(embed_dim, outputs * (2 if style.modulates else 1))
+        self.norm1 = group_norm(outputs, style.norm_eps)
+        self.dropout = nn.Dropout(dropout)
+        self.conv1 = nn.Conv2d(outputs, outputs, 3, padding=1)
+        projects = inputs != outputs or (resample is not None and style.projects_resampled_skip)
+        self.skip = nn.Conv2d(inputs, outputs, 1) if projects else nn.Identity()
+        heads = 1 if style.head_channels is None else outputs // style.head_channels
+        while heads and outputs % heads:
+            heads -= 1
+        self.attention = Attention(outputs, heads, style) if attention and heads else nn.Identity()
+
+    def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
+        h = self.conv0(self.resample(F.silu(self.norm0(x))))
+        condition = self.affine(embedding)[:, :, None, None]
+        if self.style.modulates:
+            scale, shift = condition.chunk(2, dim=1)
+            h = torch.addcmul(shift, self.norm1(h), 1 + scale)
+        else:
+            h = self.norm1(h + condition)
+        h = self.conv1(self.dropout(F.silu(h)))
+        return self.attention((h + self.skip(self.resample(x))) * self.style.skip_scale)
+
+
+class SidePath(nn.Module):
+    """NCSN++'s shortcut from the input to each level: convolve, filter down, and only then add the bias."""
+
+    def __init__(self, inputs: int, outputs: int, taps: Sequence[float]) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(inputs, outputs, 3, padding=1 + (len(taps) - 1) // 2, bias=False)
+        self.down = Resample("down", taps, pad=False)
+        self.bias = nn.Parameter(torch.zeros(outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.down(self.conv(x))
+        return x + self.bias[:, None, None].to(x.dtype)

@@ -1,0 +1,1 @@
+"""Inference, saving and loading, model cards."""

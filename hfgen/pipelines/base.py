@@ -1,0 +1,125 @@
+"""What all hfgen pipelines share: saving, strict loading without repository code, and pushing."""
+
+import inspect
+import tempfile
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from diffusers import DiffusionPipeline, ModelMixin, SchedulerMixin
+
+from hfgen import hub
+from hfgen.errors import UserError, did_you_mean, first_line
+from hfgen.models.base import load_strictly
+from hfgen.pipelines import layout
+from hfgen.pipelines.card import Card, model_card
+
+_DOWNLOAD_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
+
+
+class Pipeline(DiffusionPipeline):
+    card: Card | None = None
+    """The model card that is saved and pushed with the pipeline. Without one, a short card is written."""
+
+    def usage(self) -> str:
+        """Python that shows what to do with the loaded `pipe`, for the model card."""
+        return "output = pipe()"
+
+    def save_pretrained(self, save_directory: str | Path, push_to_hub: bool = False, **kwargs: Any) -> None:
+        folder = Path(save_directory)
+        pushing = {key: kwargs.pop(key) for key in ("commit_message", "private", "token", "create_pr") if key in kwargs}
+        repo_id = kwargs.pop("repo_id", folder.name)
+        if not kwargs.pop("safe_serialization", True):
+            raise UserError("hfgen saves weights as safetensors only; leave safe_serialization on.")
+        super().save_pretrained(str(folder), **kwargs)
+        layout.finish_index(folder, list(self.components))
+        (self.card or model_card(type(self).__name__, self.usage())).write(folder)
+        if push_to_hub:
+            self.push_to_hub(repo_id, **pushing)
+
+    def push_to_hub(
+        self,
+        repo_id: str,
+        commit_message: str | None = None,
+        private: bool | None = None,
+        token: str | None = None,
+        create_pr: bool = False,
+        **saving: Any,
+    ) -> str:
+        """Upload the pipeline and its card, and return the commit's URL."""
+        repo_id = hub.prepare_repository(repo_id, private, token) if not create_pr else repo_id
+        with tempfile.TemporaryDirectory() as scratch:
+            self.save_pretrained(scratch, **saving)
+            return upload_pipeline(Path(scratch), repo_id, commit_message, token=token, create_pr=create_pr)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        pretrained_model_name_or_path: str | Path,
+        *,
+        torch_dtype: torch.dtype | None = None,
+        dtype: torch.dtype | None = None,
+        variant: str | None = None,
+        trust_remote_code: bool = False,
+        **kwargs: Any,
+    ) -> Self:
+        """Load a run folder, a pipeline folder or a Hub id. No code from it runs, whatever `trust_remote_code` says.
+
+        Other keywords are the Hub client's (`revision`, `token`, `cache_dir`, `force_download`, `local_files_only`),
+        or replace a component or an option of the pipeline.
+        """
+        download = {key: kwargs.pop(key) for key in _DOWNLOAD_OPTIONS if key in kwargs}
+        folder = layout.locate(pretrained_model_name_or_path, **download)
+        index = layout.read_index(folder)
+        kind = cls._saved_class(index, folder)
+        parameters = list(inspect.signature(kind.__init__).parameters)[1:]
+        for name in kwargs.keys() - parameters:
+            raise UserError(f"from_pretrained has no argument {name}.{did_you_mean(name, parameters)}")
+
+        components, _ = kind._get_signature_keys(kind)
+        for name in parameters:
+            if name in components and name not in kwargs:
+                options = {"torch_dtype": dtype or torch_dtype, "variant": variant}
+                kwargs[name] = _load_component(folder / name, index.get(name), options)
+            elif name in index:
+                kwargs.setdefault(name, index[name])
+        pipeline = kind(**kwargs)
+        pipeline.card = Card.read(folder)
+        return pipeline
+
+    @classmethod
+    def _saved_class(cls, index: dict[str, Any], folder: Path) -> Any:
+        saved = index.get("_class_name")
+        name = str(saved[-1] if isinstance(saved, list) else saved)
+        if cls is Pipeline:
+            return layout.find_class("hfgen", name, (Pipeline,))
+        if name not in (parent.__name__ for parent in cls.__mro__):
+            raise UserError(f"{folder} holds a {name}, not a {cls.__name__}. Load it with hfgen.AutoPipeline.")
+        return cls
+
+
+def upload_pipeline(folder: Path, repo_id: str, message: str | None = None, **options: Any) -> str:
+    """Upload a scratch copy of a saved pipeline, after pointing its card's example at `repo_id`."""
+    if card := Card.read(folder):
+        card.located_at(repo_id).write(folder)
+    # Weights that were once sharded differently would otherwise stay, and be loaded in place of these.
+    stale = [f"{part.name}/diffusion_pytorch_model{end}" for part in folder.iterdir() for end in ("-*", ".*.json")]
+    return hub.upload(folder, repo_id, message or "Upload the pipeline", delete_patterns=stale, **options)
+
+
+def _load_component(folder: Path, entry: Any, model_options: dict[str, Any]) -> Any:
+    if not isinstance(entry, list) or len(entry) != 2:
+        raise UserError(f"{folder.parent / layout.INDEX} does not name the component {folder.name}.")
+    if entry[0] is None:
+        return None
+    kind = layout.find_class(str(entry[0]), str(entry[1]), (ModelMixin, SchedulerMixin))
+    try:
+        if not folder.is_dir():
+            raise FileNotFoundError("the folder is missing")
+        if issubclass(kind, SchedulerMixin):
+            return kind.from_pretrained(folder)
+        return load_strictly(kind.from_pretrained, folder, **model_options)
+    except UserError:
+        raise
+    except (OSError, ValueError, RuntimeError, TypeError) as error:
+        raise UserError(f"Cannot load {folder}: {first_line(error)}. Save or download the model again.") from None

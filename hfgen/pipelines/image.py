@@ -1,0 +1,112 @@
+"""What all image pipelines share: class names, batch size, starting noise and output formats."""
+
+import json
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from diffusers import ImagePipelineOutput
+from diffusers.utils.torch_utils import randn_tensor
+from torch import Tensor
+
+from hfgen.errors import UserError, did_you_mean, listing
+from hfgen.pipelines.base import Pipeline
+from hfgen.pipelines.pictures import to_bytes, to_picture
+
+Labels = int | str | Sequence[int | str] | Sequence[Sequence[float]] | Tensor | np.ndarray
+Generators = torch.Generator | list[torch.Generator]
+
+OUTPUT_TYPES = ("pil", "np", "pt", "raw")
+
+
+class ImagePipeline(Pipeline):
+    """A subclass keeps its class names in `config.id2label`, and states `num_classes` and `latent_shape`."""
+
+    @property
+    def num_classes(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def latent_shape(self) -> tuple[int, ...]:
+        """The shape of one sample's starting noise."""
+        raise NotImplementedError
+
+    @property
+    def class_names(self) -> list[str]:
+        names = {int(index): name for index, name in (self.config.get("id2label") or {}).items()}
+        return [names.get(index, str(index)) for index in range(self.num_classes)]
+
+    def usage(self) -> str:
+        arguments = f"class_labels={json.dumps(self.class_names[:2])}" if self.num_classes else "batch_size=2"
+        return f'pipe({arguments}).images[0].save("sample.png")'
+
+    def class_id(self, label: int | str) -> int:
+        """The id of a class given by id or by name. Letter case counts only where names differ by nothing else."""
+        names = self.class_names
+        if not names:
+            raise UserError("This model is unconditional, so it takes no classes.")
+        if isinstance(label, str):
+            for candidates, wanted in ((names, label), ([name.casefold() for name in names], label.casefold())):
+                if wanted in candidates:
+                    return candidates.index(wanted)
+            if not label.isdecimal():
+                raise UserError(f"Unknown class {label!r}.{did_you_mean(label, names)} Known: {listing(names, 12)}.")
+            label = int(label)
+        if not 0 <= operator.index(label) < len(names):
+            raise UserError(f"There is no class {label}; the ids run from 0 to {len(names) - 1}.")
+        return label
+
+    def label_rows(self, labels: Labels) -> Tensor:
+        """Ids, names or float rows as [N, classes] on the pipeline's device."""
+        items: Any = labels.tolist() if isinstance(labels, Tensor | np.ndarray) else labels
+        items = items if isinstance(items, Sequence) and not isinstance(items, str) else [items]
+        if len(items) and all(isinstance(item, int | str | np.integer) for item in items):
+            rows = F.one_hot(torch.tensor([self.class_id(item) for item in items]), self.num_classes)
+        else:
+            rows = torch.tensor(np.asarray(items, dtype=np.float32))
+            if rows.ndim != 2 or rows.shape[1] != self.num_classes:
+                raise UserError(f"class_labels should be ids, names, or rows of {self.num_classes} numbers each.")
+        return rows.float().to(self.device)
+
+    def prepare_inputs(
+        self, batch_size: int | None, labels: Labels | None, generator: Generators | None, latents: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The starting noise and the label rows. One label serves the whole batch; with none, classes are drawn."""
+        rows = None if labels is None else self.label_rows(labels)
+        sizes = {
+            "batch_size": batch_size,
+            "class_labels": len(rows) if rows is not None and len(rows) > 1 else None,
+            "generator": len(generator) if isinstance(generator, list) else None,
+            "latents": None if latents is None else len(latents),
+        }
+        stated = {name: size for name, size in sizes.items() if size is not None}
+        count = max(stated.values(), default=1)
+        if count < 1 or len(set(stated.values())) > 1:
+            given = listing(f"{name} gives {size}" for name, size in stated.items())
+            raise UserError(f"The batch needs one size of at least 1, but {given}.")
+
+        if latents is None:
+            latents = randn_tensor((count, *self.latent_shape), generator, self.device, torch.float32)
+        elif latents.ndim != 1 + len(self.latent_shape) or latents.shape[1] != self.latent_shape[0]:
+            raise UserError(f"latents should be {[count, *self.latent_shape]}, not {list(latents.shape)}.")
+        if rows is None and self.num_classes:
+            rows = self.label_rows(randn_tensor((count, self.num_classes), generator, self.device).argmax(1))
+        return latents.to(self.device, torch.float32), None if rows is None else rows.expand(count, -1)
+
+    @staticmethod
+    def check_output_type(output_type: str) -> None:
+        if output_type not in OUTPUT_TYPES:
+            raise UserError(f"Unknown output_type {output_type!r}. Choose one of {listing(OUTPUT_TYPES)}.")
+
+    @staticmethod
+    def format_output(samples: Tensor, output_type: str, return_dict: bool) -> Any:
+        images: Any = samples
+        if output_type == "pil":
+            images = [to_picture(pixels) for pixels in to_bytes(samples)]
+        elif output_type != "raw":
+            images = (samples / 2 + 0.5).clamp(0, 1)
+            images = images.permute(0, 2, 3, 1).cpu().numpy() if output_type == "np" else images
+        return ImagePipelineOutput(images=images) if return_dict else (images,)

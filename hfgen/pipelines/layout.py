@@ -1,0 +1,86 @@
+"""The saved form of a pipeline: Diffusers' layout, a format version, and one-line stubs for the stock loader.
+
+Diffusers finds classes of another package only through Python files in the repository. hfgen writes those files and
+never runs them: its own loader looks the class names up among its public ones.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import diffusers
+from huggingface_hub import snapshot_download
+
+import hfgen
+from hfgen import hub
+from hfgen.errors import UserError, first_line
+
+FORMAT_VERSION = 1
+INDEX = "model_index.json"
+CARD = "README.md"
+PREVIEW = "preview.png"
+
+_VERSION_KEY = "_hfgen_format"
+
+
+def locate(model: str | Path, **download: Any) -> Path:
+    """The pipeline folder of a run folder, a pipeline folder or a Hub id, downloaded without any code."""
+    path = Path(model).expanduser()
+    if not path.exists():
+        is_local = isinstance(model, Path) or not hub.looks_like_repo_id(model) or path.parts[0] == "runs"
+        if is_local:
+            raise UserError(f"{model} does not exist. Give a run folder, a pipeline folder or a Hub id.")
+        with hub.explained(f"the model {model}"):
+            wanted = ["*.json", "*.safetensors", CARD, PREVIEW]
+            path = Path(snapshot_download(str(model), allow_patterns=wanted, **download))
+    for folder in (path, path / "pipeline"):
+        if (folder / INDEX).is_file():
+            return folder
+    raise UserError(f"{model} holds no pipeline: it has no {INDEX}. A run writes pipeline/ at its first checkpoint.")
+
+
+def read_index(folder: Path) -> dict[str, Any]:
+    try:
+        index = dict(json.loads((folder / INDEX).read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{folder / INDEX} is damaged: {first_line(error)}. Save or download it again.") from None
+    if not isinstance(index.get(_VERSION_KEY), int):
+        raise UserError(f"{folder} was not saved by hfgen. Load it with diffusers.DiffusionPipeline.")
+    if index[_VERSION_KEY] > FORMAT_VERSION:
+        raise UserError(
+            f"{folder} has format version {index[_VERSION_KEY]}; this hfgen reads up to {FORMAT_VERSION}. Upgrade hfgen."
+        )
+    return index
+
+
+def find_class(library: str, name: str, bases: tuple[type, ...]) -> Any:
+    """A class that an index names. Only hfgen's public classes and Diffusers' own can be named."""
+    package = {"hfgen": hfgen, "diffusers": diffusers}.get(library)
+    found = getattr(package, name, None) if package else None
+    if not (isinstance(found, type) and issubclass(found, bases)):
+        raise UserError(f"The pipeline needs {library}.{name}, which is not a class that this hfgen loads.")
+    return found
+
+
+def finish_index(folder: Path, components: list[str]) -> None:
+    """Turn what Diffusers saved into the stub layout."""
+    for config in (folder / component / "config.json" for component in components):
+        if config.is_file():
+            _write_json(config, json.loads(config.read_bytes()))
+    index = json.loads((folder / INDEX).read_bytes())
+    name = index["_class_name"]
+    if name in hfgen.__all__:
+        (folder / "pipeline.py").write_text(f"from hfgen import {name}\n")
+        index["_class_name"] = ["pipeline", name]
+    for component in components:
+        library, name = index[component]
+        if library and library.partition(".")[0] == "hfgen":
+            (folder / component / "hfgen.py").write_text(f"from hfgen import {name}\n")
+            index[component] = ["hfgen", name]
+    index[_VERSION_KEY] = FORMAT_VERSION
+    _write_json(folder / INDEX, index)
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    content.pop("_name_or_path", None)  # where it was loaded from: a private path, more often than not
+    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")

@@ -1,0 +1,30 @@
+"""From tensors in the models' range, [−1, 1], to pictures and grids."""
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+
+def to_bytes(samples: Tensor) -> np.ndarray:
+    """[N, C, H, W] in the models' range as uint8 [N, H, W, C]."""
+    return (samples.float() * 127.5 + 128).nan_to_num().clamp(0, 255).to(torch.uint8).permute(0, 2, 3, 1).cpu().numpy()
+
+
+def to_picture(pixels: np.ndarray) -> Image.Image:
+    """uint8 [H, W, C]. Beyond four channels there is no picture mode, so the channels are laid side by side."""
+    if pixels.shape[2] in (2, 3, 4):
+        return Image.fromarray(pixels)
+    return Image.fromarray(np.concatenate(list(np.moveaxis(pixels, 2, 0)), axis=1))
+
+
+def grid(images: np.ndarray, columns: int, min_side: int = 56) -> Image.Image:
+    """uint8 [N, H, W, C] row by row. Pictures smaller than `min_side` are enlarged by repeating their pixels."""
+    zoom = max(1, min_side // min(images.shape[1:3]))
+    tiles = [to_picture(image.repeat(zoom, axis=0).repeat(zoom, axis=1)) for image in images]
+    width, height = tiles[0].size
+    sheet = Image.new(tiles[0].mode, (width * columns, height * -(-len(tiles) // columns)))
+    for index, tile in enumerate(tiles):
+        row, column = divmod(index, columns)
+        sheet.paste(tile, (column * width, row * height))
+    return sheet

@@ -1,0 +1,76 @@
+"""Numbered samples from any image pipeline, and writing them to disk."""
+
+import math
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from hfgen.files import replacing, safe_name
+from hfgen.pipelines.image import ImagePipeline
+from hfgen.pipelines.pictures import grid, to_bytes, to_picture
+from hfgen.randomness import derive_seed
+
+GRID_SIDE = 10
+
+
+class Samples(NamedTuple):
+    images: np.ndarray
+    """uint8 [N, H, W, C]"""
+    labels: list[int] | None
+
+
+def default_batch_size(pipeline: ImagePipeline) -> int:
+    pixels = math.prod(pipeline.latent_shape[1:])
+    return min(256, max(1, (2**14 if pipeline.device.type == "cpu" else 2**18) // pixels))
+
+
+def generate(
+    pipeline: ImagePipeline, count: int, seed: int, classes: Sequence[int], batch_size: int, **options: Any
+) -> Iterator[Samples]:
+    """Samples 0 to `count` − 1, in batches. Sample i has its own generator and takes `classes` in turn.
+
+    The last batch is computed whole, so that not even rounding depends on `count`.
+    """
+    pipeline.set_progress_bar_config(disable=True)
+    for start in range(0, count, batch_size):
+        indices = range(start, start + batch_size)
+        generators = [torch.Generator().manual_seed(derive_seed(seed, "sample", index)) for index in indices]
+        labels = [classes[index % len(classes)] for index in indices] if classes else None
+        raw = pipeline(class_labels=labels, generator=generators, output_type="raw", **options).images
+        yield Samples(to_bytes(raw[: count - start]), labels and labels[: count - start])
+
+
+def preview(pipeline: ImagePipeline, seed: int, max_batch: int) -> Image.Image:
+    """A grid with a class in each row, always from the same noise. It is about 500 to 1,000 pixels wide."""
+    side = min(8, max(2, 512 // max(pipeline.latent_shape[1:])))
+    rows = min(pipeline.num_classes, GRID_SIDE) or side
+    shown = [row * pipeline.num_classes // rows for row in range(rows)] if pipeline.num_classes else []
+    count = rows * side
+    batch_size = max(size for size in range(1, max_batch + 1) if count % size == 0)
+    batches = generate(pipeline, count, seed, [label for label in shown for _ in range(side)], batch_size)
+    return grid(np.concatenate([batch.images for batch in batches]), columns=side)
+
+
+def write_folder(batches: Iterable[Samples], folder: Path, class_names: Sequence[str], turn: int) -> None:
+    """PNG files, in `<id>-<name>/` when there are labels, and `grid.png`. Classes repeat after `turn` samples."""
+    shown: list[np.ndarray] = []
+    index = 0
+    for images, labels in batches:
+        for offset, image in enumerate(images):
+            home = folder / f"{labels[offset]}-{safe_name(class_names[labels[offset]])}" if labels else folder
+            home.mkdir(parents=True, exist_ok=True)
+            to_picture(image).save(home / f"{index:06d}.png")
+            if index < GRID_SIDE**2:
+                shown.append(image)
+            index += 1
+    if 1 < turn <= GRID_SIDE and len(shown) >= 2 * turn:  # a class to a row
+        columns = min(len(shown) // turn, GRID_SIDE)
+        shown = [shown[column * turn + row] for row in range(turn) for column in range(columns)]
+    else:
+        columns = math.ceil(math.sqrt(len(shown)))
+    grid(np.stack(shown), columns).save(folder / "grid.png")

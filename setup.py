@@ -1,0 +1,52 @@
+from pathlib import Path
+
+from setuptools import find_namespace_packages, setup
+
+ROOT = Path(__file__).parent
+CONFIGS = [f"hfgen.configs.{folder.name}" for folder in (ROOT / "configs").iterdir() if folder.is_dir()]
+
+setup(
+    name="hfgen",
+    version="0.1.0",
+    description="Train generative models on the Hugging Face stack",
+    long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.11",
+    packages=[*find_namespace_packages(include=["hfgen", "hfgen.*"], exclude=["*.__pycache__"]), *CONFIGS],
+    package_dir={"hfgen": "hfgen", "hfgen.configs": "configs"},
+    package_data={"hfgen": ["py.typed"], "hfgen.data.builtin": ["*.npz", "*.txt"], "": ["*.yaml"]},
+    install_requires=[
+        "torch>=2.11",
+        "accelerate>=1.15",
+        "diffusers>=0.43",
+        "datasets>=5.2",
+        "huggingface_hub>=1.33",
+        "filelock>=3.13",
+        "numpy>=1.26",
+        "pillow>=11",
+        "psutil>=5.9",
+        "pyarrow>=24",
+        "pydantic>=2.9",
+        "pyyaml>=6",
+        "safetensors>=0.8",
+        "tensorboard>=2.18",
+        "tqdm>=4.66",
+    ],
+    extras_require={
+        "dev": [
+            "build",
+            "hypothesis",
+            "import-linter",
+            "mypy",
+            "pytest",
+            "pytest-xdist",
+            "ruff",
+            "setuptools>=77",
+            "types-psutil",
+            "types-PyYAML",
+            "types-tqdm",
+        ],
+    },
+    entry_points={"console_scripts": ["hfgen = hfgen.cli:main"]},
+)

@@ -1,0 +1,28 @@
+import json
+from functools import cache
+from pathlib import Path
+
+from safetensors.torch import load_file
+
+from hfgen.convert.edm import convert_edm
+
+FOLDER = Path(__file__).parents[1] / "reference" / "edm"
+NETWORKS = ["ddpmpp_edm", "ncsnpp_ve", "adm_vp", "adm_edm_2heads"]
+FACTS = json.loads((FOLDER / "facts.json").read_text())
+
+
+@cache
+def vectors(name):
+    return load_file(FOLDER / f"{name}.safetensors")
+
+
+def pipeline(name):
+    pipe = convert_edm(FOLDER / f"{name}.pkl")
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def error(actual, expected):
+    """The largest difference, relative to the largest expected value."""
+    assert actual.shape == expected.shape
+    return ((actual - expected).abs().max() / expected.abs().max()).item()
