@@ -8,6 +8,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from hfgen.errors import UserError
+
+FORMAT_VERSION = 1
+"""Of run folders, checkpoints and pipelines. Raising it needs a migration from every earlier one."""
+
+
+def check_version(version: int, path: Path) -> None:
+    if version > FORMAT_VERSION:
+        raise UserError(f"{path} has format version {version}; this hfgen reads up to {FORMAT_VERSION}. Upgrade hfgen.")
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:

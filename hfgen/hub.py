@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -77,10 +77,8 @@ def prepare_repository(repo_id: str, private: bool | None, token: str | None = N
         raise UserError(f"Pushing to {repo_id} needs a token with write access: {_LOG_IN}.")
     api = HfApi(token=token)
     with explained(f"the repository {repo_id}"):
-        try:
+        with suppress(RepositoryNotFoundError):
             api.model_info(repo_id, timeout=ANSWER_SECONDS)  # the only one of these calls with a time limit
-        except RepositoryNotFoundError:
-            pass
         repo_id = api.create_repo(repo_id, private=private or None, exist_ok=True).repo_id
         if private and api.model_info(repo_id).private is False:
             raise UserError(

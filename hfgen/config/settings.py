@@ -187,3 +187,9 @@ class Settings(Section):
     log: LogSettings = LogSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     hub: HubSettings = HubSettings()
+
+
+class DataOnly(Section):
+    """The settings of the commands that read data without training."""
+
+    data: DataSettings = DataSettings()

@@ -13,8 +13,8 @@ from hfgen.files import replacing
 
 def write_npz(
     batches: Iterable[tuple[np.ndarray, Sequence[int] | None]], path: Path, class_names: Sequence[str]
-) -> int:
-    """Write `images` (uint8 [N, H, W, C]) and, when there are classes, `labels` and `class_names`. Returns N."""
+) -> None:
+    """Write `images` (uint8 [N, H, W, C]) and, when there are classes, `labels` and `class_names`."""
     count, shape = 0, (0, 0, 0)
     labels: list[int] = []
     with replacing(path) as draft, tempfile.TemporaryFile(dir=path.parent) as pixels:
@@ -32,4 +32,3 @@ def write_npz(
             for name, array in extras.items() if class_names else ():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.lib.format.write_array(member, array, allow_pickle=False)
-    return count

@@ -33,7 +33,7 @@ class EDMUNet(StrictModel, ConfigMixin):
             they follow `arch`.
     """
 
-    _keep_in_fp32_modules = ["embedding"]  # noqa: RUF012
+    _keep_in_fp32_modules = ["embedding"]
 
     @register_to_config
     def __init__(
@@ -98,7 +98,9 @@ class EDMUNet(StrictModel, ConfigMixin):
                 self.ups.append(block(width, width, resample=Resample("up", taps)))
             self.decoder.append(blocks := nn.ModuleList())
             for index in range(num_blocks + 1):
-                blocks.append(block(width + skips.pop(), level_width, attention=attends and (adm or index == num_blocks)))
+                blocks.append(
+                    block(width + skips.pop(), level_width, attention=attends and (adm or index == num_blocks))
+                )
                 width = level_width
 
         self.head_norm = group_norm(width, style.norm_eps)

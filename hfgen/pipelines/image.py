@@ -59,6 +59,12 @@ class ImagePipeline(Pipeline):
             raise UserError(f"There is no class {label}; the ids run from 0 to {len(names) - 1}.")
         return label
 
+    def parse_classes(self, text: str) -> list[int]:
+        """The ids that `all`, a class's name, or a comma-separated list of ids and names stands for."""
+        if text == "all":
+            return list(range(self.num_classes))
+        return [self.class_id(item.strip()) for item in ([text] if text in self.class_names else text.split(","))]
+
     def label_rows(self, labels: Labels) -> Tensor:
         """Ids, names or float rows as [N, classes] on the pipeline's device."""
         items: Any = labels.tolist() if isinstance(labels, Tensor | np.ndarray) else labels

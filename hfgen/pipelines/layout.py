@@ -14,8 +14,8 @@ from huggingface_hub import snapshot_download
 import hfgen
 from hfgen import hub
 from hfgen.errors import UserError, first_line
+from hfgen.files import FORMAT_VERSION, check_version
 
-FORMAT_VERSION = 1
 INDEX = "model_index.json"
 CARD = "README.md"
 PREVIEW = "preview.png"
@@ -46,10 +46,7 @@ def read_index(folder: Path) -> dict[str, Any]:
         raise UserError(f"{folder / INDEX} is damaged: {first_line(error)}. Save or download it again.") from None
     if not isinstance(index.get(_VERSION_KEY), int):
         raise UserError(f"{folder} was not saved by hfgen. Load it with diffusers.DiffusionPipeline.")
-    if index[_VERSION_KEY] > FORMAT_VERSION:
-        raise UserError(
-            f"{folder} has format version {index[_VERSION_KEY]}; this hfgen reads up to {FORMAT_VERSION}. Upgrade hfgen."
-        )
+    check_version(index[_VERSION_KEY], folder)
     return index
 
 

@@ -1,7 +1,6 @@
 """Numbered samples from any image pipeline, and writing them to disk."""
 
 import math
-import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,8 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from PIL import Image
+from tqdm import tqdm
 
-from hfgen.files import replacing, safe_name
+from hfgen.data.npz import write_npz
+from hfgen.errors import UserError
+from hfgen.files import safe_name
 from hfgen.pipelines.image import ImagePipeline
 from hfgen.pipelines.pictures import grid, to_bytes, to_picture
 from hfgen.randomness import derive_seed
@@ -56,7 +58,34 @@ def preview(pipeline: ImagePipeline, seed: int, max_batch: int) -> Image.Image:
     return grid(np.concatenate([batch.images for batch in batches]), columns=side)
 
 
-def write_folder(batches: Iterable[Samples], folder: Path, class_names: Sequence[str], turn: int) -> None:
+def sample_to(
+    out: Path,
+    pipeline: ImagePipeline,
+    count: int,
+    seed: int,
+    classes: Sequence[int],
+    batch_size: int | None = None,
+    **options: Any,
+) -> None:
+    """Write `count` samples to a `.npz` file or to a folder."""
+    is_archive = out.suffix.lower() == ".npz"
+    if out.exists() and out.is_dir() == is_archive:
+        raise UserError(f"{out} exists and is not a {'file' if is_archive else 'folder'}. Choose another name.")
+    batch_size = batch_size or default_batch_size(pipeline)
+
+    def batches() -> Iterator[Samples]:
+        with tqdm(total=count, unit=" pictures", disable=None, leave=False) as progress:
+            for samples in generate(pipeline, count, seed, classes, batch_size, **options):
+                yield samples
+                progress.update(len(samples.images))
+
+    if is_archive:
+        write_npz(batches(), out, pipeline.class_names)
+    else:
+        _write_folder(batches(), out, pipeline.class_names, len(classes))
+
+
+def _write_folder(batches: Iterable[Samples], folder: Path, class_names: Sequence[str], turn: int) -> None:
     """PNG files, in `<id>-<name>/` when there are labels, and `grid.png`. Classes repeat after `turn` samples."""
     shown: list[np.ndarray] = []
     index = 0

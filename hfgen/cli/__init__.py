@@ -1,0 +1,45 @@
+"""The `hfgen` command: arguments in, messages out. Each command imports what it needs only when it runs."""
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Sequence
+
+from hfgen import __version__
+from hfgen.cli import data, push, sample, train
+from hfgen.errors import HfgenError, UserError
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="hfgen", description="Train generative models on the Hugging Face stack.")
+    parser.add_argument("--version", action="version", version=f"hfgen {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in (train, sample, push, data):
+        command.add_parser(commands)
+    options, rest = parser.parse_known_args(arguments)
+    try:
+        for argument in rest:  # argparse stops collecting settings at the first flag among them
+            if argument.startswith("-") or not hasattr(options, "settings"):
+                hint = " Settings are written key=value, without dashes." if hasattr(options, "settings") else ""
+                raise UserError(f"Unknown argument {argument}.{hint} See --help.")
+            options.settings.append(argument)
+        options.run(options)
+    except HfgenError as error:
+        _leave(str(error) if error.exit_status > 128 else f"error: {error}", error.exit_status)
+    except BrokenPipeError:
+        sys.exit(1)
+    except OSError as error:
+        _leave(f"error: {error}", 2)
+    except KeyboardInterrupt:
+        _leave("Interrupted.", 130)
+
+
+def _leave(message: str, status: int) -> None:
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        # The launcher ends all processes when the first one exits. If this one outlives the wait, its error is its own.
+        time.sleep(0 if status > 128 else 4)
+        message = "" if status > 128 else message
+    if message:
+        print(message, file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,65 @@
+"""`hfgen data inspect` and `hfgen data pack`"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hfgen.data.scan import Scan
+
+
+def add_parser(commands: Any) -> None:
+    group = commands.add_parser("data", help="inspect or pack a dataset").add_subparsers(required=True)
+    inspect = group.add_parser("inspect", help="show what training will see, and name every broken file")
+    pack = group.add_parser("pack", help="decode once, to parquet shards or to a .npz file")
+    for parser, run in ((inspect, run_inspect), (pack, run_pack)):
+        parser.add_argument("source", metavar="SOURCE", help="anything that data.source takes")
+        if parser is pack:
+            parser.add_argument("out", metavar="OUT", type=Path, help="a new folder, or a new file ending in .npz")
+        parser.add_argument("settings", nargs="*", default=[], metavar="data.key=value", help="as for training")
+        parser.set_defaults(run=run)
+    inspect.add_argument("--json", action="store_true", help="print one JSON object")
+    inspect.add_argument("--all", action="store_true", help="read every picture, even of a large Hub dataset")
+
+
+def run_inspect(options: argparse.Namespace) -> None:
+    from hfgen.data.scan import inspect
+
+    report = inspect(_scan(options), options.all)
+    if options.json:
+        print(json.dumps(report))
+        return
+    counts = report["class_counts"] or [None] * len(report["classes"])
+    classes = [name if n is None else f"{name} ({n:,})" for name, n in zip(report["classes"], counts, strict=True)]
+    print(f"count       {'' if report['exact'] else 'about '}{report['count']:,}")
+    print(f"shape       {'×'.join(map(str, report['shape']))} (channels × height × width)")
+    print(f"classes     {', '.join(classes) or 'none'}")
+    if report["validation"]:
+        print(f"validation  {report['validation']:,}")
+    print(f"skipped     {len(report['skipped']):,}{'' if report['read_all'] else ' so far; --all reads every picture'}")
+    for entry in report["skipped"]:
+        print(f"  {entry['file']}: {entry['reason']}")
+
+
+def run_pack(options: argparse.Namespace) -> None:
+    from hfgen.data.pack import pack
+
+    pack(scan := _scan(options), options.out.expanduser())
+    for entry in scan.broken.values():
+        print(f"warning: Skipped {entry.name}: {entry.reason}.", file=sys.stderr)
+    print(f"{options.out}: {scan.count:,} pictures")
+
+
+def _scan(options: argparse.Namespace) -> "Scan":
+    from hfgen.config.schema import validate
+    from hfgen.config.settings import DataOnly
+    from hfgen.config.text import parse_overrides
+    from hfgen.data.dataset import open_dataset
+    from hfgen.data.scan import Scan
+
+    dataset = open_dataset(validate(DataOnly, parse_overrides(options.settings), {"data.source": options.source}).data)
+    for note in dataset.source.notes:
+        print(note, file=sys.stderr)
+    return Scan(dataset)

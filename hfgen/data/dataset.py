@@ -1,0 +1,178 @@
+"""A dataset: a source's records, chosen and described as training will see them."""
+
+import statistics
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from hfgen.config.settings import DataSettings
+from hfgen.data import selection
+from hfgen.data.labels import class_ids
+from hfgen.data.pixels import Decoder, natural_shape
+from hfgen.data.records import Block, Broken, Label, Record, Source, fetch, read_block
+from hfgen.data.selection import Part
+from hfgen.data.sources import list_source, open_source
+from hfgen.data.threads import thread_map
+from hfgen.errors import UserError, first_line, listing
+
+MIXED_SIDE = 64
+"""The largest default resolution for pictures of many sizes."""
+
+Sample = tuple[np.ndarray, int]
+"""uint8 [H, W, C] and the class id, which is 0 when training is unconditional."""
+
+
+@dataclass(frozen=True)
+class DataInfo:
+    """What a method needs to know of its data."""
+
+    count: int
+    shape: tuple[int, int, int]
+    """Channels, height, width."""
+    class_names: tuple[str, ...]
+    """Empty when training is unconditional."""
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.class_names)
+
+
+@dataclass
+class Dataset:
+    settings: DataSettings
+    """With the revision, resolution, channel count and conditioning that were chosen."""
+    source: Source
+    parts: list[Part]
+    decoder: Decoder
+    hub_id: str | None
+    validation: "Dataset | None" = field(default=None, repr=False)
+
+    @cached_property
+    def info(self) -> DataInfo:
+        shape = (self.decoder.channels, self.decoder.height, self.decoder.width)
+        return DataInfo(sum(map(len, self.parts)), shape, tuple(self.source.classes))
+
+    @cached_property
+    def _ids(self) -> dict[Label, int]:
+        return class_ids(self.source.classes)
+
+    def sample(self, record: Record, pixels: np.ndarray | Broken) -> Sample | Broken:
+        """A record's decoded pixels with its class id."""
+        if isinstance(pixels, Broken):
+            return pixels
+        if not self.source.classes:
+            return pixels, 0
+        label = record.label
+        index = self._ids.get(label if label in self._ids or not isinstance(label, str) else label.casefold())
+        if index is None:
+            reason = "it has no label" if label is None else f"its label {label} is not one of the classes"
+            return Broken(record.name, reason)
+        return pixels, index
+
+    def describe(self) -> str:
+        channels, height, width = self.info.shape
+        count = f"{'' if self.source.exact else 'about '}{self.info.count:,}"
+        classes = f"{self.info.num_classes} classes" if self.info.num_classes else "no labels"
+        held_out = f", {self.validation.info.count:,} more for validation" if self.validation else ""
+        return f"{count} pictures of {height}×{width}×{channels}, {classes}{held_out}"
+
+    def check_broken(self, broken: Iterable[Broken]) -> None:
+        """Refuse to go on when more than ten samples, and over 5 % of all, are broken."""
+        broken = list(broken)
+        lost = sum(entry.samples for entry in broken)
+        total = self.info.count // (2 if self.settings.mirror else 1)
+        if lost > max(10, total / 20):
+            raise UserError(
+                f"Too much of {self.settings.source} is broken: at least {lost:,} of {total:,} samples, which is over "
+                f"5 %. For example, {broken[0].name}: {broken[0].reason}. `hfgen data inspect` lists them all."
+            )
+
+
+def open_dataset(settings: DataSettings) -> Dataset:
+    found = list_source(settings)
+    source = open_source(found, settings)
+    if settings.conditional is False:
+        source.classes = []
+    elif (settings.conditional or settings.label_column) and not source.classes:
+        raise UserError(
+            f"{settings.source} has no labels, but data.conditional or data.label_column asks for them. Put the "
+            "pictures in class folders, add a metadata.csv, name another data.label_column, or leave these keys out."
+        )
+    channels, resolution = _probe(source, settings, remote=found.repository is not None)
+    chosen = {"resolution": resolution, "channels": channels, "conditional": bool(source.classes)}
+    settings = settings.model_copy(update=chosen | ({"revision": found.repository.commit} if found.repository else {}))
+    decoder = Decoder(channels, *resolution, settings.background)
+    dataset = Dataset(settings, source, _whole(source.blocks), decoder, found.repository and found.repository.id)
+
+    plain = replace(dataset, settings=settings.model_copy(update={"mirror": False}))
+    if isinstance(settings.validation, str):
+        other = open_source(found, settings.model_copy(update={"split": settings.validation}))
+        dataset.validation = replace(plain, source=_relabelled(other, source, settings), parts=_whole(other.blocks))
+    elif settings.validation:
+        total = sum(map(len, dataset.parts))
+        count = max(1, round(settings.validation * total)) if settings.validation < 1 else int(settings.validation)
+        if count >= total:
+            raise UserError(f"data.validation={settings.validation} leaves none of the {total} samples to train on.")
+        held_out, dataset.parts = selection.take(dataset.parts, count)
+        dataset.validation = replace(plain, parts=held_out)
+    if settings.subset:
+        dataset.parts, _ = selection.take(dataset.parts, settings.subset)
+    if settings.mirror:
+        dataset.parts = selection.mirrored(dataset.parts)
+    return dataset
+
+
+def _whole(blocks: list[Block]) -> list[Part]:
+    return [Part(index, block.rows, 0, block.rows) for index, block in enumerate(blocks)]
+
+
+def _relabelled(other: Source, training: Source, settings: DataSettings) -> Source:
+    if other.blocks == training.blocks:
+        raise UserError(f"data.validation={settings.validation} is the split that is trained on. Name another.")
+    if training.classes and other.classes != training.classes[: len(other.classes)]:
+        raise UserError(f"The split {settings.validation} has other classes than the training split.")
+    return replace(other, classes=training.classes)
+
+
+def _probe(source: Source, settings: DataSettings, remote: bool) -> tuple[int, tuple[int, int]]:
+    """Look at records from all over the source, and return the channel count and the resolution to use."""
+    blocks = source.blocks[:: -(-len(source.blocks) // (2 if remote else 8))]
+    each = (32 if remote and not source.streamed else 256) // len(blocks)
+    records: list[Record] = []
+    for block in thread_map(read_block, blocks, threads=2):
+        if isinstance(block, Broken):
+            source.broken.append(block)
+        elif block:
+            records += [block[row] for row in range(0, len(block), -(-len(block) // each))]
+    results = thread_map(_shape, records, threads=16 if remote else 1)
+    source.broken += [result for result in results if isinstance(result, Broken)]
+    shapes = [result for result in results if not isinstance(result, Broken)]
+    if not shapes:
+        examples = listing((f"{entry.name}: {entry.reason}" for entry in source.broken), 3)
+        raise UserError(f"None of the pictures tried in {settings.source} can be read. {examples}.")
+
+    most_channels = max(channels for channels, _, _ in shapes)
+    channels = settings.channels or most_channels
+    if channels != most_channels and max(channels, most_channels) > 4:
+        raise UserError(f"data.channels={channels} cannot be made from {most_channels} channels. Leave it out.")
+    (size, times), *others = Counter((height, width) for _, height, width in shapes).most_common()
+    if others and not settings.resolution:
+        if 2 * times <= len(shapes):
+            side = min(MIXED_SIDE, int(statistics.median(min(height, width) for _, height, width in shapes)))
+            size = (side, side)
+        source.notes.append(f"The pictures differ in size; using {size[0]}×{size[1]}. data.resolution sets another.")
+    return channels, settings.resolution or size
+
+
+def _shape(record: Record) -> tuple[int, int, int] | Broken:
+    content = fetch(record).content
+    if isinstance(content, Broken):
+        return content
+    assert isinstance(content, bytes | np.ndarray)
+    try:
+        return natural_shape(content)
+    except Exception as error:
+        return Broken(record.name, first_line(error))

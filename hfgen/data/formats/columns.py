@@ -1,0 +1,89 @@
+"""Pictures and labels in the columns of a table, be it parquet or Arrow."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from hfgen.config.settings import DataSettings
+from hfgen.data.labels import as_label, choose_label_column, find_column
+from hfgen.data.records import Broken, LazyRecords, Record
+from hfgen.data.storage.files import File
+from hfgen.data.storage.local import LocalFile
+from hfgen.errors import UserError, listing
+
+
+@dataclass(frozen=True)
+class Columns:
+    picture: str
+    label: str | None
+
+    @classmethod
+    def choose(cls, schema: pa.Schema, settings: DataSettings, where: str) -> Self:
+        if settings.column:
+            picture = find_column(schema.names, settings.column, "data.column", where)
+        else:
+            pictures = [field.name for field in schema if _is_encoded(field.type)]
+            pictures = pictures or [field.name for field in schema if _is_grid(field.type)]
+            if len(pictures) != 1:
+                raise UserError(
+                    f"Cannot tell which column of {where} holds the pictures. "
+                    f"Set data.column to one of {listing(pictures or schema.names, 20)}."
+                )
+            picture = pictures[0]
+        scalars = [field.name for field in schema if not pa.types.is_nested(field.type) and field.name != picture]
+        return cls(picture, choose_label_column(scalars, settings, where, likely=list(class_names(schema))))
+
+    @property
+    def names(self) -> list[str]:
+        return [self.picture, *([self.label] if self.label else [])]
+
+    def records(self, table: pa.Table | pa.RecordBatch, file: File, first_row: int) -> Sequence[Record]:
+        pictures = table.column(self.picture)
+        labels = table.column(self.label).to_pylist() if self.label else [None] * len(table)
+
+        def record(row: int) -> Record:
+            name, cell = f"{file.name}, row {first_row + row}", pictures[row].as_py()
+            if isinstance(cell, dict):
+                name += f" ({cell['path']})" if cell.get("path") else ""
+                cell = cell.get("bytes") or cell.get("path")
+            return Record(name, _content(cell, file, name), as_label(labels[row]))
+
+        return LazyRecords(len(table), record)
+
+
+def class_names(schema: pa.Schema) -> dict[str, list[str]]:
+    """The names of each `ClassLabel` column, which `datasets` keeps in the schema."""
+    try:
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        return {name: list(map(str, kind["names"])) for name, kind in features.items() if "names" in kind}
+    except (TypeError, KeyError, ValueError):
+        return {}
+
+
+def _is_encoded(kind: pa.DataType) -> bool:
+    if pa.types.is_struct(kind):
+        return kind.get_field_index("bytes") >= 0
+    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
+
+
+def _is_grid(kind: pa.DataType) -> bool:
+    kind = getattr(kind, "storage_type", kind)
+    return hasattr(getattr(kind, "value_type", None), "value_type")
+
+
+def _content(cell: Any, table: File, name: str) -> File | bytes | np.ndarray | Broken:
+    if isinstance(cell, bytes):
+        return cell
+    if isinstance(cell, str):  # a table from the Hub must not make us read this machine's files
+        return LocalFile(cell, table.path.parent) if isinstance(table, LocalFile) else Broken(name, "it is only a path")
+    try:
+        pixels = np.atleast_3d(values := np.asarray(cell))
+        if values.ndim in (2, 3) and pixels.dtype.kind in "iu" and 0 <= pixels.min() <= pixels.max() <= 255:
+            return pixels.astype(np.uint8)
+    except ValueError:
+        pass
+    return Broken(name, "the cell holds neither an encoded picture nor a grid of integers from 0 to 255")

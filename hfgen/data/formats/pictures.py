@@ -1,0 +1,100 @@
+"""Picture files in a folder, a zip archive or a Hub repository, labelled by a table or by their folders."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hfgen.config.settings import DataSettings
+from hfgen.data import pixels
+from hfgen.data.formats.label_tables import is_table, normal_path, read_table
+from hfgen.data.labels import classes_of
+from hfgen.data.records import Broken, Label, LazyRecords, Record, Source
+from hfgen.data.storage.files import File, shared_folder, suffix_of
+from hfgen.errors import UserError
+
+_NOT_PICTURES = frozenset(
+    "7z aae arrow avi bin caption cfg ckpt cls csv db doc docx gz htm html ini ipynb json jsonl lnk lock log mat md "
+    "mkv mov mp3 mp4 npy npz parquet pdf pkl pt pth py rar safetensors sh svg tar tgz toml tsv txt url wav xls xlsx "
+    "xml xmp yaml yml zip".split()
+)
+
+
+@dataclass(frozen=True)
+class PictureFiles:
+    files: list[File]
+    labels: list[Label]
+
+    name = "the picture files"
+    size = 0
+
+    @property
+    def rows(self) -> int:
+        return len(self.files)
+
+    def read(self) -> Sequence[Record]:
+        return LazyRecords(self.rows, lambda row: Record(self.files[row].name, self.files[row], self.labels[row]))
+
+
+def accepts(file: File) -> bool:
+    """By its extension or, where that says nothing, by its content."""
+    suffix = suffix_of(file.name)
+    if suffix in pixels.SUFFIXES or suffix in _NOT_PICTURES or file.remote:
+        return suffix in pixels.SUFFIXES
+    try:
+        return pixels.has_signature(file.read_range(0, 32))
+    except OSError:
+        return False
+
+
+def read(files: list[File], companions: list[File], settings: DataSettings) -> Source:
+    source = Source([])
+    labels = None
+    if settings.conditional is not False:
+        labels = _from_tables(files, companions, settings, source)
+        labels = _from_folders(files, source) if labels is None else labels
+    source.blocks = [PictureFiles(files, labels or [None] * len(files))]
+    return source
+
+
+def _from_tables(
+    files: list[File], companions: list[File], settings: DataSettings, source: Source
+) -> list[Label] | None:
+    folders = {file.name.rpartition("/")[0] + "/" for file in files}
+    beside = [
+        table
+        for table in filter(is_table, companions)
+        if any(folder.startswith(table.name[: table.name.rfind("/") + 1]) for folder in folders)
+    ]
+    tables = [labels for table in beside if (labels := read_table(table, settings)) is not None]
+    if not tables:
+        return None
+    listed = {path: label for table in tables for path, label in table.items()}
+    if not listed:  # NVIDIA's mark for unlabelled data, whose folders are not classes
+        return []
+    folded = {path.casefold(): label for path, label in listed.items()}
+    paths = [normal_path(file.name) for file in files]
+    labels = [listed[path] if path in listed else folded.get(path.casefold()) for path in paths]
+    if all(label is None for label in labels):
+        raise UserError(
+            f"{beside[0].name} labels none of the pictures: it lists {next(iter(listed))}, and the first picture is "
+            f"{paths[0]}. Its paths must start from its own folder. To train without it, set data.conditional=false."
+        )
+    present = {normal_path(file.name).casefold() for file in (*files, *companions)}
+    missing = (path for path in listed if path.casefold() not in present)
+    source.broken += [Broken(path, "the label table lists it, but there is no such file") for path in missing]
+    source.classes = classes_of(labels)
+    return labels
+
+
+def _from_folders(files: list[File], source: Source) -> list[Label] | None:
+    """The class is the first folder below the one that holds all pictures."""
+    shared = shared_folder(files)
+    parts = [file.name.removeprefix(shared).partition("/") for file in files]
+    loose = [name for name, slash, _ in parts if not slash]
+    folders = {name for name, slash, _ in parts if slash}
+    if loose and folders:
+        source.notes.append(f"The folders are not taken as classes, since {loose[0]} lies beside them.")
+    if loose or len(folders) < 2:
+        return None
+    source.classes = sorted(folders, key=lambda name: (0, int(name), name) if name.isdecimal() else (1, 0, name))
+    ids = {name: index for index, name in enumerate(source.classes)}
+    return [ids[name] for name, _, _ in parts]

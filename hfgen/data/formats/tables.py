@@ -1,0 +1,180 @@
+"""Parquet and Arrow files. A block is a row group or a record batch, found without reading any of them."""
+
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from hfgen.config.settings import DataSettings
+from hfgen.data.formats.columns import Columns, class_names
+from hfgen.data.labels import as_label, classes_of
+from hfgen.data.records import Broken, Label, Record, Source
+from hfgen.data.storage.files import File, suffix_of
+from hfgen.data.threads import thread_map
+from hfgen.errors import HfgenError, UserError, first_line
+
+_RECORD_BATCH = 3  # the message type in Arrow's Message.fbs
+
+
+@dataclass(frozen=True)
+class TableBlock:
+    file: File
+    columns: Columns
+    position: int
+    """The index of a row group, or the offset of a record batch."""
+    first_row: int
+    rows: int
+    size: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.file.name}, rows {self.first_row} to {self.first_row + self.rows - 1}"
+
+    def read(self) -> Sequence[Record]:
+        return self.columns.records(self.table(self.columns.names), self.file, self.first_row)
+
+    def table(self, columns: list[str]) -> pa.Table | pa.RecordBatch:
+        if _is_parquet(self.file):
+            with self.file.open() as stream:
+                parquet = pq.ParquetFile(stream, metadata=_footer(self.file), pre_buffer=False)
+                return parquet.read_row_group(self.position, columns, use_threads=False)
+        message = pa.ipc.read_message(self.file.read_range(self.position, self.size))
+        batch = pa.ipc.read_record_batch(message, _schema(self.file))
+        batch.validate(full=True)
+        return batch
+
+
+def accepts(file: File) -> bool:
+    return _is_parquet(file) or suffix_of(file.name) in ("arrow", "feather")
+
+
+def read(files: list[File], companions: list[File], settings: DataSettings) -> Source:
+    _footer.cache_clear()  # a file may have been rewritten since it was last read
+    _schema.cache_clear()
+
+    def survey(file: File) -> tuple[list[TableBlock], pa.Schema, set[Label] | None] | Broken:
+        try:
+            schema = _schema(file)
+            columns = Columns.choose(schema, settings, file.name)
+            blocks, first_row = [], 0
+            for position, rows, size in _row_groups(file) if _is_parquet(file) else _record_batches(file):
+                blocks += [TableBlock(file, columns, position, first_row, rows, size)] if rows else []
+                first_row += rows
+            return blocks, schema, _label_bounds(file, columns.label)
+        except HfgenError:
+            raise
+        except (pa.ArrowException, OSError, ValueError, struct.error) as error:
+            return Broken(file.name, first_line(error))
+
+    surveys = thread_map(survey, files)
+    good = [found for found in surveys if not isinstance(found, Broken)]
+    blocks = [block for file_blocks, _, _ in good for block in file_blocks]
+    broken = [found for found in surveys if isinstance(found, Broken)]
+    if not blocks:
+        raise UserError(
+            f"Cannot read {broken[0].name}: {broken[0].reason}." if broken else f"{files[0].name} is empty."
+        )
+    rows_a_file = sum(block.rows for block in blocks) // len(good)
+    source = Source([*blocks], streamed=True, broken=[file._replace(samples=rows_a_file) for file in broken])
+
+    if (label := blocks[0].columns.label) and not settings.classes:
+        bounds = [bound for _, _, bound in good]
+        if all(bound is not None for bound in bounds):
+            source.classes = classes_of(label for bound in bounds for label in bound or ())
+            source.classes = source.classes and class_names(good[0][1]).get(label, source.classes)
+        else:
+            source.classes = class_names(good[0][1]).get(label) or _scan_classes(blocks, label)
+    return source
+
+
+def _is_parquet(file: File) -> bool:
+    return suffix_of(file.name) in ("parquet", "parq", "pq")
+
+
+@lru_cache(maxsize=128)
+def _footer(file: File) -> pq.FileMetaData:
+    with file.open() as stream:
+        return pq.read_metadata(stream)
+
+
+@lru_cache(maxsize=128)
+def _schema(file: File) -> pa.Schema:
+    if _is_parquet(file):
+        return _footer(file).schema.to_arrow_schema()
+    offset, _, _, size = next(_messages(file), (0, 0, 0, 0))
+    return pa.ipc.read_schema(pa.py_buffer(file.read_range(offset, size)))
+
+
+def _row_groups(file: File) -> Iterator[tuple[int, int, int]]:
+    footer = _footer(file)
+    for index in range(footer.num_row_groups):
+        group = footer.row_group(index)
+        yield index, group.num_rows, group.total_byte_size
+
+
+def _record_batches(file: File) -> Iterator[tuple[int, int, int]]:
+    return ((offset, rows, size) for offset, kind, rows, size in _messages(file) if kind == _RECORD_BATCH)
+
+
+def _messages(file: File) -> Iterator[tuple[int, int, int, int]]:
+    """Offset, type, rows and size of each message of an Arrow file. PyArrow's reader would fetch their bodies too."""
+    offset = 8 if file.read_range(0, 6) == b"ARROW1" else 0
+    while offset < file.size:
+        head = file.read_range(offset, 1024)
+        marker, length = struct.unpack_from("<iI", head)
+        if marker != -1 or length > 2**26:
+            raise ValueError("it is not an Arrow file")
+        if length == 0:
+            return
+        message = head[8:] if length + 8 <= len(head) else file.read_range(offset + 8, length)
+        root = struct.unpack_from("<I", message)[0]
+        kind, body = _number(message, root, 1, "<B"), _number(message, root, 3, "<Q")
+        header = _field(message, root, 2) + _number(message, root, 2, "<I")
+        size = 8 + length + body
+        if offset + size > file.size:
+            raise ValueError("the file is cut short")
+        yield offset, kind, _number(message, header, 0, "<Q") if kind == _RECORD_BATCH else 0, size
+        offset += size
+
+
+def _field(buffer: bytes, table: int, index: int) -> int:
+    """Where field `index` of a FlatBuffers table lies; 0 if it is absent."""
+    vtable = table - struct.unpack_from("<i", buffer, table)[0]
+    present = 4 + 2 * index < struct.unpack_from("<H", buffer, vtable)[0]
+    offset = struct.unpack_from("<H", buffer, vtable + 4 + 2 * index)[0] if present else 0
+    return offset and table + offset
+
+
+def _number(buffer: bytes, table: int, index: int, code: str) -> int:
+    position = _field(buffer, table, index)
+    return position and struct.unpack_from(code, buffer, position)[0]
+
+
+def _label_bounds(file: File, label: str | None) -> set[Label] | None:
+    """The largest id of each row group, where the footer tells. That is enough to count the classes."""
+    if not (label and _is_parquet(file) and pa.types.is_integer(_schema(file).field(label).type)):
+        return None
+    footer = _footer(file)
+    index = [footer.schema.column(index).path for index in range(footer.num_columns)].index(label)
+    statistics = [footer.row_group(group).column(index).statistics for group in range(footer.num_row_groups)]
+    known = all(entry is not None and entry.has_min_max for entry in statistics)
+    return {as_label(entry.max) for entry in statistics} if known else None
+
+
+def _scan_classes(blocks: list[TableBlock], label: str) -> list[str]:
+    if blocks[0].file.remote and not _is_parquet(blocks[0].file) and sum(block.size for block in blocks) > 2**28:
+        raise UserError(
+            f"Finding the classes in the column {label} would download the whole dataset. "
+            "Give their number or their names as data.classes, or set data.conditional=false."
+        )
+
+    def labels(block: TableBlock) -> list[Label]:
+        try:
+            return [as_label(value) for value in block.table([label]).column(label).unique().to_pylist()]
+        except (pa.ArrowException, OSError):  # it is named and counted when training reaches it
+            return []
+
+    return classes_of(label for found in thread_map(labels, blocks) for label in found)

@@ -1,0 +1,109 @@
+"""Finding the label column, and turning the values in it into classes."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from hfgen.config.settings import DataSettings
+from hfgen.data.records import Label
+from hfgen.errors import UserError, did_you_mean, listing
+
+MAX_CLASSES = 100_000
+
+LABEL_COLUMNS = ("label", "labels", "class", "cls", "classid", "classname", "classlabel", "category", "target")
+
+
+def plain(column: str) -> str:
+    """A column's name without case, spaces or punctuation."""
+    return re.sub(r"[\W_]", "", column.casefold())
+
+
+def find_column(columns: Sequence[str], wanted: str, key: str, where: str) -> str:
+    """The column that the setting `key` names."""
+    matches = [wanted] if wanted in columns else [column for column in columns if plain(column) == plain(wanted)]
+    if not matches:
+        raise UserError(
+            f"{key}={wanted}: {where} has no such column.{did_you_mean(wanted, columns)} It has {listing(columns, 20)}."
+        )
+    return matches[0]
+
+
+def choose_label_column(
+    columns: Sequence[str], settings: DataSettings, where: str, likely: Sequence[str] = ()
+) -> str | None:
+    """The column named in the settings, else one with a usual name, else the only one that is `likely`."""
+    if settings.conditional is False:
+        return None
+    if settings.label_column:
+        return find_column(columns, settings.label_column, "data.label_column", where)
+    usual = [column for name in LABEL_COLUMNS for column in columns if plain(column) == name]
+    if not usual and len(likely) > 1:
+        raise UserError(
+            f"{where} has several label columns: {listing(likely)}. "
+            "Choose one with data.label_column, or none with data.conditional=false."
+        )
+    return next(iter(usual or likely), None)
+
+
+def as_label(value: Any) -> Label:
+    """A class id, a class name, or None for the marks of a missing label: nothing, NaN and −1."""
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    if isinstance(value, str):
+        value = " ".join(value.split())
+        if number := re.fullmatch(r"(-?\d{1,9})([.,]0*)?", value):
+            return None if value.startswith("-") else str(int(number[1]))
+        return value or None
+    if value is None or value != value:
+        return None
+    if isinstance(value, int | float) and value % 1 == 0:
+        return int(value) if value >= 0 else None
+    raise UserError(
+        f"The label {str(value)[:40]} is neither a class id nor a class name. "
+        "Choose another data.label_column, or set data.conditional=false."
+    )
+
+
+def classes_of(labels: Iterable[Label]) -> list[str]:
+    """Ids keep their value. Names are sorted, and those that differ only in case are one, in its commonest spelling.
+
+    Among names, a number is a name like any other.
+    """
+    counts = Counter(label for label in labels if label is not None)
+    if all(map(_is_id, counts)):
+        return numbered(max((int(label) for label in counts), default=-1) + 1)
+    spellings: dict[str, str] = {}
+    for label, _ in counts.most_common():
+        spellings.setdefault(str(label).casefold(), str(label))
+    _check_count(len(spellings))
+    return sorted(spellings.values(), key=str.casefold)
+
+
+def numbered(count: int) -> list[str]:
+    _check_count(count)
+    return [str(index) for index in range(count)]
+
+
+def stated_classes(settings: DataSettings) -> list[str] | None:
+    names = settings.classes
+    return numbered(int(names[0])) if names and len(names) == 1 and names[0].isdecimal() else names
+
+
+def class_ids(classes: Sequence[str]) -> dict[Label, int]:
+    """The id of every label that a record may carry: an id, also as text, or a name, also in lower case."""
+    ids = range(len(classes))
+    spellings = (ids, [str(index) for index in ids], [name.casefold() for name in classes], classes)
+    return {label: index for labels in spellings for index, label in enumerate(labels)}
+
+
+def _is_id(label: int | str) -> bool:
+    return isinstance(label, int) or (label.isdecimal() and len(label) < 10)
+
+
+def _check_count(count: int) -> None:
+    if count > MAX_CLASSES:
+        raise UserError(
+            f"The labels make {count:,} classes; the limit is {MAX_CLASSES:,}. "
+            "Choose another data.label_column, or set data.conditional=false."
+        )

@@ -1,0 +1,160 @@
+"""One process's share of every batch, read and decoded ahead of training."""
+
+import queue
+import threading
+from collections import deque
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, wait
+from itertools import count
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from hfgen.data.cache import Cache
+from hfgen.data.dataset import Dataset, Sample
+from hfgen.data.order import Cursor, Lane, Loaded, Plan, Window
+from hfgen.data.records import Broken, Record
+from hfgen.data.threads import in_background
+from hfgen.data.workers import Decoded, Workers
+from hfgen.errors import UserError
+from hfgen.randomness import derive_seed
+
+_NEARBY_ATTEMPTS, _ATTEMPTS = 8, 200
+
+
+class Share(NamedTuple):
+    """One process's part of one step's batch."""
+
+    images: np.ndarray
+    """uint8 [N, H, W, C]"""
+    labels: np.ndarray
+    positions: np.ndarray
+    """Each sample's number in the run."""
+    cursors: dict[int, Cursor]
+    """From these, the lanes that it drew on can continue."""
+
+
+class _Slot(NamedTuple):
+    position: int
+    window: Window
+    piece: Loaded
+    row: int
+
+
+class _Job(NamedTuple):
+    slots: list[_Slot]
+    samples: list[Sample | Broken | Record]
+    decoded: Future[Decoded]
+    cursors: dict[int, Cursor]
+
+
+class Loader:
+    def __init__(
+        self,
+        dataset: Dataset,
+        seed: int,
+        batch_size: int,
+        *,
+        rank: int = 0,
+        processes: int = 1,
+        workers: int = 0,
+        step: int = 0,
+        cursors: Mapping[int, Cursor] | None = None,
+    ) -> None:
+        """To continue a run, give its `step` and the cursors of all processes' shares of the step before."""
+        self.dataset, self.batch_size, self.rank, self.processes = dataset, batch_size, rank, processes
+        self.plan = Plan(dataset.parts, seed)
+        if dataset.source.streamed:
+            sizes = [block.size for block in dataset.source.blocks]
+            self.plan = Plan.for_stream(dataset.parts, seed, batch_size, sizes, dataset.settings.shuffle_buffer)
+        self.broken: queue.SimpleQueue[Broken] = queue.SimpleQueue()
+        """What has been found broken since this queue was last emptied."""
+        self._cache = Cache(dataset, self.broken.put)
+        self._workers = Workers(dataset.decoder, workers)
+        self._ready: queue.Queue[Share] = queue.Queue(maxsize=4)
+        self._closing = threading.Event()
+        self._reader = in_background(self._read, step, cursors or {})
+
+    def poll(self, seconds: float) -> Share | None:
+        """The next share, or None if it is not ready in time. An error of the reader is raised here."""
+        try:
+            return self._ready.get(timeout=seconds)
+        except queue.Empty:
+            if self._reader.done() and self._ready.empty():
+                self._reader.result()
+            return None
+
+    def __iter__(self) -> Iterator[Share]:
+        while True:
+            if share := self.poll(0.1):
+                yield share
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closing.set()
+        while not self._ready.empty():
+            self._ready.get()
+        wait([self._reader], timeout=0.5)
+        self._workers.close()
+
+    def _read(self, first_step: int, cursors: Mapping[int, Cursor]) -> None:
+        plan, fresh = self.plan, self.plan.cursor_at(first_step * self.batch_size)
+        mine = np.unique(plan.positions(0, self.batch_size, self.rank, self.processes) % plan.lanes).tolist()
+        lanes = {lane: Lane(plan, lane, cursors.get(lane, fresh), self._cache.load) for lane in mine}
+        jobs: deque[_Job] = deque()
+        with self._workers:
+            for step in count(first_step):
+                jobs.append(self._start(step, lanes))
+                while jobs and (len(jobs) > 2 * self._workers.count or jobs[0].decoded.done()):
+                    self._ready.put(self._finish(jobs.popleft()))
+                    if self._closing.is_set():
+                        return
+
+    def _start(self, step: int, lanes: dict[int, Lane]) -> _Job:
+        slots = []
+        for position in self.plan.positions(step, self.batch_size, self.rank, self.processes).tolist():
+            window, offset = lanes[position % self.plan.lanes].seek(position)
+            slots.append(_Slot(position, window, *window[offset]))
+        samples = [self._find(slot.piece, slot.row) for slot in slots]
+        decoded = self._workers.submit([sample for sample in samples if isinstance(sample, Record)])
+        return _Job(slots, samples, decoded, {index: lane.cursor for index, lane in lanes.items()})
+
+    def _finish(self, job: _Job) -> Share:
+        decoded = iter(job.decoded.result())
+        images, labels = [], []
+        for slot, sample in zip(job.slots, job.samples, strict=True):
+            piece = slot.piece
+            if isinstance(sample, Record):
+                sample = self._keep(piece, slot.row, sample, next(decoded))
+            if isinstance(sample, Broken):
+                piece, sample = self._stand_in(slot, sample)
+            images.append(sample[0][:, ::-1] if piece.part.flipped else sample[0])
+            labels.append(sample[1])
+        return Share(np.stack(images), np.array(labels), np.array([slot.position for slot in job.slots]), job.cursors)
+
+    def _find(self, piece: Loaded, row: int) -> Sample | Broken | Record:
+        return self._cache.samples[piece.part.block].get(row) or piece.records[row]
+
+    def _keep(self, piece: Loaded, row: int, record: Record, pixels: np.ndarray | Broken) -> Sample | Broken:
+        sample = self.dataset.sample(record, pixels)
+        self._cache.keep(piece.part.block, row, sample)
+        return sample
+
+    def _stand_in(self, slot: _Slot, broken: Broken) -> tuple[Loaded, Sample]:
+        """The sample that takes a broken one's place. It depends on the position alone, so no process falls behind."""
+        for attempt in range(_ATTEMPTS):
+            draw = derive_seed(self.plan.seed, "spare", slot.position, attempt)
+            if attempt < _NEARBY_ATTEMPTS:
+                piece, row = slot.window[draw % len(slot.window)]
+            elif len((piece := self._cache.load(self.plan.spare(slot.position, attempt))).rows):
+                row = int(piece.rows[draw % len(piece.rows)])
+            else:
+                continue
+            sample = self._find(piece, row)
+            if isinstance(sample, Record):
+                sample = self._keep(piece, row, sample, self._workers.submit([sample]).result()[0])
+            if not isinstance(sample, Broken):
+                return piece, sample
+        raise UserError(f"Nearly all of the data is broken. For example, {broken.name}: {broken.reason}.")

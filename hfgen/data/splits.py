@@ -1,0 +1,104 @@
+"""Which of a source's files belong to the split that was asked for."""
+
+import json
+import re
+import tempfile
+from pathlib import Path
+from unittest.mock import patch
+
+from hfgen import hub
+from hfgen.config.settings import DataSettings
+from hfgen.data.storage.files import File, shared_folder
+from hfgen.data.storage.local import LocalFile
+from hfgen.data.storage.remote import HubFile
+from hfgen.errors import UserError, did_you_mean, first_line, listing
+from hfgen.files import decode_text
+
+Splits = dict[str, list[File]]
+
+_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing", "t10k", "eval", "evaluation"), "test"),
+}
+
+
+def choose(splits: Splits, wanted: str | None) -> str:
+    name = wanted or ("train" if len(splits) > 1 else next(iter(splits)))
+    name = name if name in splits else _WORDS.get(name.lower(), name)
+    if name not in splits:
+        raise UserError(
+            f"The data has no split {name}.{did_you_mean(name, splits)} Set data.split to one of {listing(splits)}."
+        )
+    return name
+
+
+def by_layout(files: list[File], companions: list[File], names_count: bool) -> Splits:
+    """Splits from `save_to_disk`, else from the top folders, else, where `names_count`, from how names start.
+
+    A rule holds only if it places every file, so a class folder called `train` splits nothing.
+    """
+    if saved := _saved_to_disk(files, companions):
+        return saved
+    shared = shared_folder(files)
+    rules = [
+        lambda path: path.removeprefix(shared).rpartition("/")[0].partition("/")[0],
+        lambda path: re.split(r"[-_.\d]", path.rpartition("/")[2].replace("t10k", "test"))[0] if names_count else "",
+        lambda path: shared.rstrip("/").rpartition("/")[2],
+    ]
+    for rule in rules:
+        if all(rule(file.name).lower() in _WORDS for file in files):
+            splits: Splits = {}
+            for file in files:
+                splits.setdefault(_WORDS[rule(file.name).lower()], []).append(file)
+            return splits
+    return {"train": files}
+
+
+def has_card_configs(files: list[File]) -> bool:
+    """Whether a dataset card assigns the files to configurations and splits."""
+    card = next((file for file in files if file.name == "README.md"), None)
+    return card is not None and re.search(r"(?ms)\A\s*---.*?^configs:", decode_text(card.read())) is not None
+
+
+def by_datasets(files: list[File], settings: DataSettings) -> tuple[Splits, dict[str, list[str]]]:
+    """The splits as `datasets` resolves them, and the class names that the card gives for each column."""
+    import datasets
+
+    first = files[0]
+    if isinstance(first, HubFile):
+        path, revision, root = first.repository.id, first.repository.commit, f"@{first.repository.commit}/"
+    else:
+        assert isinstance(first, LocalFile)
+        path, revision, root = str(first.root), None, f"{first.root.as_posix()}/"
+    # Left on, these two make it ask hosts other than the Hub.
+    quiet = patch.multiple(datasets.config, USE_PARQUET_EXPORT=False, HF_UPDATE_DOWNLOAD_COUNTS=False)
+    with quiet, tempfile.TemporaryDirectory() as scratch, hub.explained(f"the dataset {path}"):
+        try:
+            builder = datasets.load_dataset_builder(path, settings.name, revision=revision, cache_dir=scratch)
+        except (ValueError, FileNotFoundError, RuntimeError) as error:
+            remedy = " Choose a configuration with data.name." if "onfig" in str(error) else ""
+            raise UserError(f"Cannot use {path}: {' '.join(str(error).splitlines()[:2])[:400]}{remedy}") from None
+    splits = {}
+    for split, urls in builder.config.data_files.items():
+        names = {Path(url).as_posix().partition(root)[2] for url in urls}
+        splits[str(split)] = [file for file in files if file.name in names]
+    features = builder.info.features or {}
+    return splits, {name: kind.names for name, kind in features.items() if isinstance(kind, datasets.ClassLabel)}
+
+
+def _saved_to_disk(files: list[File], companions: list[File]) -> Splits:
+    """Each `state.json` lists one split's files; the others beside them are caches."""
+    splits = {}
+    by_name = {file.name: file for file in files}
+    for state in companions:
+        folder = state.name.removesuffix("state.json")
+        if folder != state.name and any(name.startswith(folder) and name.endswith(".arrow") for name in by_name):
+            try:
+                entries = json.loads(state.read())["_data_files"]
+                splits[folder.rstrip("/") or "train"] = [by_name[folder + entry["filename"]] for entry in entries]
+            except (ValueError, KeyError, TypeError) as error:
+                raise UserError(
+                    f"{state.name} does not match its folder: {first_line(error)}. Save it again."
+                ) from None
+    return splits

@@ -1,0 +1,129 @@
+"""Files of a Hub dataset, read by byte range at a pinned commit, with retries at the same position."""
+
+import io
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import IO, Any, TypeVar, cast
+
+from huggingface_hub import HfApi, RepoFile, get_session, hf_hub_url
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+
+from hfgen import hub
+from hfgen.data.storage.files import File, is_litter
+from hfgen.errors import HfgenError, first_line
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_SILENCE_SECONDS = 30
+_LONGEST_WAIT = 30
+
+
+@dataclass(frozen=True)
+class Repository:
+    id: str
+    commit: str
+    retry_minutes: float
+
+    @classmethod
+    def pin(cls, repo_id: str, revision: str | None, retry_minutes: float) -> "Repository":
+        def ask() -> Any:
+            return HfApi().dataset_info(repo_id, revision=revision, timeout=hub.ANSWER_SECONDS)
+
+        with hub.explained(f"the dataset {repo_id}"):
+            info = _persist(ask, seconds=2)
+        return cls(info.id, info.sha, retry_minutes)
+
+    def patiently(self, request: Callable[[], T], what: str) -> T:
+        with hub.explained(f"{what} of the dataset {self.id}"):
+            try:
+                return _persist(request, 60 * self.retry_minutes, what)
+            except Exception as error:
+                if not hub.is_transient(error):
+                    raise
+                raise HfgenError(
+                    f"The Hub kept failing on {what} of {self.id} for data.retry_minutes={self.retry_minutes:g}: "
+                    f"{first_line(error)}. Run the same command again when it is back."
+                ) from None
+
+    def files(self) -> list[File]:
+        def ask() -> list[Any]:
+            return list(HfApi().list_repo_tree(self.id, recursive=True, revision=self.commit, repo_type="dataset"))
+
+        sizes = {entry.path: entry.size for entry in self.patiently(ask, "the files") if isinstance(entry, RepoFile)}
+        return [HubFile(name, self, sizes[name]) for name in sorted(sizes) if not is_litter(name)]
+
+
+@dataclass(frozen=True, slots=True)
+class HubFile(File):
+    repository: Repository
+    length: int
+
+    @property
+    def remote(self) -> bool:
+        return True
+
+    @property
+    def size(self) -> int:
+        return self.length
+
+    def open(self) -> IO[bytes]:
+        return cast(IO[bytes], _RangeStream(self))
+
+    def read_range(self, start: int, length: int) -> bytes:
+        stop = min(start + length, self.length)
+        return self.repository.patiently(lambda: self._get(start, stop), self.name) if start < stop else b""
+
+    def _get(self, start: int, stop: int) -> bytes:
+        url = hf_hub_url(self.repository.id, self.name, repo_type="dataset", revision=self.repository.commit)
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        response = get_session().get(url, headers=headers, timeout=_SILENCE_SECONDS, follow_redirects=True)
+        hf_raise_for_status(response)
+        content = response.content if response.status_code == 206 else response.content[start:stop]
+        if len(content) != stop - start:
+            raise ConnectionError(f"{len(content)} of {stop - start} bytes arrived")
+        return content
+
+
+class _RangeStream(io.RawIOBase):
+    """Each read is one request."""
+
+    def __init__(self, file: HubFile) -> None:
+        self.file, self.position = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self.position = max(0, offset + (0, self.position, self.file.size)[whence])
+        return self.position
+
+    def readall(self) -> bytes:
+        return self.read(self.file.size - self.position)
+
+    def readinto(self, buffer: Any) -> int:
+        content = self.file.read_range(self.position, len(buffer))
+        buffer[: len(content)] = content
+        self.position += len(content)
+        return len(content)
+
+
+def _persist(request: Callable[[], T], seconds: float, what: str | None = None) -> T:
+    """Repeat `request` with exponential back-off while it fails in a way that can pass, for up to `seconds`."""
+    deadline, wait = time.monotonic() + seconds, 0.25
+    while True:
+        try:
+            return request()
+        except Exception as error:
+            remaining = deadline - time.monotonic()
+            if not hub.is_transient(error) or remaining <= 0:
+                raise
+            if what and wait == 2:
+                log.warning(f"The Hub is failing on {what} ({first_line(error)}). Trying for {remaining:.0f} s more.")
+            time.sleep(min(wait, remaining))
+            wait = min(2 * wait, _LONGEST_WAIT)

@@ -1,0 +1,87 @@
+"""Decoding in worker processes. They hold no state, so their number never affects a run."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from hfgen.data.pixels import Decoder
+from hfgen.data.records import Broken, Record, fetch
+from hfgen.data.storage.files import File
+from hfgen.data.storage.local import LocalFile
+from hfgen.data.threads import thread_map
+from hfgen.errors import HfgenError
+
+Decoded = list[np.ndarray | Broken]
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, within its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, max(1, round(int(quota) / int(period))))
+    return cores
+
+
+class Workers:
+    """With a count of 0, records are decoded by the thread that submits them."""
+
+    def __init__(self, decoder: Decoder, count: int) -> None:
+        self.decoder, self.count = decoder, count
+        self._pool = None
+        if count:
+            context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+            self._pool = ProcessPoolExecutor(count, context, _serve, (os.getpid(),))
+            self._pool.submit(int).result()  # fork now, before the caller starts its threads
+
+    def submit(self, records: list[Record]) -> Future[Decoded]:
+        if any(isinstance(record.content, File) and record.content.remote for record in records):
+            records = thread_map(fetch, records)
+        if self._pool and records:
+            # A worker opens local files itself, but must not share an open archive with this process.
+            records = [record if isinstance(record.content, LocalFile) else fetch(record) for record in records]
+            return self._pool.submit(_decode, self.decoder, records)
+        done: Future[Decoded] = Future()
+        done.set_result(_decode(self.decoder, records))
+        return done
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.close()
+        if isinstance(error, BrokenProcessPool):
+            raise HfgenError("A decoding process died, most likely for lack of memory. Lower data.workers.") from None
+
+
+def _decode(decoder: Decoder, records: list[Record]) -> Decoded:
+    return [decoder(fetch(record)) for record in records]
+
+
+def _serve(parent: int) -> None:
+    """Outlive the signals that make the run save, but never the run itself."""
+    for name in ("SIGINT", "SIGUSR1"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: threading.Timer(10, os._exit, (0,)).start())
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(0)
+
+    threading.Thread(target=watch, daemon=True).start()

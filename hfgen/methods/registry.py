@@ -1,0 +1,19 @@
+"""The methods that ship with hfgen. Naming one imports only that one."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from hfgen.errors import UserError, did_you_mean, listing
+
+if TYPE_CHECKING:
+    from hfgen.methods.base import Method
+
+METHODS = {
+    "edm": "EDM",
+}
+
+
+def find_method(name: str) -> "type[Method]":
+    if name not in METHODS:
+        raise UserError(f"Unknown method {name}.{did_you_mean(name, METHODS)} The methods are: {listing(METHODS)}.")
+    return getattr(import_module(f"hfgen.methods.{name}"), METHODS[name])

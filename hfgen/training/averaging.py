@@ -1,0 +1,40 @@
+"""Exponential moving averages of weights."""
+
+import copy
+
+import torch
+from torch import nn
+
+from hfgen.config.settings import EMASettings
+from hfgen.methods.base import Progress
+
+
+def ema_decay(ema: EMASettings, progress: Progress, batch_size: int) -> float:
+    """β in θ_ema ← β·θ_ema + (1 − β)·θ, for the update after the current step. At 1, there is none."""
+    if (progress.step + 1) % ema.every:
+        return 1.0
+    if progress.step < ema.start:
+        return 0.0
+    if ema.decay is not None:
+        return ema.decay
+    halflife = 1000 * (ema.halflife_kimg or 0)
+    if ema.rampup is not None:
+        halflife = min(halflife, ema.rampup * progress.samples)
+    return 0.5 ** (batch_size * ema.every / halflife) if halflife else 0.0
+
+
+class Averages:
+    """An averaged copy of each network. Parameters are averaged; buffers are copied."""
+
+    def __init__(self, networks: dict[str, nn.Module]) -> None:
+        self.live = nn.ModuleDict(networks)
+        self.networks = copy.deepcopy(self.live).eval().requires_grad_(False)
+        self._parameters = list(self.networks.parameters()), list(self.live.parameters())
+
+    @torch.no_grad()
+    def update(self, decay: float) -> None:
+        if decay == 1 or not self._parameters[0]:
+            return
+        torch._foreach_lerp_(*self._parameters, 1 - decay)  # type: ignore[arg-type]
+        if buffers := list(self.networks.buffers()):
+            torch._foreach_copy_(buffers, list(self.live.buffers()))

@@ -1,0 +1,193 @@
+"""One training step of any method, and the tensors that the steps change."""
+
+import contextlib
+import warnings
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+from diffusers import DiffusionPipeline
+from torch import Tensor, nn
+
+from hfgen.config.settings import Settings
+from hfgen.data.loader import Share
+from hfgen.methods.base import Batch, Loss, Method, Optimizer, Phase, Progress
+from hfgen.randomness import SampleRandom, derive_seed
+from hfgen.training import hardware
+from hfgen.training.averaging import Averages, ema_decay
+from hfgen.training.compilation import Compiler
+from hfgen.training.schedule import learning_rate
+from hfgen.training.updater import Guard, Tensors, Updater
+from hfgen.training.world import World
+
+State = dict[str, Tensors]
+
+
+def micro_batch_size(settings: Settings, processes: int) -> int:
+    """The largest equal part of one process's share of the batch that is within `train.micro_batch`."""
+    share = settings.train.batch_size // processes
+    return next(size for size in range(min(share, settings.train.micro_batch or share), 0, -1) if share % size == 0)
+
+
+class _Objective(nn.Module):
+    """A phase as a module that owns what the phase trains, which is the form that DDP wraps."""
+
+    def __init__(self, phase: Phase) -> None:
+        super().__init__()
+        self.loss = phase.loss
+        self.trained = nn.ModuleList(network for optimizer in phase.optimizers for network in optimizer.networks)
+
+    def forward(self, samples: Tensor, labels: Tensor | None, keys: Tensor) -> Loss:
+        return self.loss(Batch(samples, labels, SampleRandom(keys)))
+
+
+class Engine:
+    def __init__(self, method: Method, settings: Settings, world: World, precision: str, compiles: bool) -> None:
+        self.method, self.settings, self.world, self.precision = method, settings, world, precision
+        self.micro_batch = micro_batch_size(settings, world.size)
+        self.layout = hardware.memory_format(world.device)
+        method.mean_across_processes = world.mean
+        method.to(world.device).train()
+        for layer in method.modules():
+            if isinstance(layer, nn.Conv2d):
+                layer.to(memory_format=self.layout)  # type: ignore[call-overload]
+        for name in method.frozen:
+            method.get_submodule(name).eval().requires_grad_(False)
+        self.averages = Averages({name: method.get_submodule(name) for name in method.averaged})
+        self.phases = method.phases()
+        optimizers = dict.fromkeys(optimizer for phase in self.phases for optimizer in phase.optimizers)
+        self.updaters = {optimizer: self._updater(optimizer) for optimizer in optimizers}
+        self.guards = nn.ModuleDict({phase.name: Guard(precision == "fp16") for phase in self.phases}).to(world.device)
+        self.objectives = {phase.name: self._objective(phase) for phase in self.phases}
+        if compiles:
+            Compiler(network for optimizer in optimizers for network in optimizer.networks)
+
+    def step(self, share: Share, progress: Progress) -> dict[str, Tensor | float]:
+        """Run the phases that are due and update the averages. The values to log come back on the device."""
+        seed = self.settings.run.seed
+        self._seed_dropout(derive_seed(seed, "dropout", progress.step, self.world.rank))
+        samples, labels = self._inputs(share)
+        slots = torch.from_numpy(share.positions - progress.samples)
+        metrics: dict[str, Tensor | float] = {}
+        self.method.before_step(progress)
+        for phase in self.phases:
+            if progress.step % phase.every == 0:
+                keys = SampleRandom.at(derive_seed(seed, "noise", phase.name, progress.step), slots).keys
+                logged = self._accumulate(phase, samples, labels, self._upload(keys)) | self._update(phase, progress)
+                prefix = "" if phase is self.phases[0] else f"{phase.name}/"
+                metrics |= {prefix + name: value for name, value in logged.items()}
+        self.method.after_step(progress)
+        self.averages.update(ema_decay(self.settings.ema, progress, self.settings.train.batch_size))
+        return metrics
+
+    def skipped_updates(self) -> tuple[int, int]:
+        """How many in all, and how many in a row in the worst phase. This waits for the device."""
+        guards = [guard for guard in self.guards.values() if isinstance(guard, Guard)]
+        return sum(int(guard.skipped) for guard in guards), max(int(guard.streak) for guard in guards)
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[DiffusionPipeline]:
+        """The method's pipeline, on the averaged weights, ready to sample."""
+        modes = {module: module.training for module in self.method.modules()}
+        networks = dict(self.method.eval().named_children()) | dict(self.averages.networks.items())
+        try:
+            with torch.no_grad(), hardware.autocast(self.world.device, self.precision):
+                yield self.method.pipeline(networks)
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+
+    def state(self) -> State:
+        frozen = tuple(f"{name}." for name in self.method.frozen)
+        return {
+            "model": {key: value for key, value in self.method.state_dict().items() if not key.startswith(frozen)},
+            "average": self.averages.networks.state_dict(),
+            "guards": self.guards.state_dict(),
+            **{f"optimizer-{optimizer.name}": updater.state() for optimizer, updater in self.updaters.items()},
+        }
+
+    def restore(self, state: State) -> None:
+        live = self.state()
+        for part in ("model", "average", "guards"):
+            for key, tensor in live[part].items():
+                tensor.copy_(state[part][key])
+        for optimizer, updater in self.updaters.items():
+            updater.restore(state[f"optimizer-{optimizer.name}"])
+
+    def _accumulate(self, phase: Phase, samples: Tensor, labels: Tensor | None, keys: Tensor) -> dict[str, Tensor]:
+        """Leave the gradient of the global batch on the phase's parameters."""
+        if len(self.updaters) > 1:
+            for optimizer, updater in self.updaters.items():
+                for parameter in updater.parameters.values():
+                    parameter.requires_grad_(optimizer in phase.optimizers)
+        objective, scale = self.objectives[phase.name], self._guard(phase).loss_scale
+        parts = [slice(start, start + self.micro_batch) for start in range(0, len(samples), self.micro_batch)]
+        logged: dict[str, Tensor] = {}
+        for part in parts:
+            with contextlib.nullcontext() if part is parts[-1] else self.world.accelerator.no_sync(objective):
+                with hardware.autocast(self.world.device, self.precision):
+                    result = objective(samples[part], None if labels is None else labels[part], keys[part])
+                loss, extras = result if isinstance(result, tuple) else (result, {})
+                ((loss if scale is None else loss.float() * scale) / len(parts)).backward()
+            for name, value in ({"loss": loss} | extras).items():
+                logged[name] = logged.get(name, 0) + value.detach().float() / len(parts)
+        if self.world.size > 1 and isinstance(objective, _Objective):
+            self._average_gradients(objective.parameters())
+        return logged
+
+    def _update(self, phase: Phase, progress: Progress) -> dict[str, Tensor | float]:
+        """All processes hold the same gradient here, so they skip the same updates."""
+        guard = self._guard(phase)
+        updaters, scale = [self.updaters[optimizer] for optimizer in phase.optimizers], guard.loss_scale
+        norms = torch.stack([updater.gradient_norm() for updater in updaters]).to(self.world.device)
+        norms = norms if scale is None else norms / scale
+        skip = ~norms.isfinite().all()
+        rates = [learning_rate(updater.settings, progress) for updater in updaters]
+        for updater, rate, norm in zip(updaters, rates, norms, strict=True):
+            updater.step(rate, norm, skip.float(), scale)
+        guard.record(skip)
+        return {"lr": rates[0], "grad_norm": norms[0]}
+
+    def _average_gradients(self, parameters: Iterable[nn.Parameter]) -> None:
+        """For phases that DDP cannot serve: one reduction, after the backward passes."""
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        flat = self.world.mean(torch.cat([gradient.flatten() for gradient in gradients]))
+        for gradient, mean in zip(gradients, flat.split([gradient.numel() for gradient in gradients]), strict=True):
+            gradient.copy_(mean.view(gradient.shape))
+
+    def _updater(self, optimizer: Optimizer) -> Updater:
+        owned = {parameter for network in optimizer.networks for parameter in network.parameters()}
+        named = {name: p for name, p in self.method.named_parameters() if p in owned and p.requires_grad}
+        return Updater(named, optimizer.settings, self.world.device)
+
+    def _objective(self, phase: Phase) -> nn.Module:
+        """DDP hooks into the parameters themselves, so it serves a phase only if no other trains them."""
+        others = [optimizer for other in self.phases if other is not phase for optimizer in other.optimizers]
+        if self.world.size == 1 or not phase.dense or set(others) & set(phase.optimizers):
+            return _Objective(phase)
+        warnings.filterwarnings("ignore", "Grad strides do not match")  # they differ only along axes of length 1
+        return self.world.accelerator.prepare_model(_Objective(phase))
+
+    def _guard(self, phase: Phase) -> Guard:
+        guard = self.guards[phase.name]
+        assert isinstance(guard, Guard)
+        return guard
+
+    def _inputs(self, share: Share) -> tuple[Tensor, Tensor | None]:
+        samples = self._upload(torch.from_numpy(share.images)).permute(0, 3, 1, 2).float() / 127.5 - 1
+        samples = samples.contiguous(memory_format=self.layout)
+        if not (classes := self.method.data.num_classes):
+            return samples, None
+        ids = self._upload(torch.from_numpy(share.labels.astype(np.int64)))
+        return samples, (ids[:, None] == torch.arange(classes, device=ids.device)).float()
+
+    def _upload(self, tensor: Tensor) -> Tensor:
+        if self.world.device.type == "cuda":
+            return tensor.pin_memory().to(self.world.device, non_blocking=True)
+        return tensor.to(self.world.device)
+
+    def _seed_dropout(self, seed: int) -> None:
+        """Seeded afresh at each step, PyTorch's own generators have no state that a checkpoint must keep."""
+        torch.default_generator.manual_seed(seed)
+        if self.world.device.type != "cpu":
+            torch.get_device_module(self.world.device).manual_seed(seed)

@@ -1,0 +1,111 @@
+"""The run folder: its name, its lock, and the record of which run it holds."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+from filelock import FileLock, Timeout
+
+from hfgen.config.schema import show
+from hfgen.config.text import Values, to_yaml
+from hfgen.errors import UserError, first_line
+from hfgen.files import FORMAT_VERSION, check_version, safe_name, write_text
+from hfgen.training.checkpoints import Checkpoints
+
+_FREE = (
+    *("run.dir", "run.name", "run.deterministic", "data.workers", "data.cache", "data.retry_minutes"),
+    *("train.", "sampler.", "log.", "checkpoint.", "hub."),
+)
+
+
+def defines_run(key: str) -> bool:
+    """Whether another value would make another run. The other keys may change whenever a run resumes."""
+    return key == "train.batch_size" or not key.startswith(_FREE)
+
+
+class Record(NamedTuple):
+    method: str
+    settings: Values
+    """All of them, resolved."""
+    requested: Values
+    """The defining ones that the user gave, before anything was pinned or sized."""
+    sized: list[str]
+    """The keys that hfgen chose."""
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config, self.manifest = path / "config.yaml", path / "run.json"
+        self.log, self.metrics = path / "log.txt", path / "metrics.jsonl"
+        self.previews, self.pipeline = path / "previews", path / "pipeline"
+        self.checkpoints = Checkpoints(path / "checkpoints")
+        self._lock = FileLock(path / ".lock", timeout=1)
+
+    @classmethod
+    def choose(cls, stated: str | None, method: str, requested: Values) -> "RunFolder":
+        if stated:
+            return cls(Path(stated).expanduser())
+        data = str(requested.get("data.source")).removeprefix("builtin:")
+        digest = hashlib.sha256(json.dumps(requested, sort_keys=True).encode()).hexdigest()[:8]
+        return cls(Path("runs", f"{safe_name(method)}-{safe_name(Path(data).name, 32)}-{digest}"))
+
+    def lock(self) -> None:
+        """The operating system holds the lock, so it ends with its process, however that ends."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+        except Timeout:
+            raise UserError(f"Another run is using {self.path}. Stop it, or choose another run.dir.") from None
+        except OSError as error:
+            raise UserError(f"Cannot write to {self.path}: {first_line(error)}. Choose another run.dir.") from None
+
+    def unlock(self) -> None:
+        self._lock.release(force=True)
+
+    def recall(self, method: str, requested: Values, elsewhere: str | None = None) -> Record | None:
+        """The record of the run that this launch continues; None if the folder holds nothing that could be lost.
+
+        `elsewhere` says where the folder came from, if it is a download.
+        """
+        if not self.manifest.exists():
+            ours = (self.config, self.log, self.metrics, self.previews, self.pipeline, self.checkpoints.folder)
+            for path in filter(Path.exists, ours):
+                raise UserError(f"{self.path} is not a run folder, and a run would overwrite {path}. Choose another.")
+            return None
+        if not self.checkpoints.paths():
+            if self.pipeline.exists():
+                raise UserError(
+                    f"{self.path} has a trained pipeline but no checkpoint to resume from. "
+                    "Choose another run.dir; run.init_from starts it from these weights."
+                )
+            return None
+        try:
+            manifest = json.loads(self.manifest.read_bytes())
+            check_version(manifest["format_version"], self.path)
+            record = Record(manifest["method"], manifest["settings"], manifest["requested"], manifest["sized"])
+        except UserError:
+            raise
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{self.manifest} is damaged: {first_line(error)}. Restore it from a backup.") from None
+
+        changes = [f"the method is {method}, but was {record.method}"] if method != record.method else []
+        for key, value in requested.items() if not changes else ():
+            recorded = record.settings.get(key, value)
+            if value not in (recorded, record.requested.get(key, recorded)):
+                changes.append(f"{key} is {show(value)}, but was {show(recorded)}")
+        if changes and elsewhere:
+            raise UserError(f"{elsewhere} holds another run: {'; '.join(changes)}. Choose a new hub.repo_id.")
+        if changes:
+            raise UserError(
+                f"{self.path} holds another run: {'; '.join(changes)}. Choose a new run.dir, or resume that run "
+                f"with --config {self.config} run.dir={self.path}."
+            )
+        return record
+
+    def write(self, record: Record) -> None:
+        settings = {key: value for key, value in record.settings.items() if key != "run.dir"}
+        manifest = {"format_version": FORMAT_VERSION, **record._replace(settings=settings)._asdict()}
+        write_text(self.manifest, json.dumps(manifest, indent=1))
+        write_text(self.config, to_yaml(settings))

@@ -1,0 +1,117 @@
+"""Making the most of the device: precision, threads, memory and kernels."""
+
+import contextlib
+import ctypes
+import logging
+import os
+import sys
+from collections.abc import Iterator
+
+import psutil
+import torch
+
+from hfgen.data.workers import usable_cores
+from hfgen.errors import UserError, first_line
+
+log = logging.getLogger(__name__)
+
+_HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def choose_device(wanted: str | None) -> torch.device:
+    """The device for work outside a training run."""
+    try:
+        device = torch.device(wanted or torch.accelerator.current_accelerator(check_available=True) or "cpu")
+        torch.empty(1, device=device)
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(f"Cannot use the device {wanted}: {first_line(error)}. Try --device cpu.") from None
+    if device.type == "cpu":
+        keep_freed_memory()
+    return device
+
+
+def choose_precision(wanted: str, device: torch.device) -> str:
+    has_bf16 = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+    if wanted == "auto":
+        wanted = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")  # the launcher writes `no` for "not set"
+        if wanted not in _HALF_TYPES:
+            return "fp32" if device.type != "cuda" else "bf16" if has_bf16 else "fp16"
+    if wanted == "bf16" and not has_bf16:
+        raise UserError("This GPU has no bf16. Set train.precision=fp16.")
+    return "fp32" if wanted == "tf32" and device.type != "cuda" else wanted
+
+
+def autocast(device: torch.device, precision: str) -> contextlib.AbstractContextManager[object]:
+    if precision not in _HALF_TYPES:
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, _HALF_TYPES[precision])
+
+
+def memory_format(device: torch.device) -> torch.memory_format:
+    return torch.channels_last if device.type in ("cuda", "cpu") else torch.contiguous_format
+
+
+def choose_threads(wanted: int | None, local_processes: int) -> int:
+    """The launcher sets OMP_NUM_THREADS=1 whatever the machine, so only a larger value is somebody's wish."""
+    stated = os.environ.get("OMP_NUM_THREADS", "")
+    if wanted or (stated.isdecimal() and int(stated) > 1):
+        return wanted or int(stated)
+    return max(1, min(usable_cores(), psutil.cpu_count(logical=False) or sys.maxsize) // local_processes)
+
+
+@contextlib.contextmanager
+def tuned(device: torch.device, precision: str, threads: int, deterministic: bool) -> Iterator[None]:
+    """Set PyTorch's global switches for a run, and put them back afterwards."""
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+
+    def switch(threads: int, deterministic: bool, benchmark: bool, conv_tf32: bool, matmul_tf32: bool) -> None:
+        torch.set_num_threads(threads)
+        if deterministic != torch.are_deterministic_algorithms_enabled():  # the call imports the whole compiler
+            torch.use_deterministic_algorithms(deterministic)
+        cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = benchmark, conv_tf32, matmul_tf32
+
+    was_deterministic = torch.are_deterministic_algorithms_enabled()
+    before = (torch.get_num_threads(), was_deterministic, cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32)
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    if device.type == "cpu":
+        keep_freed_memory()
+    on_cuda = device.type == "cuda"
+    switch(threads, deterministic, not deterministic, precision != "fp32", on_cuda and precision == "tf32")
+    try:
+        yield
+    finally:
+        switch(*before)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning activations to the kernel after each step, only to fault them in again in the next."""
+    trim_threshold, mmap_threshold = -1, -3
+    with contextlib.suppress(OSError, AttributeError, TypeError):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**30)
+        mallopt(mmap_threshold, 2**25)
+
+
+def gpu_memory(device: torch.device) -> int | None:
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+
+
+def peak_memory(device: torch.device) -> int:
+    """Bytes: of the GPU where there is one, else of this process."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
+def warn_of_idle_gpus(device: torch.device, local_processes: int) -> None:
+    if device.type == "cuda" and (visible := torch.cuda.device_count()) > local_processes:
+        log.warning(f"Using {local_processes} of {visible} GPUs. To use all, launch with --num_processes {visible}.")

@@ -1,0 +1,104 @@
+"""What a run records as it goes: `metrics.jsonl`, previews and trackers. No failure of these ends a run."""
+
+import contextlib
+import json
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
+from PIL import Image
+
+from hfgen.config.schema import dump, show
+from hfgen.config.settings import Settings
+from hfgen.errors import UserError, did_you_mean, first_line, listing
+from hfgen.files import replacing, write_text
+from hfgen.training.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+def check_trackers(names: list[str]) -> None:
+    installed = {str(tracker) for tracker in get_available_trackers()}
+    for name in names:
+        if name not in LOGGER_TYPE_TO_CLASS:
+            known = list(LOGGER_TYPE_TO_CLASS)
+            raise UserError(
+                f"log.trackers: unknown tracker {name}.{did_you_mean(name, known)} Known: {listing(known)}."
+            )
+        if name not in installed:
+            raise UserError(f"log.trackers: {name} is not installed. Run `pip install {name}`.")
+
+
+class Journal:
+    def __init__(self, folder: RunFolder, settings: Settings, step: int) -> None:
+        """Whatever an interrupted run recorded after its checkpoint at `step` is dropped, since it will be repeated."""
+        self.folder = folder
+        self._failed: set[str] = set()
+        self.trackers: dict[str, Any] = {}
+        with self._tolerating(folder.metrics.name):
+            self._forget_after(step)
+        for name in settings.log.trackers:
+            with self._tolerating(name):
+                self.trackers[name] = self._start(name, settings, step)
+
+    def scalars(self, step: int, values: Mapping[str, float]) -> None:
+        row = {"step": step, **{key: value if math.isfinite(value) else None for key, value in values.items()}}
+        with self._tolerating(self.folder.metrics.name), self.folder.metrics.open("a") as file:
+            file.write(json.dumps(row) + "\n")
+        for name, tracker in self.trackers.items():
+            with self._tolerating(name):
+                tracker.log(dict(values), step=step)
+
+    def preview(self, step: int, picture: Image.Image) -> None:
+        with self._tolerating("previews"), replacing(self.folder.previews / f"step-{step:08d}.png") as draft:
+            picture.save(draft, "png")
+        for name, tracker in self.trackers.items():
+            with self._tolerating(name):
+                if name == "tensorboard":
+                    tracker.log_images({"preview": np.array(picture.convert("RGB"))[None]}, step, dataformats="NHWC")
+                elif hasattr(tracker, "log_images"):
+                    tracker.log_images({"preview": [picture]}, step=step)
+
+    def close(self) -> None:
+        for name, tracker in self.trackers.items():
+            with self._tolerating(name):
+                tracker.finish()
+
+    def _start(self, name: str, settings: Settings, step: int) -> Any:
+        kind, title = LOGGER_TYPE_TO_CLASS[name], settings.run.name or self.folder.path.resolve().name
+        first_new_step = step + 1 if step else 0
+        if name == "tensorboard":
+            tracker = kind(name, self.folder.path, purge_step=first_new_step)
+            tracker.start()
+            config = "".join(f"    {line}\n" for line in self.folder.config.read_text("utf-8").splitlines())
+            tracker.log({"config": config}, step=first_new_step)
+            return tracker
+        if name == "wandb":  # the first argument is the project
+            tracker = kind("hfgen", name=title, dir=self.folder.path)
+        else:
+            tracker = kind(title, self.folder.path) if kind.requires_logging_directory else kind(title)
+        tracker.start()
+        tracker.store_init_configuration({key: show(value) for key, value in dump(settings).items()})
+        return tracker
+
+    def _forget_after(self, step: int) -> None:
+        kept = []
+        for line in self.folder.metrics.read_bytes().splitlines() if self.folder.metrics.exists() else ():
+            with contextlib.suppress(ValueError, KeyError, TypeError):  # a kill may have cut the last line short
+                kept += [line.decode() + "\n"] if json.loads(line)["step"] <= step else []
+        write_text(self.folder.metrics, "".join(kept))
+        for path in self.folder.previews.glob("step-*.png"):
+            if path.stem[5:].isdecimal() and int(path.stem[5:]) > step:
+                path.unlink()
+
+    @contextlib.contextmanager
+    def _tolerating(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if name not in self._failed:
+                log.warning(f"Cannot write to {name}: {first_line(error)}. Training goes on.")
+            self._failed.add(name)

@@ -1,0 +1,111 @@
+"""`hfgen.train`: from a method and its settings to a finished run folder."""
+
+import logging
+from pathlib import Path
+
+import torch
+
+from hfgen import hub
+from hfgen.config.text import to_yaml
+from hfgen.errors import HfgenError, UserError
+from hfgen.methods.base import Method
+from hfgen.methods.registry import find_method
+from hfgen.randomness import derive_seed
+from hfgen.training import hardware
+from hfgen.training.console import Console
+from hfgen.training.engine import Engine, micro_batch_size
+from hfgen.training.folder import RunFolder
+from hfgen.training.journal import check_trackers
+from hfgen.training.loop import Loop
+from hfgen.training.publisher import Publisher, restore_from_hub
+from hfgen.training.request import Overrides, Request, Setup
+from hfgen.training.summary import Choices, summary
+from hfgen.training.transfer import adopt
+from hfgen.training.world import World
+
+log = logging.getLogger(__name__)
+
+
+def train(
+    method: str | type[Method], config: str | Path | None = None, overrides: Overrides = (), *, dry_run: bool = False
+) -> Path:
+    """Train, or resume, and return the run folder. Every process of a launch calls this.
+
+    Args:
+        method: The name of one of hfgen's methods, or a `Method` subclass.
+        config: A YAML file, or the name of one of the method's shipped configs.
+        overrides: Settings that beat the config's, as `{"train.steps": 100}` or as `["train.steps=100"]`.
+        dry_run: Print what would be done, and write nothing.
+    """
+    request = Request.parse(find_method(method) if isinstance(method, str) else method, config, overrides)
+    check_trackers(request.settings.log.trackers)
+    world, console = World(), Console()
+    folder = RunFolder.choose(request.settings.run.dir, request.method.name, request.defining)
+    with console.attached(verbose=world.is_main):
+        try:
+            setup = world.on_main(lambda: _set_up(request, folder, world, dry_run))
+            choices = Choices.make(setup, world)
+            if dry_run:
+                with torch.device("meta"):
+                    outline = request.method(setup.settings, setup.dataset.info)
+                log.info(f"{to_yaml(setup.record.settings)}\n{summary(outline, setup, choices, world, folder)}")
+                return folder.path
+            console.file = folder.log if world.is_main else None
+            with hardware.tuned(world.device, choices.precision, choices.threads, setup.settings.run.deterministic):
+                _run(request.method, setup, choices, world, folder, console)
+        except torch.OutOfMemoryError:
+            size = micro_batch_size(setup.settings, world.size)
+            smaller = f"train.micro_batch={size // 2}" if size > 1 else "a smaller model or data.resolution"
+            raise UserError(
+                f"The GPU ran out of memory with a train.micro_batch of {size}. Run the same command with {smaller}."
+            ) from None
+        except HfgenError as error:
+            console.record(str(error))
+            raise
+        finally:
+            folder.unlock()
+    return folder.path
+
+
+def _set_up(request: Request, folder: RunFolder, world: World, dry_run: bool) -> Setup:
+    """Everything that can refuse a launch happens here, and before the run folder is made, where that is possible."""
+    name, pushing = request.method.name, request.settings.hub
+    record = folder.recall(name, request.defining)
+    if not dry_run and (folder.manifest.exists() or pushing.training_state):
+        folder.lock()
+    if not dry_run and pushing.repo_id and pushing.training_state and record is None:
+        restore_from_hub(folder, pushing.repo_id, name, request.defining)
+        record = folder.recall(name, request.defining)
+    if record is None:
+        setup = request.start(world.size, hardware.gpu_memory(world.device))
+    else:
+        setup = request.resume(record, world.size)
+    setup.dataset.check_broken(setup.dataset.source.broken)
+    if dry_run:
+        return setup
+    repo_id = pushing.repo_id and hub.prepare_repository(pushing.repo_id, pushing.private)
+    folder.lock()
+    folder.write(setup.record)
+    return setup._replace(repo_id=repo_id)
+
+
+def _run(kind: type[Method], setup: Setup, choices: Choices, world: World, folder: RunFolder, console: Console) -> None:
+    settings, dataset = setup.settings, setup.dataset
+    torch.manual_seed(derive_seed(settings.run.seed, "weights"))
+    method = kind(settings, dataset.info)
+    log.info(summary(method, setup, choices, world, folder))
+    hardware.warn_of_idle_gpus(world.device, world.local_size)
+    if setup.initial_weights:
+        adopt(method, setup.initial_weights)
+    engine = Engine(method, settings, world, choices.precision, choices.compiles)
+    pushes = setup.repo_id if world.is_main else None
+    publisher = Publisher(folder, pushes, settings.hub.training_state) if pushes else None
+    loop = Loop(engine, dataset, settings, world, folder, console, publisher)
+    if checkpoint := world.on_main(folder.checkpoints.load_newest):
+        loop.restore(checkpoint)
+    del checkpoint
+    loop.run(choices.workers)
+
+    if previews := sorted(folder.previews.glob("step-*.png")):
+        log.info(f"Pictures: {previews[-1]}")
+    log.info(f"Model: {folder.pipeline}\nFor more pictures: hfgen sample {folder.path} --out samples --num 100")

@@ -1,0 +1,67 @@
+"""Measuring a run: logged values, which stay on the device until a line is due, and time."""
+
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from hfgen.training.world import World
+
+
+class Meter:
+    def __init__(self, world: World) -> None:
+        self.world = world
+        self._values: defaultdict[str, list[Tensor]] = defaultdict(list)
+        self._latest: dict[str, float] = {}
+
+    def add(self, metrics: Mapping[str, Tensor | float]) -> None:
+        for name, value in metrics.items():
+            if isinstance(value, Tensor):
+                self._values[name].append(value)
+            else:
+                self._latest[name] = value
+
+    def read(self) -> dict[str, float]:
+        """For a tensor, the mean of its finite values since the last reading, over all processes; else the latest."""
+        values, self._values = self._values, defaultdict(list)
+        if not values:
+            return dict(self._latest)
+        means = torch.stack([torch.stack(series).nan_to_num(*[torch.nan] * 3).nanmean() for series in values.values()])
+        return dict(zip(values, self.world.mean(means).tolist(), strict=True)) | self._latest
+
+
+class Stopwatch:
+    """Training time. The first step pays for compiling and autotuning, so the watch starts when that step ends."""
+
+    def __init__(self, seconds: float) -> None:
+        self.laps = 0
+        """Steps since the pace was last read."""
+        self._before, self._started = seconds, False
+        self._start = self._mark = time.monotonic()
+        self._timed_laps, self._pace = 0, 0.0
+
+    @property
+    def seconds(self) -> float:
+        return self._before + (time.monotonic() - self._start if self._started else 0)
+
+    def lap(self) -> float:
+        """Count a step, and return the running seconds per step."""
+        self.laps += 1
+        if self._started:
+            self._timed_laps += 1
+            return self._measure()
+        self._started, self._pace = True, time.monotonic() - self._start
+        self._start = self._mark = time.monotonic()
+        return self._pace
+
+    def read_pace(self) -> float:
+        pace = self._measure()
+        self._mark, self.laps, self._timed_laps = time.monotonic(), 0, 0
+        return pace
+
+    def _measure(self) -> float:
+        if self._timed_laps:
+            self._pace = (time.monotonic() - self._mark) / self._timed_laps
+        return self._pace

@@ -1,0 +1,99 @@
+"""From what the user asked for to a run's final settings and its data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hfgen.config.schema import dump, merge, validate
+from hfgen.config.settings import DURATIONS, Settings
+from hfgen.config.text import Values, find_config, flatten, parse_overrides, read_config
+from hfgen.data.dataset import Dataset, open_dataset
+from hfgen.data.sources import canonical
+from hfgen.errors import UserError
+from hfgen.methods.base import Method
+from hfgen.pipelines.auto import AutoPipeline
+from hfgen.training.folder import Record, defines_run
+from hfgen.training.transfer import Weights, pipeline_weights
+
+Overrides = Mapping[str, Any] | Sequence[str]
+
+MAX_DEFAULT_SIDE = 1024
+
+
+class Setup(NamedTuple):
+    settings: Settings
+    dataset: Dataset
+    record: Record
+    initial_weights: Weights | None
+    repo_id: str | None = None
+    """Where to push, once the Hub has accepted it."""
+
+
+@dataclass
+class Request:
+    """A launch's arguments, checked as far as they can be without opening anything."""
+
+    method: type[Method]
+    quickstart: Values
+    stated: Values
+    """The config file, under the overrides."""
+    sizes_itself: bool
+
+    @classmethod
+    def parse(cls, method: type[Method], config: str | Path | None, overrides: Overrides) -> "Request":
+        typed = flatten(overrides) if isinstance(overrides, Mapping) else parse_overrides(overrides)
+        stated = merge(method.schema, {} if config is None else read_config(find_config(config, method.name)), typed)
+        if isinstance(source := stated.get("data.source"), str):
+            stated["data.source"] = canonical(source)
+        is_bare = config is None and source is None
+        quickstart = read_config(find_config("quickstart", method.name)) if is_bare else {}
+        return cls(method, quickstart, stated, sizes_itself=config is None and not is_bare)
+
+    def __post_init__(self) -> None:
+        self.given = merge(self.method.schema, self.quickstart, self.stated)
+        self.settings = validate(self.method.schema, self.given)
+        given = self.stated if self.settings.run.init_from else self.given  # inherited settings beat the quickstart's
+        self.defining = {key: value for key, value in dump(self.settings).items() if key in given and defines_run(key)}
+        self.defining["data.source"] = self.settings.data.source
+
+    def resume(self, record: Record, processes: int) -> Setup:
+        durations = [f"train.{unit}" for unit in DURATIONS]
+        kept = {k: v for k, v in record.settings.items() if defines_run(k) or k in record.sized or k in durations}
+        settings = validate(self.method.schema, kept, {k: v for k, v in self.given.items() if not defines_run(k)})
+        check_batch(settings, processes)
+        return Setup(settings, open_dataset(settings.data), record._replace(settings=dump(settings)), None)
+
+    def start(self, processes: int, gpu_memory: int | None) -> Setup:
+        schema, inherited, weights = self.method.schema, {}, None
+        if not self.sizes_itself or "train.batch_size" in self.given:
+            check_batch(self.settings, processes)
+        if self.settings.run.init_from:
+            pipeline = AutoPipeline.from_pretrained(self.settings.run.init_from)
+            inherited, weights = self.method.inherit(pipeline) | {"ema.rampup": None}, pipeline_weights(pipeline)
+            if self.sizes_itself or self.quickstart:  # these runs are short, so keep their averages short too
+                del inherited["ema.rampup"]
+        given = merge(schema, self.quickstart, inherited, self.stated)
+        dataset = open_dataset(data := validate(schema, given).data)
+        if not data.resolution and max(dataset.info.shape[1:]) > MAX_DEFAULT_SIDE:
+            raise UserError(
+                f"The pictures are {'×'.join(map(str, dataset.info.shape[1:]))}, too large to train on unasked. "
+                "Set data.resolution, for example to 64."
+            )
+        sized = self.method.suggest(dataset.info, gpu_memory) if self.sizes_itself else {}
+        sized = {key: value for key, value in sized.items() if not ({key} | schema.rivals(key)) & given.keys()}
+        if "train.batch_size" in sized:
+            sized["train.batch_size"] += -sized["train.batch_size"] % processes
+        found = {f"data.{key}": value for key, value in dump(dataset.settings).items()}
+        settings = validate(schema, sized, given, found)
+        check_batch(settings, processes)
+        return Setup(settings, dataset, Record(self.method.name, dump(settings), self.defining, list(sized)), weights)
+
+
+def check_batch(settings: Settings, processes: int) -> None:
+    batch = settings.train.batch_size
+    if batch % processes:
+        raise UserError(
+            f"train.batch_size={batch} does not divide among {processes} processes. "
+            f"Use a multiple, such as {batch + -batch % processes}, or another number of processes."
+        )

@@ -1,0 +1,33 @@
+"""Turning the signals that ask a run to stop into a flag that the loop reads between steps."""
+
+import signal
+import threading
+import time
+from types import FrameType
+from typing import Any, Self
+
+_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
+_ECHO_SECONDS = 3
+
+
+class StopSignals:
+    def __init__(self) -> None:
+        self.received = 0
+        self._first_at = 0.0
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._handle) for number in _SIGNALS}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        """One Ctrl-C can arrive twice, from the terminal and from the launcher. A later one means "now"."""
+        if not self.received:
+            self.received, self._first_at = number, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self._first_at > _ECHO_SECONDS:
+            raise KeyboardInterrupt

@@ -1,0 +1,85 @@
+"""One optimiser's update: unscale, clip, and step unless the gradient is not finite, without waiting for the device."""
+
+import torch
+from torch import Tensor, nn
+
+from hfgen.config.settings import OptimSettings
+
+Tensors = dict[str, Tensor]
+
+
+class Updater:
+    def __init__(self, parameters: dict[str, nn.Parameter], settings: OptimSettings, device: torch.device) -> None:
+        self.parameters, self.settings = parameters, settings
+        self.fused = device.type in ("cuda", "cpu")
+        self.adam = torch.optim.AdamW(
+            parameters.values(), settings.lr, settings.betas, settings.eps, settings.weight_decay, fused=self.fused
+        )
+
+    def gradient_norm(self) -> Tensor:
+        return nn.utils.get_total_norm(self._gradients())
+
+    def step(self, rate: float, norm: Tensor, skip: Tensor, loss_scale: Tensor | None) -> None:
+        """`norm` is that of the gradient without `loss_scale`. `skip` is 1.0 or 0.0."""
+        divisor = loss_scale
+        if self.settings.clip_norm:
+            excess = (norm / self.settings.clip_norm).clamp(min=1)
+            divisor = excess if divisor is None else divisor * excess
+        self.adam.param_groups[0]["lr"] = rate
+        if self.fused:  # the fused kernel takes both as tensors, the way torch.amp.GradScaler hands them over
+            vars(self.adam).update(grad_scale=divisor, found_inf=skip)
+            self.adam.step()
+        elif not skip:
+            if divisor is not None:
+                torch._foreach_div_(self._gradients(), divisor)
+            self.adam.step()
+        self.adam.zero_grad()
+
+    def state(self) -> Tensors:
+        return {
+            f"{name}.{slot}": value
+            for name, parameter in self.parameters.items()
+            for slot, value in self.adam.state.get(parameter, {}).items()
+        }
+
+    def restore(self, state: Tensors) -> None:
+        for key, value in state.items():
+            name, _, slot = key.rpartition(".")
+            parameter = self.parameters[name]
+            if slot == "step":
+                self.adam.state[parameter][slot] = value.to(parameter.device if self.fused else "cpu", copy=True)
+            else:  # the fused kernel needs moments laid out like their parameter
+                self.adam.state[parameter][slot] = torch.empty_like(parameter).copy_(value)
+
+    def _gradients(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
+
+
+class Guard(nn.Module):
+    """One phase's count of skipped updates, and its loss scale for fp16, which halves at each of them."""
+
+    scale: Tensor
+    clean: Tensor
+    streak: Tensor
+    skipped: Tensor
+
+    GROWTH_INTERVAL = 1000
+
+    def __init__(self, scales: bool) -> None:
+        super().__init__()
+        self.scales = scales
+        self.register_buffer("scale", torch.tensor(2.0**8))
+        for name in ("clean", "streak", "skipped"):
+            self.register_buffer(name, torch.tensor(0))
+
+    @property
+    def loss_scale(self) -> Tensor | None:
+        return self.scale if self.scales else None
+
+    def record(self, skip: Tensor) -> None:
+        self.skipped += skip
+        self.streak.add_(1).mul_(skip)
+        if self.scales:
+            self.clean.add_(1).mul_(~skip)
+            grows = (self.clean % self.GROWTH_INTERVAL == 0).float()
+            self.scale.mul_(torch.where(skip, 0.5, 1 + grows)).clamp_(2.0**-16, 2.0**24)

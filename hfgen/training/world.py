@@ -1,0 +1,73 @@
+"""The processes of a run, and how they agree.
+
+Gradients travel through Accelerate's process group. Decisions (stop, save, this went wrong) travel through a Gloo group
+beside it, on the hosts, so that taking one never makes a host wait for its device.
+"""
+
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, DistributedDataParallelKwargs
+from torch import Tensor
+
+from hfgen.errors import HfgenError, UserError
+
+T = TypeVar("T")
+
+
+@cache
+def _host_group() -> Any:
+    return dist.new_group(backend="gloo", timeout=timedelta(hours=6))  # the main process may scan or upload for long
+
+
+class World:
+    def __init__(self) -> None:
+        launched = int(os.environ.get("WORLD_SIZE", "1"))
+        # Without `cpu`, several processes on a machine with no GPU would each train alone.
+        on_cpu = launched > 1 and not (torch.cuda.is_available() or torch.xpu.is_available())
+        ddp = DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)
+        self.accelerator = Accelerator(cpu=on_cpu, mixed_precision="no", dynamo_backend="no", kwargs_handlers=[ddp])
+        self.size, self.rank = self.accelerator.num_processes, self.accelerator.process_index
+        if self.size != launched:
+            raise UserError(f"{launched} processes were launched, but they are not connected. Use `accelerate launch`.")
+        self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
+        self.is_main = self.rank == 0
+        device = self.accelerator.device
+        self.device = torch.device("cpu") if device.type == "cpu" else device
+        self._group = _host_group() if self.size > 1 else None
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Do `work` in the main process. Every process gets its result, or its error."""
+        if self.size == 1:
+            return work()
+        outcome: list[Any] = [None, None]
+        if self.is_main:
+            try:
+                outcome[0] = work()
+            except HfgenError as error:
+                outcome[1] = error
+        dist.broadcast_object_list(outcome, src=0, group=self._group)
+        if outcome[1] is not None:
+            raise outcome[1]
+        return outcome[0]
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def maxima(self, *values: float) -> list[float]:
+        if self.size == 1:
+            return list(values)
+        merged = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(merged, dist.ReduceOp.MAX, group=self._group)
+        return merged.tolist()
+
+    def mean(self, tensor: Tensor) -> Tensor:
+        return tensor if self.size == 1 else self.accelerator.reduce(tensor, "mean")
