@@ -4,6 +4,7 @@ import json
 import re
 import tempfile
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 from hfgen import hub
@@ -68,17 +69,23 @@ def by_datasets(files: list[File], settings: DataSettings) -> tuple[Splits, dict
     first = files[0]
     if isinstance(first, HubFile):
         path, revision, root = first.repository.id, first.repository.commit, f"@{first.repository.commit}/"
+        files[-1].read_range(0, 1)  # a gated dataset lists its files to anyone, and refuses only here
     else:
         assert isinstance(first, LocalFile)
         path, revision, root = str(first.root), None, f"{first.root.as_posix()}/"
-    # Left on, these two make it ask hosts other than the Hub.
-    quiet = patch.multiple(datasets.config, USE_PARQUET_EXPORT=False, HF_UPDATE_DOWNLOAD_COUNTS=False)
-    with quiet, tempfile.TemporaryDirectory() as scratch, hub.explained(f"the dataset {path}"):
-        try:
-            builder = datasets.load_dataset_builder(path, settings.name, revision=revision, cache_dir=scratch)
-        except (ValueError, FileNotFoundError, RuntimeError) as error:
-            remedy = " Choose a configuration with data.name." if "onfig" in str(error) else ""
-            raise UserError(f"Cannot use {path}: {' '.join(str(error).splitlines()[:2])[:400]}{remedy}") from None
+
+    def resolve() -> Any:
+        # Left on, these two make it ask hosts other than the Hub.
+        quiet = patch.multiple(datasets.config, USE_PARQUET_EXPORT=False, HF_UPDATE_DOWNLOAD_COUNTS=False)
+        with quiet, tempfile.TemporaryDirectory() as scratch:
+            try:
+                return datasets.load_dataset_builder(path, settings.name, revision=revision, cache_dir=scratch)
+            except (ValueError, FileNotFoundError, RuntimeError) as error:
+                reason = " ".join(str(error).splitlines()[:2])[:400].rstrip(".")
+                remedy = "Choose a configuration with data.name." if "onfig" in reason else "Check your access to it."
+                raise UserError(f"Cannot use {path}: {reason}. {remedy}") from None
+
+    builder = first.repository.patiently(resolve, "the card") if isinstance(first, HubFile) else resolve()
     splits = {}
     for split, urls in builder.config.data_files.items():
         names = {Path(url).as_posix().partition(root)[2] for url in urls}

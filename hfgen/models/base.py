@@ -18,6 +18,9 @@ def load_strictly(from_pretrained: Callable[..., Any], source: Any, **options: A
                 f"The weights in {source} {problem} {listing(report[key], 4)}, so they do not belong to its "
                 "config.json. Save or download the model again."
             )
+    # The loader leaves tensors mapped from the file: unaligned, which changes rounding, and lost if it is overwritten.
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = tensor.data.clone()
     return (model, report) if wants_report else model
 
 

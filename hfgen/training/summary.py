@@ -46,7 +46,7 @@ def summary(method: Method, setup: Setup, choices: Choices, world: World, folder
         "processes": str(world.size),
         "parameters": ", ".join(f"{count:,} ({name})" for name, count in counts.items()),
         "data": "\n            ".join([f"{settings.data.source}: {dataset.describe()}", *dataset.source.notes]),
-        "batch": f"{batch} = {world.size} processes × {batch // world.size // micro} micro-batches × {micro} samples",
+        "batch": f"{batch} = {world.size} × {batch // world.size // micro} × {micro} (processes × passes × samples)",
         "duration": Clock.start(settings.train, dataset.info.count).describe(),
         "precision": f"{choices.precision}, {'compiled' if choices.compiles else 'eager'}",
         "seed": f"{settings.run.seed}{', deterministic' if settings.run.deterministic else ''}",

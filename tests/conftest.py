@@ -1,0 +1,43 @@
+"""Every test, and every process that a test starts, sees a Hub on the loopback interface and an empty cache."""
+
+import atexit
+import os
+import shutil
+import tempfile
+
+import pytest
+from hypothesis import settings
+
+from support.hub_server import WRITE_TOKEN, Hub
+
+HUB = Hub()
+HOME = tempfile.mkdtemp(prefix="hfgen-tests-")
+atexit.register(shutil.rmtree, HOME, ignore_errors=True)
+for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING", "ACCELERATE_"))]:
+    del os.environ[name]
+os.environ.update(
+    HF_ENDPOINT=HUB.url,
+    HF_HOME=HOME,
+    HF_TOKEN=WRITE_TOKEN,
+    HF_HUB_DISABLE_XET="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
+    CUDA_VISIBLE_DEVICES="",
+    OMP_NUM_THREADS="1",
+)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def hub():
+    HUB.reset()
+    yield HUB
+    HUB.fault = lambda method, path: None
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

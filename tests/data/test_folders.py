@@ -1,0 +1,186 @@
+import json
+import shutil
+import unicodedata
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from hfgen import HfgenError
+from support.data import NAMES, dataset, encode, labelled, numbers, picture, put, read_all, write_folder
+
+BY_THREES = {number: NAMES[number % 3] for number in range(6)}
+TABLE = "file_name,label\n" + "".join(f"{number:05d}.png,{name}\n" for number, name in BY_THREES.items())
+
+
+def flat(count=6):
+    return write_folder("data", count, label=lambda number: "")
+
+
+def test_class_folders_give_labels_and_the_pictures_own_shape():
+    data = dataset(write_folder("data", 6))
+    assert labelled(data) == BY_THREES
+    assert (data.info.count, data.info.shape) == (6, (1, 8, 8))
+    assert dataset("data", conditional=False).info.class_names == ()
+
+
+def test_numbered_folders_are_in_numeric_order():
+    assert dataset(write_folder("data", 12, label=str)).info.class_names == tuple(map(str, range(12)))
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+def test_litter_is_ignored_and_odd_names_are_not(zipped):
+    write_folder("data", 6)
+    for name in (".ipynb_checkpoints/a.png", "ant/._00000.png", "__MACOSX/ant/a.png", "bee/@eaDir/a.png"):
+        put(f"data/{name}", encode(picture(99)))
+    for name in (".DS_Store", "ant/Thumbs.db", "notes.txt", "LICENSE", "ant/a.png:Zone.Identifier"):
+        put(f"data/{name}", "not a picture")
+    for number, name in {6: "ant/SHOUT.JPG", 7: "bee/no extension", 8: "cat/猫 [test] v1.2"}.items():
+        put(f"data/{name}", encode(picture(number)))
+    data = dataset(shutil.make_archive("archive", "zip", ".", "data") if zipped else "data")
+    assert labelled(data) == {number: NAMES[number % 3] for number in range(9)}
+    assert not read_all(data)[2]
+
+
+def test_links_are_followed_but_not_in_circles():
+    write_folder("elsewhere", 6)
+    Path("data").mkdir()
+    for name in NAMES:
+        Path("data", name).symlink_to(Path("elsewhere", name).resolve())
+    Path("elsewhere/ant/loop").symlink_to(Path("data").resolve())
+    assert labelled(dataset("data")) == BY_THREES
+
+
+def test_globs():
+    write_folder("data", 6)
+    assert sorted(labelled(dataset("data/[ab]*"))) == [0, 1, 3, 4]
+    assert sorted(labelled(dataset("data/**/*[0-2].png"))) == [0, 1, 2]
+
+
+def test_a_name_never_decides_the_split():
+    for number, name in enumerate(["train_1", "test_1", "val-2", "test"]):
+        put(f"data/{name}.png", encode(picture(number)))
+    assert dataset("data").info.count == 4
+    vehicles = dataset(write_folder("vehicles", 6, label=lambda number: ["bus", "train", "test"][number % 3]))
+    assert (vehicles.info.count, vehicles.info.class_names) == (6, ("bus", "test", "train"))
+
+
+def test_split_folders():
+    write_folder("data", 9, label=lambda number: f"{'train' if number < 6 else 'val'}/{NAMES[number % 3]}")
+    data = dataset("data", validation="validation")
+    assert labelled(data) == BY_THREES
+    assert labelled(data.validation) == labelled(dataset("data", split="val")) == {6: "ant", 7: "bee", 8: "cat"}
+    with pytest.raises(HfgenError, match="no split test.*train, validation"):
+        dataset("data", split="test")
+    with pytest.raises(HfgenError, match="is the split that is trained on"):
+        dataset("data", validation="train")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("metadata.csv", TABLE),
+        ("metadata.csv", TABLE.encode("utf-8-sig")),
+        ("metadata.csv", TABLE.replace(",", "\t").encode("utf-16")),
+        ("metadata.csv", TABLE.replace("\n", "\r\n,\r\n\r\n")),
+        ("metadata.csv", "sep=;\nMy pictures\n" + TABLE.replace(",", " ; ")),
+        ("METADATA.CSV", TABLE.replace("file_name,label", "File Name,Label").replace("png", "PNG")),
+        ("metadata.csv", TABLE.replace("3.png,ant", "3.png,Ant").replace("\n0", "\n.\\0")),
+        ("metadata.csv", TABLE.replace("label", "species")),
+        (
+            "metadata.jsonl",
+            "\n\n".join(json.dumps({"file_name": f"{n:05d}.png", "label": c}) for n, c in BY_THREES.items()),
+        ),
+    ],
+)
+def test_label_tables_as_people_save_them(name, content):
+    put(flat() / name, content)
+    assert labelled(dataset("data")) == BY_THREES
+
+
+def test_table_names_match_in_either_unicode_form():
+    put(Path("data", unicodedata.normalize("NFD", "é.png")), encode(picture(0)))
+    put("data/metadata.csv", "file_name,label\né.png,café\n".encode("cp1252"))
+    assert labelled(dataset("data")) == {0: "café"}
+
+
+def test_captions_are_not_classes():
+    put(flat() / "metadata.csv", TABLE.replace("label", "text"))
+    assert dataset("data").info.class_names == ()
+    assert labelled(dataset("data", label_column="text")) == BY_THREES
+
+
+def test_unlisted_and_missing_files_are_named():
+    put(flat(7) / "metadata.csv", TABLE + "gone.png,ant\n")
+    skipped = read_all(dataset("data"))[2]
+    assert skipped == {
+        "00006.png": "it has no label",
+        "gone.png": "the label table lists it, but there is no such file",
+    }
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (TABLE.replace("file_name", "id"), "no header line with a column file_name"),
+        (TABLE + "00000.png,bee\n", "line 8: 00000.png has two labels"),
+        (TABLE + "a.png,red, small\n", "line 8 has more cells"),
+        (TABLE.replace("\n0", "\nimages/0"), "labels none of the pictures"),
+    ],
+)
+def test_an_unusable_table_names_the_cause(content, message):
+    put(flat() / "metadata.csv", content)
+    with pytest.raises(HfgenError, match=message):
+        dataset("data")
+
+
+@pytest.mark.parametrize("has_labels", [True, False])
+def test_nvidia_zips_take_labels_from_dataset_json_and_not_from_folders(has_labels):
+    names = [f"{number // 3:05d}/img{number:08d}.png" for number in range(6)]
+    with zipfile.ZipFile("data.zip", "w") as archive:
+        for number, name in enumerate(names):
+            archive.writestr(name, encode(picture(number)))
+        labels = [[name, number % 3] for number, name in enumerate(names)]
+        archive.writestr("dataset.json", json.dumps({"labels": labels if has_labels else None}))
+    images, labels, _ = read_all(dataset("data.zip"))
+    assert (numbers(images), labels) == ([*range(6)], [0, 1, 2] * 2 if has_labels else [0] * 6)
+
+
+def test_a_huge_archive_member_is_refused_without_unpacking_it():
+    shutil.make_archive("data", "zip", flat())
+    with zipfile.ZipFile("data.zip", "a") as archive:
+        archive.writestr("bomb.png", b"x")
+        archive.getinfo("bomb.png").file_size = 2**40
+    assert "limit of 512 MiB" in read_all(dataset("data.zip"))[2]["bomb.png"]
+
+
+def test_pictures_of_many_sizes_get_a_stated_default():
+    for number in range(5):
+        put(f"data/{number}.png", encode(np.zeros((100 + number, 300, 3), np.uint8)))
+    data = dataset("data")
+    assert data.info.shape == (3, 64, 64)
+    assert "differ in size; using 64×64" in data.source.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("source", "settings", "message"),
+    [
+        ("./dta", {}, "does not exist. Did you mean data"),
+        ("builtin:mnist", {}, "builtin:fashion"),
+        ("empty", {}, "holds no files"),
+        ("notes", {}, "holds no pictures, zip, .*It holds a.txt"),
+        ("notes/*.png", {}, "holds no files"),
+        ("cut.zip", {}, "not a whole zip"),
+        ("data", {"conditional": True}, "has no labels"),
+        ("data", {"name": "large"}, "no named configurations"),
+        ("data", {"validation": 6}, "leaves none"),
+    ],
+)
+def test_unusable_sources_name_the_remedy(source, settings, message):
+    flat()
+    Path("empty").mkdir()
+    put("notes/a.txt", "text")
+    put("cut.zip", b"PK\x03\x04")
+    with pytest.raises(HfgenError, match=message):
+        dataset(source, **settings)

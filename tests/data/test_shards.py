@@ -1,0 +1,153 @@
+import json
+import tarfile
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from hfgen import HfgenError
+from hfgen.data.formats.tars import TarBlock
+from hfgen.data.storage.local import LocalFile
+from support.data import (
+    NAMES,
+    dataset,
+    encode,
+    labelled,
+    numbers,
+    picture,
+    put,
+    read_all,
+    table,
+    webdataset,
+    write_parquet,
+    write_tar,
+)
+
+BY_THREES = {number: NAMES[number % 3] for number in range(30)}
+
+
+def hf_dataset(ids):
+    features = datasets.Features({"img": datasets.Image(), "kind": datasets.ClassLabel(names=NAMES)})
+    columns = {"img": [Image.fromarray(picture(number)) for number in ids], "kind": [number % 3 for number in ids]}
+    return datasets.Dataset.from_dict(columns, features)
+
+
+def test_parquet_shards_and_their_splits():
+    write_parquet("data", [13, 17])
+    write_parquet("data", [4], first=30, split="test", label=lambda number: -1)
+    put("data/banner.png", encode(np.zeros((2, 2), np.uint8)))
+    assert labelled(dataset("data")) == BY_THREES
+    assert dataset("data/train-00001*").info.count == 17
+    test = dataset("data", split="test")
+    assert (test.info.count, test.info.class_names) == (4, ())
+
+
+def test_what_datasets_writes():
+    hf_dataset(range(30)).to_parquet("one.parquet")
+    hf_dataset(range(30)).save_to_disk("saved", num_shards=2)
+    datasets.load_from_disk("saved").map(lambda row: row)  # leaves a cache file beside the shards
+    datasets.DatasetDict(train=hf_dataset(range(30)), extra=hf_dataset([40])).save_to_disk("both")
+    for source in ("one.parquet", "saved", "both"):
+        assert labelled(dataset(source)) == BY_THREES
+        assert dataset(source).info.count == 30
+    assert labelled(dataset("both", split="extra")) == {40: "bee"}
+
+
+@pytest.mark.parametrize("writer", [pa.ipc.new_stream, pa.ipc.new_file])
+@pytest.mark.parametrize("compression", [None, "zstd"])
+def test_arrow_files_are_read_batch_by_batch(writer, compression):
+    rows = table(range(30), label=lambda number: NAMES[number % 3], names=None)
+    with writer("data.arrow", rows.schema, options=pa.ipc.IpcWriteOptions(compression=compression)) as file:
+        file.write_table(rows, max_chunksize=8)
+    data = dataset("data.arrow")
+    assert [block.rows for block in data.source.blocks] == [8, 8, 8, 6]
+    assert labelled(data) == BY_THREES
+
+
+@pytest.mark.parametrize(("label", "names"), [(lambda n: n % 3, "012"), (lambda n: "bca"[n % 3], "abc")])
+def test_classes_are_found_without_names_in_the_schema(label, names):
+    assert dataset(write_parquet("data", [2, 20], label=label, names=None)).info.class_names == tuple(names)
+
+
+def test_columns_of_pixels_and_of_paths():
+    put("pictures/7.png", encode(picture(7)))
+    pq.write_table(pa.table({"grid": [picture(5).tolist()], "file": ["pictures/7.png"]}), "data.parquet")
+    assert numbers(read_all(dataset("data.parquet"))[0]) == [5]
+    assert numbers(read_all(dataset("data.parquet", column="file"))[0]) == [7]
+
+
+def test_ambiguous_and_unknown_columns_are_refused():
+    rows = table(range(3))
+    pq.write_table(rows.append_column("mask", rows["image"]), "data.parquet")
+    with pytest.raises(HfgenError, match=r"Set data\.column to one of image, mask"):
+        dataset("data.parquet")
+    with pytest.raises(HfgenError, match="Did you mean label"):
+        dataset("data.parquet", column="image", label_column="lable")
+
+
+def test_a_damaged_shard_and_a_damaged_row_group_are_named():
+    first, second, _ = sorted(write_parquet("data", [10, 20, 30]).iterdir())
+    put(first, first.read_bytes()[:-20])
+    put(second, b"PAR1" + bytes(200) + second.read_bytes()[204:])
+    images, _, skipped = read_all(dataset("data"))
+    assert numbers(images) == [*range(20, 60)]
+    assert sorted(skipped) == [first.name, f"{second.name}, rows 0 to 9"]
+
+
+@pytest.mark.parametrize(("name", "mode"), [("a.tar", "w"), ("a.tar.gz", "w:gz")])
+def test_webdataset_shards(name, mode):
+    write_tar(f"data/{name}", webdataset(range(20)), mode)
+    write_tar("data/b.tar", [("._00020.png", b"litter"), *webdataset(range(20, 30))])
+    data = dataset("data", classes=NAMES)
+    assert labelled(data) == BY_THREES
+    assert (data.info.count, dataset("data").info.class_names) == (30, ("0", "1", "2"))
+
+
+def test_labels_in_json_members_and_in_folders():
+    pictures = {number: encode(picture(number)) for number in BY_THREES}
+    cells = [
+        ((f"{n}.png", x), (f"{n}.json", json.dumps({"label": BY_THREES[n]}).encode())) for n, x in pictures.items()
+    ]
+    assert labelled(dataset(write_tar("json.tar", [member for pair in cells for member in pair]))) == BY_THREES
+    folders = [(f"./root/{BY_THREES[number]}/{number}.png", content) for number, content in pictures.items()]
+    assert labelled(dataset(write_tar("folders.tar", folders))) == BY_THREES
+
+
+def test_a_choice_of_pictures_in_a_sample_needs_a_column():
+    members = [
+        (f"{n}.{kind}.png", encode(picture(n + shift))) for n in range(3) for kind, shift in (("in", 0), ("out", 9))
+    ]
+    with pytest.raises(HfgenError, match=r"in\.png, out\.png"):
+        dataset(write_tar("data.tar", members))
+    assert numbers(read_all(dataset("data.tar", column="out.png"))[0]) == [9, 10, 11]
+
+
+@given(
+    sizes=st.lists(st.lists(st.integers(1, 3000), min_size=1, max_size=3), min_size=1, max_size=12),
+    block=st.integers(1, 12),
+    prefix=st.sampled_from(["", "long/" * 30]),
+    layout=st.sampled_from([tarfile.PAX_FORMAT, tarfile.GNU_FORMAT]),
+)
+def test_tar_blocks_of_any_size_hold_each_sample_once_and_whole(tmp_path_factory, sizes, block, prefix, layout):
+    samples = [
+        {f"e{m}": (f"{prefix}{n}.e{m}", b"x" * size) for m, size in enumerate(row)} for n, row in enumerate(sizes)
+    ]
+    path = tmp_path_factory.getbasetemp() / "blocks.tar"
+    write_tar(path, [member for sample in samples for member in sample.values()], format=layout)
+    file, step = LocalFile(path.name, path.parent), 512 * block
+    blocks = [TarBlock(file, start, min(start + step, file.size)) for start in range(0, file.size, step)]
+    assert [sample for block in blocks for sample in block.samples()] == samples
+
+
+def test_a_cut_tar_file_keeps_what_is_whole_and_names_the_rest():
+    whole = write_tar("data.tar", webdataset(range(30))).read_bytes()
+    put("data.tar", whole[: 20 * 2048 + 1536 + 20])
+    images, _, skipped = read_all(dataset("data.tar"))
+    assert numbers(images) == [*range(20)]
+    assert list(skipped) == ["data.tar/00020.png"]

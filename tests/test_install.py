@@ -1,0 +1,44 @@
+"""The package as users install it. Only hfgen itself is installed anew; its dependencies are this environment's."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from support import runs
+
+PIP = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--target", "site"]
+
+
+def source_copy():
+    left_out = shutil.ignore_patterns(".*", "runs", "tests", "build", "dist", "*.egg-info", "__pycache__")
+    return shutil.copytree(runs.ROOT, Path("source").resolve(), ignore=left_out)
+
+
+def wheel():
+    runs.run([sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", source_copy()])  # through an sdist
+    return next(Path("dist").glob("*.whl"))
+
+
+def git_url():
+    git = ["git", "-C", source := source_copy(), "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    shutil.copy(runs.ROOT / ".gitignore", source)
+    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "all"]):
+        runs.run([*git, *command])
+    return f"git+{source.as_uri()}"
+
+
+@pytest.mark.parametrize("distribution", [wheel, git_url])
+def test_an_installed_package_trains_and_samples_outside_the_checkout(distribution):
+    runs.run([*PIP, distribution()])
+    shutil.rmtree("source")
+    site = {"PYTHONPATH": str(Path("site").resolve())}
+    where = "import hfgen.config.text as text; print(text.find_config('cifar10', 'edm'))"
+    assert runs.run([sys.executable, "-c", where], **site).stdout.startswith(site["PYTHONPATH"])
+    assert Path("site/hfgen/data/builtin/fashion-license.txt").exists()
+    runs.run(["site/bin/hfgen", "train", "edm", *runs.arguments()], **site)
+    runs.run(["site/bin/hfgen", "sample", "run", "--out", "samples.npz", "--num", "3"], **site)
+    samples = np.load("samples.npz")
+    assert samples["images"].shape == (3, 8, 8, 1) and samples["labels"].tolist() == [0, 1, 2]

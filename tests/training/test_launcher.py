@@ -1,0 +1,178 @@
+"""Runs started by the real `accelerate launch`."""
+
+import os
+import pty
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+import hfgen
+from hfgen import AutoPipeline, HfgenError
+from hfgen.training.hardware import choose_threads
+from support import runs, toy_gan
+from support.data import write_parquet
+from support.runs import SCRIPT, arguments, checkpoint_steps, launch, launcher, metrics, state, train
+
+SPLITTABLE = {"method__augment": 0.3, "optim__eps": 1e-2, "optim__lr": 1e-2, "optim__clip_norm": 20}
+"""Everything random but dropout, whose masks depend on the split."""
+
+
+def workers(process):
+    """The training processes of a launch. Loader workers, which they fork, are left out."""
+    everyone = psutil.Process(process.pid).children(recursive=True)
+    return [child for child in everyone if child.ppid() == process.pid and str(SCRIPT) in child.cmdline()]
+
+
+def test_one_process_two_and_two_with_accumulation_reach_the_same_weights():
+    launch(1, run__dir="one", checkpoint__every=3, **SPLITTABLE)
+    assert (state("one", 4)["model/unet.head.weight"] - state("one", 3)["model/unet.head.weight"]).abs().max() > 1e-3
+    for name, micro_batch in (("two", 4), ("accumulating", 2)):
+        printed = launch(2, run__dir=name, train__micro_batch=micro_batch, **SPLITTABLE).stdout
+        assert printed.count(f"2 × {4 // micro_batch} × {micro_batch}") == 1
+        runs.assert_same_up_to_rounding(name, "one")
+        for key in ("loss", "grad_norm"):
+            assert [row[key] for row in metrics(name)] == pytest.approx([row[key] for row in metrics("one")], rel=1e-4)
+
+
+def test_every_phase_of_a_gan_agrees_across_processes():
+    hfgen.train(toy_gan.ToyGAN, overrides=toy_gan.SETTINGS | {"run.dir": "one"})
+    runs.run([*launcher(2), toy_gan.__file__, "run.dir=two", "train.micro_batch=2"])
+    torch.testing.assert_close(state("two"), state("one"), rtol=1e-4, atol=1e-6)
+    assert metrics("two")[0]["r1/loss"] == pytest.approx(metrics("one")[0]["r1/loss"], rel=1e-4)
+
+
+def test_a_stream_with_a_broken_row_resumes_on_four_processes_and_then_on_one(hub):
+    hub.add_dataset("me/uneven", write_parquet("repo", [7, 40, 13], broken={9}))
+    settings = SPLITTABLE | {"data__source": "me/uneven", "data__cache": False}
+    train(run__dir="unbroken", train__steps=20, **settings)
+    train(train__steps=3, **settings)
+    result = launch(4, train__steps=16, data__workers=1, train__micro_batch=1, **settings)
+    assert result.stderr.count("row 9") == 1 and "Traceback" not in result.stderr
+    train(train__steps=20, **settings)
+    runs.assert_same_up_to_rounding("run", "unbroken")
+
+
+def test_kills_at_any_moment_change_nothing():
+    source = str(write_parquet("data", [30, 70]))
+    settings = {"data__source": source, "model__dropout": 0.2, "train__steps": 60, "run__deterministic": True}
+    train(run__dir="unbroken", **settings)
+    delays = random.Random(0)
+    for step in (3, 14, 25):  # with a checkpoint after every step, most kills fall inside a save or an export
+        process = runs.start([*launcher(), SCRIPT, *arguments(checkpoint__every=1, data__workers=1, **settings)])
+        runs.wait_for_step(process, "run", step)
+        (worker,) = workers(process)
+        worker.suspend()
+        if step == 3:
+            with pytest.raises(HfgenError, match="Another run is using"):
+                train(**settings)
+        worker.resume()
+        time.sleep(delays.uniform(0, 0.1))
+        worker.kill()
+        process.communicate(timeout=60)  # it returns only once the loader's worker has let go of the pipe too
+    assert checkpoint_steps()[-1] < 60
+    train(**settings)
+    runs.assert_identical("run", "unbroken")
+    assert [row["step"] for row in metrics()] == [*range(1, 61)]
+
+
+def test_a_kill_inside_a_save_costs_only_the_steps_since_the_last_one():
+    train(train__steps=2, checkpoint__keep=1)
+    dying = (
+        "import os, sys, hfgen.cli, hfgen.training.checkpoints as c;"
+        "c._checksum = lambda path, real=c._checksum: os.kill(os.getpid(), 9) if 'draft' in str(path) else real(path);"
+        "hfgen.cli.main(sys.argv[1:])"
+    )
+    result = runs.run([sys.executable, "-c", dying, "train", "edm", *arguments(checkpoint__keep=1)], check=False)
+    assert (result.returncode, checkpoint_steps()) == (-signal.SIGKILL, [2])
+    train(checkpoint__keep=1)
+    train(run__dir="unbroken")
+    runs.assert_identical("run", "unbroken")
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-00000004"]
+
+
+@pytest.mark.parametrize("target", ["one worker", "the launcher"])
+def test_a_signal_makes_all_processes_save_and_exit(target):
+    source = str(write_parquet("data", [50]))
+    process = runs.start([*launcher(2), SCRIPT, *arguments(train__steps=10**6, data__source=source, data__workers=1)])
+    runs.wait_for_step(process, "run", 3)
+    ranks = workers(process)
+    if target == "one worker":
+        ranks[-1].send_signal(signal.SIGUSR1)
+    else:
+        process.terminate()
+    output, _ = process.communicate(timeout=120)
+    assert process.returncode != 0 and not psutil.wait_procs(ranks, timeout=30)[1]
+    assert checkpoint_steps() == [metrics()[-1]["step"]], output
+    assert "The same command resumes" in output
+
+
+def test_a_hub_outage_for_one_process_makes_all_save_and_fail(hub):
+    hub.add_dataset("me/outage", write_parquet("repo", [400, 400]))
+    settings = {"data__source": "me/outage", "data__cache": False, "data__shuffle_buffer": 64, **SPLITTABLE}
+    first_share = "train-00000"
+    hub.fault = lambda method, path: 503 if first_share in path and len(metrics()) >= 2 else None
+    result = launch(2, check=False, train__steps=300, data__retry_minutes=0.01, **settings)
+    assert result.returncode != 0 and "The Hub kept failing" in result.stderr
+    assert checkpoint_steps() == [stopped := metrics()[-1]["step"]]
+    hub.fault = lambda method, path: None
+    train(train__steps=stopped + 2, **settings)
+    train(train__steps=stopped + 2, run__dir="unbroken", **settings)
+    assert metrics()[-1]["loss"] == pytest.approx(metrics("unbroken")[-1]["loss"], rel=1e-2)
+
+
+def test_two_machines_train_together_without_a_shared_run_folder(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    train(run__dir="one", **SPLITTABLE)
+    train(run__dir="machine0/run", train__steps=2, **SPLITTABLE)
+    Path("machine1").mkdir()
+    meeting = ["--num_machines", "2", "--main_process_ip", "127.0.0.1", "--main_process_port", port]
+    machines = [
+        runs.start([*launcher(2, *meeting, "--machine_rank", rank), SCRIPT, *arguments(**SPLITTABLE)], f"machine{rank}")
+        for rank in "01"
+    ]
+    outputs = [machine.communicate(timeout=300)[0] for machine in machines]
+    assert [machine.returncode for machine in machines] == [0, 0], outputs
+    assert "processes   2" in outputs[0] and not any(Path("machine1").iterdir())
+    runs.assert_same_up_to_rounding("machine0/run", "one")
+
+
+def test_a_batch_that_does_not_divide_is_refused_once():
+    result = launch(2, check=False, train__batch_size=7)
+    assert result.stderr.count("train.batch_size=7 does not divide among 2 processes. Use a multiple, such as 8") == 1
+    assert not Path("run").exists()
+
+
+def test_on_a_terminal_there_is_a_bar_and_every_core_is_used():
+    reader, terminal = pty.openpty()
+    command = [
+        *launcher(1, "--mixed_precision", "bf16"),
+        "-m",
+        "hfgen",
+        "train",
+        "edm",
+        *arguments(train__threads=None),
+    ]
+    with subprocess.Popen(command, stdout=terminal, env=os.environ | {"COLUMNS": "120", "LINES": "40"}) as process:
+        assert process.wait(timeout=300) == 0
+    shown = os.read(reader, 2**16).decode()
+    assert "100%|" in shown and "left" in shown and "bf16" in shown
+    assert f"cpu, {choose_threads(None, 1)} threads" in shown
+    assert "%|" not in Path("run/log.txt").read_text() and "s/step" in Path("run/log.txt").read_text()
+    assert AutoPipeline.from_pretrained("run").unet.dtype == torch.float32
+
+
+def test_cores_are_shared_among_local_processes_whatever_the_launcher_set(monkeypatch):
+    monkeypatch.setattr("hfgen.training.hardware.usable_cores", lambda: 8)
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 16)
+    assert os.environ["OMP_NUM_THREADS"] == "1"
+    assert [choose_threads(None, 1), choose_threads(None, 4), choose_threads(3, 1)] == [8, 2, 3]
