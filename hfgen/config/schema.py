@@ -15,7 +15,8 @@ S = TypeVar("S", bound=Section)
 
 def merge(schema: type[Section], *layers: Values) -> Values:
     """Lay each of `layers` over those before it. A key also removes its alternatives from them."""
-    known, merged = dict(schema.entries()), {}
+    known = dict(schema.entries())
+    merged: Values = {}
     for layer in layers:
         layer = {key: value for key, value in layer.items() if value is not None or key not in schema.sections()}
         for key, value in layer.items():

@@ -105,7 +105,9 @@ def open_dataset(settings: DataSettings) -> Dataset:
     chosen = {"resolution": resolution, "channels": channels, "conditional": bool(source.classes)}
     settings = settings.model_copy(update=chosen | ({"revision": found.repository.commit} if found.repository else {}))
     decoder = Decoder(channels, *resolution, settings.background)
-    dataset = Dataset(settings, source, _whole(source.blocks), decoder, found.repository and found.repository.id)
+    dataset = Dataset(
+        settings, source, _whole(source.blocks), decoder, found.repository.id if found.repository else None
+    )
 
     plain = replace(dataset, settings=settings.model_copy(update={"mirror": False}))
     if isinstance(settings.validation, str):

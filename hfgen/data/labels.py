@@ -93,7 +93,7 @@ def stated_classes(settings: DataSettings) -> list[str] | None:
 def class_ids(classes: Sequence[str]) -> dict[Label, int]:
     """The id of every label that a record may carry: an id, also as text, or a name, also in lower case."""
     ids = range(len(classes))
-    spellings = (ids, [str(index) for index in ids], [name.casefold() for name in classes], classes)
+    spellings: list[Iterable[Label]] = [ids, map(str, ids), map(str.casefold, classes), classes]
     return {label: index for labels in spellings for index, label in enumerate(labels)}
 
 

@@ -127,7 +127,7 @@ class Decoder:
         if pixels.shape == (self.height, self.width, self.channels):
             return pixels
         if pixels.shape[2] == self.channels:  # the channels need not be colours
-            return np.dstack([self._fit(Image.fromarray(plane)) for plane in np.moveaxis(pixels, 2, 0)])
+            return np.dstack([np.asarray(self._fit(Image.fromarray(plane))) for plane in np.moveaxis(pixels, 2, 0)])
         if pixels.shape[2] > 4:
             raise ValueError(f"it has {pixels.shape[2]} channels, not {self.channels}")
         return self._from_picture(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels))

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from hfgen import hub
 from hfgen.config.settings import DataSettings
 from hfgen.data.storage.files import File, shared_folder
 from hfgen.data.storage.local import LocalFile

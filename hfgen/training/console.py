@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import shutil
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -57,8 +58,9 @@ class Console(logging.Handler):
 
     def open_bar(self) -> None:
         if sys.stdout.isatty():  # the launcher pipes standard error, so only standard output can tell
+            columns, rows = shutil.get_terminal_size()  # tqdm would hide the bar where a terminal reports no size
             layout = "{percentage:3.0f}%|{bar}| {desc}"
-            self._bar = tqdm(total=1, file=sys.stdout, bar_format=layout, dynamic_ncols=True, miniters=0)
+            self._bar = tqdm(total=1, file=sys.stdout, bar_format=layout, ncols=columns - 1, nrows=rows, miniters=0)
 
     def advance(self, clock: Clock, sec_per_step: float) -> None:
         if self._bar is not None:

@@ -71,7 +71,7 @@ def test_split_folders():
     data = dataset("data", validation="validation")
     assert labelled(data) == BY_THREES
     assert labelled(data.validation) == labelled(dataset("data", split="val")) == {6: "ant", 7: "bee", 8: "cat"}
-    with pytest.raises(HfgenError, match="no split test.*train, validation"):
+    with pytest.raises(HfgenError, match=r"no split test.*train, validation"):
         dataset("data", split="test")
     with pytest.raises(HfgenError, match="is the split that is trained on"):
         dataset("data", validation="train")

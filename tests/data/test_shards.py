@@ -1,6 +1,5 @@
 import json
 import tarfile
-from pathlib import Path
 
 import datasets
 import numpy as np

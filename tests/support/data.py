@@ -60,7 +60,9 @@ def write_parquet(folder, sizes, group=10, first=0, split="train", **options):
     Path(folder).mkdir(parents=True, exist_ok=True)
     for shard, size in enumerate(sizes):
         path = Path(folder, f"{split}-{shard:05d}-of-{len(sizes):05d}.parquet")
-        pq.write_table(table(range(first, first + size), **options), path, row_group_size=group)
+        pq.write_table(
+            table(range(first, first + size), **options), path, row_group_size=group, write_statistics=["label"]
+        )
         first += size
     return Path(folder)
 

@@ -55,7 +55,7 @@ def test_a_stream_with_a_broken_row_resumes_on_four_processes_and_then_on_one(hu
     train(run__dir="unbroken", train__steps=20, **settings)
     train(train__steps=3, **settings)
     result = launch(4, train__steps=16, data__workers=1, train__micro_batch=1, **settings)
-    assert result.stderr.count("row 9") == 1 and "Traceback" not in result.stderr
+    assert result.stderr.count("00001-of-00003.parquet, row 2:") == 1 and "Traceback" not in result.stderr
     train(train__steps=20, **settings)
     runs.assert_same_up_to_rounding("run", "unbroken")
 
@@ -117,11 +117,11 @@ def test_a_signal_makes_all_processes_save_and_exit(target):
 def test_a_hub_outage_for_one_process_makes_all_save_and_fail(hub):
     hub.add_dataset("me/outage", write_parquet("repo", [400, 400]))
     settings = {"data__source": "me/outage", "data__cache": False, "data__shuffle_buffer": 64, **SPLITTABLE}
-    first_share = "train-00000"
-    hub.fault = lambda method, path: 503 if first_share in path and len(metrics()) >= 2 else None
+    hub.fault = lambda method, path: 503 if "train-00000" in path and len(metrics()) >= 2 else None
     result = launch(2, check=False, train__steps=300, data__retry_minutes=0.01, **settings)
     assert result.returncode != 0 and "The Hub kept failing" in result.stderr
-    assert checkpoint_steps() == [stopped := metrics()[-1]["step"]]
+    stopped = metrics()[-1]["step"]
+    assert checkpoint_steps() == [stopped]
     hub.fault = lambda method, path: None
     train(train__steps=stopped + 2, **settings)
     train(train__steps=stopped + 2, run__dir="unbroken", **settings)
@@ -162,7 +162,7 @@ def test_on_a_terminal_there_is_a_bar_and_every_core_is_used():
         "edm",
         *arguments(train__threads=None),
     ]
-    with subprocess.Popen(command, stdout=terminal, env=os.environ | {"COLUMNS": "120", "LINES": "40"}) as process:
+    with subprocess.Popen(command, stdout=terminal) as process:
         assert process.wait(timeout=300) == 0
     shown = os.read(reader, 2**16).decode()
     assert "100%|" in shown and "left" in shown and "bf16" in shown

@@ -64,7 +64,7 @@ def _from_tables(
         for table in filter(is_table, companions)
         if any(folder.startswith(table.name[: table.name.rfind("/") + 1]) for folder in folders)
     ]
-    tables = [labels for table in beside if (labels := read_table(table, settings)) is not None]
+    tables = [found for table in beside if (found := read_table(table, settings)) is not None]
     if not tables:
         return None
     listed = {path: label for table in tables for path, label in table.items()}
