@@ -105,9 +105,8 @@ def open_dataset(settings: DataSettings) -> Dataset:
     chosen = {"resolution": resolution, "channels": channels, "conditional": bool(source.classes)}
     settings = settings.model_copy(update=chosen | ({"revision": found.repository.commit} if found.repository else {}))
     decoder = Decoder(channels, *resolution, settings.background)
-    dataset = Dataset(
-        settings, source, _whole(source.blocks), decoder, found.repository.id if found.repository else None
-    )
+    hub_id = found.repository.id if found.repository else None
+    dataset = Dataset(settings, source, _whole(source.blocks), decoder, hub_id)
 
     plain = replace(dataset, settings=settings.model_copy(update={"mirror": False}))
     if isinstance(settings.validation, str):

@@ -1,6 +1,7 @@
 """Finding the label column, and turning the values in it into classes."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -47,14 +48,17 @@ def choose_label_column(
 
 
 def as_label(value: Any) -> Label:
-    """A class id, a class name, or None for the marks of a missing label: nothing, NaN and −1."""
+    """A class id, a class name, or None for the marks of a missing label: nothing, NaN, −1 and spreadsheet errors."""
     if isinstance(value, bytes):
         value = value.decode(errors="replace")
     if isinstance(value, str):
-        value = " ".join(value.split())
-        if number := re.fullmatch(r"(-?\d{1,9})([.,]0*)?", value):
-            return None if value.startswith("-") else str(int(number[1]))
-        return value or None
+        text = unicodedata.normalize("NFC", " ".join(value.split())).strip("\0\u200b\u200e\u200f\ufeff")
+        if re.fullmatch(r"|nan|NaN|NULL|#N/A|#[A-Z/0]+[!?]", text):
+            return None
+        if not re.fullmatch(r"-?\d{1,9}([.,]\d*)?([eE][-+]\d\d)?", text):
+            return text
+        label = as_label(float(text.replace(",", ".")))
+        return None if label is None else str(label)
     if value is None or value != value:
         return None
     if isinstance(value, int | float) and value % 1 == 0:

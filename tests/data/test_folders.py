@@ -105,6 +105,12 @@ def test_table_names_match_in_either_unicode_form():
     assert labelled(dataset("data")) == {0: "café"}
 
 
+def test_class_ids_as_spreadsheets_write_them():
+    cells = ["0", "1.0", "2.00E+00", "NaN", "#DIV/0!", "-1"]
+    put(flat() / "metadata.csv", "file_name,label\n" + "".join(f"{n:05d}.png,{x}\n" for n, x in enumerate(cells)))
+    assert labelled(dataset("data")) == {0: "0", 1: "1", 2: "2"}
+
+
 def test_captions_are_not_classes():
     put(flat() / "metadata.csv", TABLE.replace("label", "text"))
     assert dataset("data").info.class_names == ()
@@ -123,6 +129,8 @@ def test_unlisted_and_missing_files_are_named():
 @pytest.mark.parametrize(
     ("content", "message"),
     [
+        ("file_name,label\n", "it has no rows"),
+        (TABLE.replace("ant", "0.25"), "neither a class id nor a class name"),
         (TABLE.replace("file_name", "id"), "no header line with a column file_name"),
         (TABLE + "00000.png,bee\n", "line 8: 00000.png has two labels"),
         (TABLE + "a.png,red, small\n", "line 8 has more cells"),

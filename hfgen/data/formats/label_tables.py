@@ -37,6 +37,8 @@ def read_table(table: File, settings: DataSettings) -> dict[str, Label] | None:
         rows = list(reader(text))
         columns = list(dict.fromkeys(column for _, cells in rows for column in cells if column))
         file_column = _file_column(columns)
+        if not rows and reader is not _nvidia_rows:
+            raise ValueError("it has no rows")
         if rows and file_column is None:
             raise ValueError("it has no column file_name")
     except UserError:
