@@ -2,23 +2,25 @@
 data:
   source: builtin:fashion
 model:
+  arch: adm
   channels: 16
   channel_mult: [1, 2, 2]
   num_blocks: 1
   attn_resolutions: []
+  embed_mult: 8
   dropout: 0
 method:
   augment: 0
-  p_mean: -0.4
+  p_mean: -0.1  # a short run gains most at the noise levels that decide a picture's outline
   label_dropout: 0.1
 optim:
-  lr: 6e-3
+  lr: 3e-3
   betas: [0.9, 0.99]
   warmup: 0.03
   schedule: cosine
 train:
-  batch_size: 32
+  batch_size: 16
   minutes: 3.5
 log:
-  every: 100
-  preview_every: 500
+  every: 200
+  preview_every: 1000

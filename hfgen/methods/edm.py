@@ -147,25 +147,28 @@ class EDM(Method):
         side, pixels = min(data.shape[1:]), math.prod(data.shape[1:])
         levels = 1 + max(0, math.ceil(math.log2(side / 8)))  # halve until the shorter side is 8 or less
         shared = {
-            "model.channel_mult": [1] * (levels - 4) + [1, 2, 2, 2 if gpu_memory else 4][:levels],
+            "model.channel_mult": [1] * (levels - 4) + [1, 2, 2, 2][:levels],
             "method.label_dropout": 0.1 if data.num_classes else 0,
             "optim.warmup": 0.03,
             "optim.schedule": "cosine",
         }
         if gpu_memory is None:
-            batch_size = min(32, max(8, 2**15 // pixels))
+            batch_size = 16 if pixels <= 48**2 else 8
             return shared | {
+                "model.arch": "adm",
                 "model.channels": 16,
+                "model.embed_mult": 8,
                 "model.num_blocks": 1,
                 "model.attn_resolutions": [],
                 "model.dropout": 0,
                 "method.augment": 0,
-                "method.p_mean": -0.4,
-                "optim.lr": 4e-3,
+                "method.p_mean": -0.1,
+                "optim.lr": 3e-3,
+                "optim.betas": [0.9, 0.99],
                 "train.batch_size": batch_size,
                 "train.micro_batch": min(batch_size, max(1, 2**18 // pixels)),
                 "train.minutes": 10,
-                "log.preview_every": 500,
+                "log.preview_every": 1000,
             }
         batch_size = 128 if pixels <= 64**2 else 32
         return shared | {

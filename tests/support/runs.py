@@ -19,7 +19,9 @@ SCRIPT = ROOT / "train_scripts" / "train_edm.py"
 TINY = {
     "run.dir": "run",
     "data.resolution": 8,
+    "model.arch": "ddpmpp",
     "model.channels": 8,
+    "model.embed_mult": 4,
     "model.channel_mult": [1, 2],
     "model.num_blocks": 1,
     "sampler.steps": 2,
