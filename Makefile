@@ -18,8 +18,10 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The tests compare with torch-fidelity, and need none of the torchvision that it would bring.
 .venv/installed: setup.py
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $(or $(TORCH),torch)
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps torch-fidelity
 	touch $@

@@ -4,6 +4,7 @@ from setuptools import find_namespace_packages, setup
 
 ROOT = Path(__file__).parent
 CONFIGS = [f"hfgen.configs.{folder.name}" for folder in (ROOT / "configs").iterdir() if folder.is_dir()]
+EVAL = ["transformers>=5"]
 
 setup(
     name="hfgen",
@@ -34,14 +35,19 @@ setup(
         "tqdm>=4.66",
     ],
     extras_require={
+        "eval": EVAL,
+        "inception": ["torch-fidelity>=0.4"],  # not in dev: it needs a torchvision built for the installed torch
         "dev": [
+            *EVAL,
             "build",
             "hypothesis",
             "import-linter",
             "mypy",
+            "prdc",
             "pytest",
             "pytest-xdist",
             "ruff",
+            "scipy",
             "setuptools>=77",
             "types-psutil",
             "types-PyYAML",

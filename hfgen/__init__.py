@@ -11,15 +11,20 @@ __version__ = "0.1.0"
 _HOMES = {
     "AutoPipeline": "pipelines.auto",
     "Batch": "methods.base",
+    "EDM2Pipeline": "pipelines.edm",
+    "EDM2UNet": "models.mp_unet",
     "EDMPipeline": "pipelines.edm",
     "EDMScheduler": "schedulers.edm",
     "EDMUNet": "models.unet",
+    "FeatureNetwork": "evaluation.features",
+    "Features": "evaluation.features",
     "HfgenError": "errors",
     "Interrupted": "errors",
     "Method": "methods.base",
     "Optimizer": "methods.base",
     "Phase": "methods.base",
     "Settings": "config.settings",
+    "evaluate": "evaluation.evaluating",
     "train": "training.launch",
 }
 __all__ = list(_HOMES)

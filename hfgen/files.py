@@ -14,7 +14,7 @@ FORMAT_VERSION = 1
 """Of run folders, checkpoints and pipelines. Raising it needs a migration from every earlier one."""
 
 
-def check_version(version: int, path: Path) -> None:
+def check_version(version: int, path: Path | str) -> None:
     if version > FORMAT_VERSION:
         raise UserError(f"{path} has format version {version}; this hfgen reads up to {FORMAT_VERSION}. Upgrade hfgen.")
 
@@ -52,6 +52,11 @@ def decode_text(raw: bytes) -> str:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as draft:
         draft.write_text(text, encoding="utf-8")
+
+
+def refuse_to_overwrite(path: Path) -> None:
+    if path.is_file() or (path.is_dir() and any(path.iterdir())):
+        raise UserError(f"{path} already exists. Remove it, or choose another name.")
 
 
 def remove(path: Path) -> None:

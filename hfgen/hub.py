@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import CommitOperationAdd, HfApi, constants, get_token
+from huggingface_hub import CommitOperationAdd, HfApi, constants, get_token, snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
@@ -69,6 +69,14 @@ def explained(subject: str) -> Iterator[None]:
             f"The Hub refused access to {subject} (status {error.response.status_code}). "
             f"Check the name, and that your token is valid and has the rights; to change it, {_LOG_IN}."
         ) from None
+
+
+def download(repo_id: str, subject: str, patterns: list[str], **options: Any) -> Path:
+    """The cached folder with those files of a model repository that match `patterns`."""
+    if not looks_like_repo_id(repo_id):
+        raise UserError(f"Cannot find {subject}: it is neither a folder nor a Hub id.")
+    with explained(subject):
+        return Path(snapshot_download(repo_id, allow_patterns=patterns, **options))
 
 
 def prepare_repository(repo_id: str, private: bool | None, token: str | None = None) -> str:

@@ -1,6 +1,7 @@
 """Every test, and every process that a test starts, sees a Hub on the loopback interface and an empty cache."""
 
 import atexit
+import json
 import os
 import shutil
 import tempfile
@@ -13,6 +14,8 @@ from support.hub_server import WRITE_TOKEN, Hub
 HUB = Hub()
 HOME = tempfile.mkdtemp(prefix="hfgen-tests-")
 atexit.register(shutil.rmtree, HOME, ignore_errors=True)
+OUTER_HUB_SETTINGS = {name: value for name, value in os.environ.items() if name.startswith(("HF_", "HUGGING"))}
+os.environ.setdefault("HFGEN_TESTS_OUTER_HUB", json.dumps(OUTER_HUB_SETTINGS))  # for the tests that download
 for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING", "ACCELERATE_"))]:
     del os.environ[name]
 os.environ.update(

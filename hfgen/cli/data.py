@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 def add_parser(commands: Any) -> None:
     group = commands.add_parser("data", help="inspect or pack a dataset").add_subparsers(required=True)
     inspect = group.add_parser("inspect", help="show what training will see, and name every broken file")
-    pack = group.add_parser("pack", help="decode once, to parquet shards or to a .npz file")
+    pack = group.add_parser("pack", help="decode once, to parquet shards or to a .npz file; with data.vae, to latents")
     for parser, run in ((inspect, run_inspect), (pack, run_pack)):
         parser.add_argument("source", metavar="SOURCE", help="anything that data.source takes")
         if parser is pack:
@@ -44,9 +44,10 @@ def run_inspect(options: argparse.Namespace) -> None:
 
 
 def run_pack(options: argparse.Namespace) -> None:
-    from hfgen.data.pack import pack
+    from hfgen.training.hardware import inference_world
+    from hfgen.training.latents import pack_source
 
-    pack(scan := _scan(options), options.out.expanduser())
+    pack_source(scan := _scan(options), options.out.expanduser(), inference_world().device)
     for entry in scan.broken.values():
         print(f"warning: Skipped {entry.name}: {entry.reason}.", file=sys.stderr)
     print(f"{options.out}: {scan.count:,} pictures")

@@ -29,7 +29,7 @@ def merge(schema: type[Section], *layers: Values) -> Values:
 
 
 def validate(schema: type[S], *layers: Values) -> S:
-    values = merge(schema, *layers)
+    values = merge(schema, schema.own_defaults(), *layers)
     try:
         return schema.model_validate(nest(values))
     except ValidationError as error:

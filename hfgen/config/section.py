@@ -79,6 +79,12 @@ class Section(BaseModel):
         return {name: kind for name, kind in kinds.items() if isinstance(kind, type) and issubclass(kind, Section)}
 
     @classmethod
+    def own_defaults(cls) -> dict[str, Any]:
+        """The keys that this schema presets in its sections, as in `optim: OptimSettings = OptimSettings(lr=0.01)`."""
+        presets = {name: cls.model_fields[name].default.model_dump(exclude_unset=True) for name in cls.sections()}
+        return {f"{name}.{key}": value for name, preset in presets.items() for key, value in preset.items()}
+
+    @classmethod
     def entries(cls) -> Iterator[tuple[str, FieldInfo]]:
         """Every dotted key below this section, with its field."""
         sections = cls.sections()

@@ -21,6 +21,9 @@ from hfgen.config.section import (
 Text = Annotated[str, Field(min_length=1)]
 Auto = Annotated[Literal["auto", True, False], Switch]
 
+RelativeWidth = Annotated[float, Field(ge=0.001, le=0.2886)]
+Metric = Annotated[Literal["fd", "kid", "precision", "recall", "density", "coverage", "is", "memorization"], AnyCase]
+
 DURATIONS = ("steps", "kimg", "epochs", "minutes")
 
 
@@ -64,6 +67,14 @@ class DataSettings(Section):
     """Keep this many samples, drawn from all over the source."""
     validation: Annotated[Fraction | PositiveCount | Text, Field(union_mode="left_to_right")] | None = None
     """Hold out this fraction or number of the samples, or name the split to validate on."""
+    vae: Text | None = None
+    """Train in the latents of this Diffusers AutoencoderKL, a Hub id or a folder."""
+    vae_unit_range: bool | None = None
+    """Give the autoencoder pixels in [0, 1], as NVIDIA's EDM2 does, and not in [-1, 1]."""
+    latent_mean: Annotated[list[float], Listed] | None = None
+    """Each latent channel's mean; by default measured on the data."""
+    latent_std: Annotated[list[Positive], Listed] | None = None
+    """Each latent channel's standard deviation; by default measured on the data."""
     mirror: bool = False
     """Add a left-right flipped copy of every sample."""
     shuffle_buffer: Annotated[PositiveCount, Field(ge=64)] = 16_384
@@ -91,16 +102,18 @@ class OptimSettings(Section):
     """Raise the rate from 0 over this many thousand samples."""
     warmup: Probability | None = None
     """Raise the rate from 0 over this fraction of the run."""
-    schedule: Annotated[Literal["constant", "linear", "cosine"], AnyCase] = "constant"
-    """How the rate decays over the run: constant, linear or cosine."""
+    schedule: Annotated[Literal["constant", "linear", "cosine", "inverse_sqrt"], AnyCase] = "constant"
+    """How the rate decays: constant; linear or cosine, over the run; or inverse_sqrt, after `decay_steps`."""
+    decay_steps: PositiveCount = 70_000
+    """The step at which an inverse_sqrt decay begins."""
     final_ratio: Probability = 0.02
-    """Where a decay ends, as a fraction of the peak rate."""
+    """Where a linear or cosine decay ends, as a fraction of the peak rate."""
     clip_norm: Positive | None = None
     """Scale the gradient down to at most this norm."""
 
 
 class EMASettings(Section):
-    alternatives = (("halflife_kimg", "decay"),)
+    alternatives = (("halflife_kimg", "decay", "std"),)
 
     halflife_kimg: NonNegative | None = 500
     """Half-life of the averaged weights, in thousands of samples; 0 keeps the live weights."""
@@ -108,6 +121,12 @@ class EMASettings(Section):
     """Limit the half-life to this fraction of the samples seen; null for no limit."""
     decay: Fraction | None = None
     """A fixed decay for each update, instead of a half-life."""
+    std: RelativeWidth | None = None
+    """A power-function average of this relative width (EDM2's σ_rel), instead of a half-life."""
+    snapshot_stds: Annotated[list[RelativeWidth], Listed, Field(max_length=8)] = []
+    """Keep power-function averages of these widths and save them in ema/, so that `hfgen ema` can build any other."""
+    snapshot_every: PositiveCount | None = None
+    """Steps between those snapshots; by default 20 are spread over the run. There is always one at the end."""
     start: Count = 0
     """Copy the live weights until this step."""
     every: PositiveCount = 1
@@ -161,6 +180,27 @@ class CheckpointSettings(Section):
     """How many checkpoints to keep; 0 keeps all."""
 
 
+class EvalSettings(Section):
+    every: Count = 0
+    """Steps between evaluations; 0 is off. When on, there is one at the end too."""
+    metrics: Annotated[list[Metric], Listed, Field(min_length=1)] = ["fd"]
+    """Any of fd, kid, precision, recall, density, coverage, is and memorization. The first decides what is best."""
+    features: Text = "dinov2-small"
+    """dinov2-small, dinov2-large, inception, pixels, or a `transformers` vision model by id or folder."""
+    samples: Annotated[PositiveCount, Field(ge=8)] = 1000
+    """How many samples each evaluation generates."""
+    patience: Count = 0
+    """Stop after this many evaluations in a row without a new best; 0 is off."""
+    source: Text | None = None
+    """The pictures to compare with; by default the validation split or, without one, the training data."""
+
+    @model_validator(mode="after")
+    def _has_evaluations(self) -> Self:
+        if self.patience and not self.every:
+            raise ValueError("patience needs eval.every")
+        return self
+
+
 class HubSettings(Section):
     repo_id: Text | None = None
     """Push the pipeline and its card to this repository, at checkpoints and at the end."""
@@ -186,6 +226,7 @@ class Settings(Section):
     train: TrainSettings = TrainSettings()
     log: LogSettings = LogSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
+    eval: EvalSettings = EvalSettings()
     hub: HubSettings = HubSettings()
 
 

@@ -22,7 +22,8 @@ class Cache:
 
     def __post_init__(self) -> None:
         info, blocks, choice = self.dataset.info, self.dataset.source.blocks, self.dataset.settings.cache
-        self.enabled = info.count * prod(info.shape) <= AUTO_BYTES if choice == "auto" else choice
+        sample_bytes = 4 * prod(latents.shape) if (latents := self.dataset.source.latents) else prod(info.shape)
+        self.enabled = info.count * sample_bytes <= AUTO_BYTES if choice == "auto" else choice
         self.samples: defaultdict[int, dict[int, Sample | Broken]] = defaultdict(dict)
         """By block and row. Broken ones are kept even when the cache is off."""
         keeps_blocks = self.enabled and self.dataset.hub_id and sum(block.size for block in blocks) <= AUTO_BYTES

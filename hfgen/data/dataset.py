@@ -2,7 +2,7 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -11,10 +11,12 @@ import numpy as np
 from hfgen.config.settings import DataSettings
 from hfgen.data import selection
 from hfgen.data.labels import class_ids
+from hfgen.data.latents import PackedLatents
 from hfgen.data.pixels import Decoder, natural_shape
 from hfgen.data.records import Block, Broken, Label, Record, Source, fetch, read_block
 from hfgen.data.selection import Part
 from hfgen.data.sources import list_source, open_source
+from hfgen.data.storage.local import LocalFile
 from hfgen.data.threads import thread_map
 from hfgen.errors import UserError, first_line, listing
 
@@ -77,7 +79,15 @@ class Dataset:
         count = f"{'' if self.source.exact else 'about '}{self.info.count:,}"
         classes = f"{self.info.num_classes} classes" if self.info.num_classes else "no labels"
         held_out = f", {self.validation.info.count:,} more for validation" if self.validation else ""
-        return f"{count} pictures of {height}×{width}×{channels}, {classes}{held_out}"
+        latents = ", as latents" if self.settings.vae else ""
+        return f"{count} pictures of {height}×{width}×{channels}{latents}, {classes}{held_out}"
+
+    def fingerprint(self) -> str:
+        """Text that changes with the samples: with their files, the choice among them, or how they are decoded."""
+        files = [] if self.hub_id else list_source(self.settings).companions
+        stamps = [file.stamp() for file in files if isinstance(file, LocalFile)]
+        read = self.settings.model_dump(include={"revision", "name", "split", "column", "label_column", "classes"})
+        return repr((self.hub_id, read, stamps, [block.name for block in self.source.blocks], self.parts, self.decoder))
 
     def check_broken(self, broken: Iterable[Broken]) -> None:
         """Refuse to go on when more than ten samples, and over 5 % of all, are broken."""
@@ -91,8 +101,9 @@ class Dataset:
             )
 
 
-def open_dataset(settings: DataSettings) -> Dataset:
-    found = list_source(settings)
+def open_dataset(settings: DataSettings, leave_out: Sequence[str] = ()) -> Dataset:
+    """`leave_out` names files at the source's root that are not part of it."""
+    found = list_source(settings, leave_out)
     source = open_source(found, settings)
     if settings.conditional is False:
         source.classes = []
@@ -101,10 +112,14 @@ def open_dataset(settings: DataSettings) -> Dataset:
             f"{settings.source} has no labels, but data.conditional or data.label_column asks for them. Put the "
             "pictures in class folders, add a metadata.csv, name another data.label_column, or leave these keys out."
         )
+    if source.latents:
+        settings = _as_packed(settings, source.latents)
+    elif settings.vae and not settings.channels:  # autoencoders are for colour, nearly always
+        settings = settings.model_copy(update={"channels": 3})
     channels, resolution = _probe(source, settings, remote=found.repository is not None)
     chosen = {"resolution": resolution, "channels": channels, "conditional": bool(source.classes)}
     settings = settings.model_copy(update=chosen | ({"revision": found.repository.commit} if found.repository else {}))
-    decoder = Decoder(channels, *resolution, settings.background)
+    decoder = Decoder(channels, *resolution, settings.background, source.latents)
     hub_id = found.repository.id if found.repository else None
     dataset = Dataset(settings, source, _whole(source.blocks), decoder, hub_id)
 
@@ -112,6 +127,7 @@ def open_dataset(settings: DataSettings) -> Dataset:
     if isinstance(settings.validation, str):
         other = open_source(found, settings.model_copy(update={"split": settings.validation}))
         dataset.validation = replace(plain, source=_relabelled(other, source, settings), parts=_whole(other.blocks))
+        dataset.validation.settings = plain.settings.model_copy(update={"split": settings.validation})
     elif settings.validation:
         total = sum(map(len, dataset.parts))
         count = max(1, round(settings.validation * total)) if settings.validation < 1 else int(settings.validation)
@@ -130,6 +146,16 @@ def _whole(blocks: list[Block]) -> list[Part]:
     return [Part(index, block.rows, 0, block.rows) for index, block in enumerate(blocks)]
 
 
+def _as_packed(settings: DataSettings, latents: PackedLatents) -> DataSettings:
+    """Latents cannot be resized or flipped, so such settings must be those that they were packed with."""
+    channels, *resolution = latents.picture_shape
+    packed = {"channels": channels, "resolution": tuple(resolution), "vae_unit_range": latents.unit_range}
+    for key, value in (packed | {"mirror": False}).items():
+        if getattr(settings, key) not in (None, value):
+            raise UserError(f"{settings.source} holds latents, so data.{key} cannot change them. Set it when packing.")
+    return settings.model_copy(update=packed | {"vae": settings.vae or latents.vae})
+
+
 def _relabelled(other: Source, training: Source, settings: DataSettings) -> Source:
     if other.blocks == training.blocks:
         raise UserError(f"data.validation={settings.validation} is the split that is trained on. Name another.")
@@ -140,6 +166,8 @@ def _relabelled(other: Source, training: Source, settings: DataSettings) -> Sour
 
 def _probe(source: Source, settings: DataSettings, remote: bool) -> tuple[int, tuple[int, int]]:
     """Look at records from all over the source, and return the channel count and the resolution to use."""
+    if source.latents:
+        return source.latents.picture_shape[0], source.latents.picture_shape[1:]
     blocks = source.blocks[:: -(-len(source.blocks) // (2 if remote else 8))]
     each = (32 if remote and not source.streamed else 256) // len(blocks)
     records: list[Record] = []

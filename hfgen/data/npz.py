@@ -8,13 +8,17 @@ from pathlib import Path
 
 import numpy as np
 
+from hfgen.data.latents import MARK, PackedLatents
 from hfgen.files import replacing
 
 
 def write_npz(
-    batches: Iterable[tuple[np.ndarray, Sequence[int] | None]], path: Path, class_names: Sequence[str]
+    batches: Iterable[tuple[np.ndarray, Sequence[int] | None]],
+    path: Path,
+    class_names: Sequence[str],
+    latents: PackedLatents | None = None,
 ) -> None:
-    """Write `images` (uint8 [N, H, W, C]) and, when there are classes, `labels` and `class_names`."""
+    """Write `images` ([N, H, W, C]) or `latents` and, when there are classes, `labels` and `class_names`."""
     count, shape = 0, (0, 0, 0)
     labels: list[int] = []
     with replacing(path) as draft, tempfile.TemporaryFile(dir=path.parent) as pixels:
@@ -23,12 +27,12 @@ def write_npz(
             count, shape = count + len(images), images.shape[1:]
             labels += batch_labels or []
         pixels.seek(0)
+        extras = {"labels": np.array(labels, np.int64), "class_names": np.array(class_names)} if class_names else {}
         with zipfile.ZipFile(draft, "w") as archive:
-            with archive.open("images.npy", "w", force_zip64=True) as member:
-                header = {"descr": "|u1", "fortran_order": False, "shape": (count, *shape)}
+            with archive.open("latents.npy" if latents else "images.npy", "w", force_zip64=True) as member:
+                header = {"descr": "<f4" if latents else "|u1", "fortran_order": False, "shape": (count, *shape)}
                 np.lib.format.write_array_header_1_0(member, header)
                 shutil.copyfileobj(pixels, member)
-            extras = {"labels": np.array(labels, dtype=np.int64), "class_names": np.array(class_names)}
-            for name, array in extras.items() if class_names else ():
+            for name, array in (extras | ({MARK: np.array([latents.to_json()])} if latents else {})).items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.lib.format.write_array(member, array, allow_pickle=False)

@@ -1,10 +1,11 @@
 """Writing a dataset decoded: to one `.npz` file, or to parquet shards that `datasets` reads too."""
 
 import io
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, count, islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, islice
 from math import prod
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,56 +13,63 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from hfgen.data.dataset import DataInfo
+from hfgen.data.latents import MARK, PackedLatents
 from hfgen.data.npz import write_npz
 from hfgen.data.scan import Scan
 from hfgen.errors import UserError
-from hfgen.files import replacing
+from hfgen.files import refuse_to_overwrite, replacing
 
 _GROUP_BYTES, _SHARD_BYTES = 2**23, 2**29
 
 
-def pack(scan: Scan, out: Path) -> None:
-    if out.is_file() or (out.is_dir() and any(out.iterdir())):
-        raise UserError(f"{out} already exists. Remove it, or choose another name.")
+def pack(
+    scan: Scan, out: Path, latents: PackedLatents | None, transform: Callable[[np.ndarray], np.ndarray] = np.asarray
+) -> None:
+    """With `latents`, what `transform` makes of each batch is written as such."""
+    refuse_to_overwrite(out)
 
     def batches() -> Iterator[tuple[np.ndarray, list[int]]]:
-        yield from scan
+        for images, labels in scan:
+            yield transform(images), labels
         scan.dataset.check_broken(scan.broken.values())  # while the output is still a draft
 
     if out.suffix.lower() == ".npz":
-        write_npz(batches(), out, scan.dataset.info.class_names)
+        write_npz(batches(), out, scan.dataset.info.class_names, latents)
     else:
-        _write_parquet(batches(), out.resolve(), scan.dataset.info)
+        _write_parquet(batches(), out.resolve(), scan.dataset.info, latents)
 
 
-def _write_parquet(batches: Iterable[tuple[np.ndarray, Sequence[int]]], folder: Path, info: DataInfo) -> None:
-    """Lossless PNGs in a column `image`, and class ids in `label`. Small row groups keep a stream well shuffled."""
+def _write_parquet(
+    batches: Iterable[tuple[np.ndarray, Sequence[int]]], folder: Path, info: DataInfo, latents: PackedLatents | None
+) -> None:
+    """PNGs in a column `image` or `.npy` files in `latent`, and ids in `label`. Small row groups shuffle well."""
     import datasets
 
-    if info.shape[0] > 4:
+    if info.shape[0] > 4 and not latents:
         raise UserError(f"Parquet shards hold pictures of up to 4 channels, not {info.shape[0]}. Pack to a .npz file.")
+    column, feature, cell = ("latent", datasets.Value("binary"), _npy) if latents else ("image", datasets.Image(), _png)
     labelled = {"label": datasets.ClassLabel(names=list(info.class_names))} if info.class_names else {}
-    schema = datasets.Features({"image": datasets.Image(), **labelled}).arrow_schema
-    group_rows = min(100, max(1, _GROUP_BYTES // prod(info.shape)))
-    rows = (
-        {"image": {"bytes": _png(pixels), "path": None}, "label": label}
-        for images, labels in batches
-        for pixels, label in zip(images, labels, strict=True)
-    )
+    schema = datasets.Features({column: feature, **labelled}).arrow_schema
+    schema = schema.with_metadata(schema.metadata | ({MARK: latents.to_json()} if latents else {}))
+    group_rows = min(100, max(1, _GROUP_BYTES // (4 * prod(latents.shape) if latents else prod(info.shape))))
+    rows = ({column: cell(x), "label": label} for batch in batches for x, label in zip(*batch, strict=True))
     groups = (pa.Table.from_pylist(group, schema) for group in iter(lambda: list(islice(rows, group_rows)), []))
     with replacing(folder) as draft:
         draft.mkdir()
-        for shard, first in zip(count(), groups):
-            with pq.ParquetWriter(
-                draft / f"train-{shard:05d}.parquet", schema, write_statistics=list(labelled)
-            ) as writer:
-                written = 0
+        for shard, first in enumerate(groups):
+            path, written = draft / f"train-{shard:05d}.parquet", 0
+            with pq.ParquetWriter(path, schema, write_statistics=list(labelled)) as writer:
                 for group in chain([first], groups):
                     writer.write_table(group)
                     if (written := written + group.nbytes) >= _SHARD_BYTES:
                         break
 
 
-def _png(pixels: np.ndarray) -> bytes:
+def _png(pixels: np.ndarray) -> Any:
     Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(buffer := io.BytesIO(), "png")
+    return {"bytes": buffer.getvalue(), "path": None}
+
+
+def _npy(moments: np.ndarray) -> Any:
+    np.save(buffer := io.BytesIO(), moments)
     return buffer.getvalue()

@@ -10,6 +10,7 @@ from functools import cache, lru_cache
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
+from hfgen.data.latents import PackedLatents
 from hfgen.data.records import Broken, Record
 from hfgen.errors import first_line
 
@@ -81,11 +82,14 @@ class Decoder:
     height: int
     width: int
     background: int = 255
+    latents: PackedLatents | None = None
 
     def __call__(self, record: Record) -> np.ndarray | Broken:
-        """uint8 [H, W, C]."""
+        """uint8 [H, W, C], or packed latents as they are."""
         content = record.content
         try:
+            if self.latents and isinstance(content, bytes | np.ndarray):
+                return self.latents.read(content)
             if isinstance(content, bytes):
                 return self._from_picture(self._view(open_picture(content)))
             if isinstance(content, np.ndarray):

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from hfgen.data.latents import PackedLatents
 from hfgen.data.storage.files import File
 from hfgen.errors import HfgenError, first_line
 
@@ -59,6 +60,7 @@ class Source:
     """Whether the blocks know how many records they hold."""
     decoded: bool = False
     """Whether records hold pixels already."""
+    latents: PackedLatents | None = None
     broken: list[Broken] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """Choices that the reader made and that the user should hear of."""

@@ -16,39 +16,54 @@ _CHUNK = 64
 _SMALL_DOWNLOAD = 2**28
 
 
-class Scan:
-    """Iterates over batches of (uint8 [N, H, W, C], class ids), leaving out what is broken."""
+Place = tuple[int, int]
+"""A chunk's part, and its first row there. Places sort in source order."""
 
-    def __init__(self, dataset: Dataset) -> None:
-        self.dataset, self.workers = dataset, dataset.settings.workers
-        if self.workers is None:
-            self.workers = 0 if dataset.source.decoded or dataset.info.count < 1000 else min(16, usable_cores())
+
+class Scan:
+    """Iterates over batches of (uint8 [N, H, W, C], class ids), leaving out what is broken.
+
+    Of several processes, each reads its own share.
+    """
+
+    def __init__(self, dataset: Dataset, rank: int = 0, processes: int = 1) -> None:
+        self.dataset, self.rank, self.processes = dataset, rank, processes
         self.broken = {entry.name: entry for entry in dataset.source.broken}
         self.count = 0
 
     def __iter__(self) -> Iterator[tuple[np.ndarray, list[int]]]:
-        progress = tqdm(total=self.dataset.info.count, unit=" pictures", disable=None, leave=False)
-        with Workers(self.dataset.decoder, self.workers or 0) as workers, progress:
-            for records, decoded, flipped in self._jobs(workers):
-                samples = list(map(self.dataset.sample, records, decoded.result()))
+        return (chunk[1:] for chunk in self.chunks())
+
+    def chunks(self) -> Iterator[tuple[Place, np.ndarray, list[int]]]:
+        dataset, count = self.dataset, self.dataset.settings.workers
+        if count is None:
+            is_quick = dataset.source.decoded or dataset.info.count < 1000
+            count = 0 if is_quick else min(16, usable_cores() // self.processes)
+        progress = tqdm(total=dataset.info.count, unit=" pictures", disable=self.rank > 0 or None, leave=False)
+        with Workers(dataset.decoder, count) as workers, progress:
+            for place, records, decoded in self._jobs(workers):
+                samples = list(map(dataset.sample, records, decoded.result()))
                 self.broken |= {sample.name: sample for sample in samples if isinstance(sample, Broken)}
-                progress.update(len(records))
+                progress.update(len(records) * self.processes)
                 if good := [sample for sample in samples if not isinstance(sample, Broken)]:
                     images = np.stack([pixels for pixels, _ in good])
                     self.count += len(good)
-                    yield images[:, :, ::-1] if flipped else images, [label for _, label in good]
+                    yield place, images[:, :, ::-1] if dataset.parts[place[0]].flipped else images, [y for _, y in good]
 
-    def _jobs(self, workers: Workers) -> Iterator[tuple[list[Record], Future[Decoded], bool]]:
-        jobs: deque[tuple[list[Record], Future[Decoded], bool]] = deque()
-        for part in self.dataset.parts:
+    def _jobs(self, workers: Workers) -> Iterator[tuple[Place, list[Record], Future[Decoded]]]:
+        jobs: deque[tuple[Place, list[Record], Future[Decoded]]] = deque()
+        mine, parts = slice(self.rank, None, self.processes), list(enumerate(self.dataset.parts))
+        by_part = self.dataset.source.streamed and len(parts) >= self.processes  # or else by chunk
+        for index, part in parts[mine] if by_part else parts:
             block = read_block(self.dataset.source.blocks[part.block])
             if isinstance(block, Broken):
                 self.broken[block.name] = block
                 continue
             rows = part.rows(len(block)).tolist()
-            for start in range(0, len(rows), _CHUNK):
+            starts = range(0, len(rows), _CHUNK)
+            for start in starts if by_part else starts[mine]:
                 records = [block[row] for row in rows[start : start + _CHUNK]]
-                jobs.append((records, workers.submit(records), part.flipped))
+                jobs.append(((index, start), records, workers.submit(records)))
                 if len(jobs) > 2 * workers.count:
                     yield jobs.popleft()
         yield from jobs

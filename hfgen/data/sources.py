@@ -3,6 +3,7 @@
 import fnmatch
 import glob
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
@@ -49,7 +50,7 @@ def credit(source: str) -> str | None:
     return {"builtin:fashion": "Fashion-MNIST, by Zalando Research, under the MIT licence"}.get(source)
 
 
-def list_source(settings: DataSettings) -> Listing:
+def list_source(settings: DataSettings, leave_out: Sequence[str] = ()) -> Listing:
     source = settings.source
     if source is None:
         raise UserError("Set data.source to a folder, a file, a Hub dataset id or builtin:fashion.")
@@ -60,7 +61,7 @@ def list_source(settings: DataSettings) -> Listing:
             raise UserError(f"There is no {source}. The built-in data is {listing(known)}.")
         path = known[source]
     if path.is_dir():
-        files = list_folder(path.resolve())
+        files = [file for file in list_folder(path.resolve()) if file.name not in leave_out]
         found = Listing(files, files, whole=True)
     elif path.is_file():
         root = path.parent.resolve()

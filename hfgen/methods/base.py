@@ -23,7 +23,7 @@ class Batch(NamedTuple):
     """One micro-batch, on the device."""
 
     samples: Tensor
-    """float32 [N, C, H, W] in [−1, 1]."""
+    """float32 [N, C, H, W]: pictures in [−1, 1] or, under `data.vae`, latents with a standard deviation of 0.5."""
     labels: Tensor | None
     """One-hot float32 [N, classes]; None when training is unconditional."""
     random: SampleRandom

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 METHODS = {
     "edm": "EDM",
+    "edm2": "EDM2",
 }
 
 

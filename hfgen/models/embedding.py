@@ -28,7 +28,7 @@ class Embedding(nn.Module):
         self.layer0 = nn.Linear(features, width)
         self.layer1 = nn.Linear(width, width)
 
-    def forward(self, c_noise: Tensor, labels: Tensor | None, augment_labels: Tensor | None) -> Tensor:
+    def forward(self, c_noise: Tensor, labels: Tensor, augment_labels: Tensor | None) -> Tensor:
         with torch.autocast(c_noise.device.type, enabled=False):
             angles = torch.outer(c_noise.float(), self.frequencies.float())
             halves = [angles.cos(), angles.sin()] if self.adm else [angles.sin(), angles.cos()]
@@ -37,8 +37,7 @@ class Embedding(nn.Module):
                 z = z + self.augment(augment_labels.to(z.dtype))
             if self.label is None:
                 return F.silu(self._mlp(z))
-            classes = self.label.in_features
-            labels = z.new_zeros(len(z), classes) if labels is None else labels.to(z.dtype)
+            classes, labels = self.label.in_features, labels.to(z.dtype)
             if self.adm:
                 return F.silu(self._mlp(z) + self.label(labels))
             return F.silu(self._mlp(z + self.label(math.sqrt(classes) * labels)))

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hfgen.errors import UserError
+
 Direction = Literal["up", "down"]
 
 
@@ -33,6 +35,17 @@ def group_norm(channels: int, eps: float) -> nn.GroupNorm:
     return nn.GroupNorm(groups, channels, eps)
 
 
+def count_heads(channels: int, head_channels: int) -> int:
+    """channels / head_channels or, where that does not divide the channels, the nearest smaller count that does."""
+    return next((heads for heads in range(channels // head_channels, 0, -1) if channels % heads == 0), 0)
+
+
+def attend(packed: Tensor) -> Tensor:
+    """From queries, keys and values, [N, positions, 3, heads, part], to [N, positions, heads × part]."""
+    query, key, value = packed.permute(2, 0, 3, 1, 4)
+    return F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+
+
 class Resample(nn.Module):
     """Halve or double the size through a separable low-pass filter."""
 
@@ -40,6 +53,8 @@ class Resample(nn.Module):
 
     def __init__(self, direction: Direction, taps: Sequence[float], pad: bool = True) -> None:
         super().__init__()
+        if len(taps) % 2 or not taps:
+            raise UserError(f"A resampling filter needs an even number of taps, not {list(taps)}.")
         self.direction = direction
         self.is_box = list(taps) == [1, 1]
         self.padding = (len(taps) - 1) // 2 if pad else 0
@@ -69,8 +84,7 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         tokens = self.norm(x).flatten(2).transpose(1, 2)
-        query, key, value = self.qkv(tokens).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        mixed = F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+        mixed = attend(self.qkv(tokens).unflatten(2, (3, self.heads, -1)))
         return (x + self.proj(mixed).transpose(1, 2).unflatten(2, x.shape[2:])) * self.skip_scale
 
 
@@ -99,9 +113,7 @@ class Block(nn.Module):
         self.conv1 = nn.Conv2d(outputs, outputs, 3, padding=1)
         projects = inputs != outputs or (resample is not None and style.projects_resampled_skip)
         self.skip = nn.Conv2d(inputs, outputs, 1) if projects else nn.Identity()
-        heads = 1 if style.head_channels is None else outputs // style.head_channels
-        while heads and outputs % heads:
-            heads -= 1
+        heads = 1 if style.head_channels is None else count_heads(outputs, style.head_channels)
         self.attention = Attention(outputs, heads, style) if attention and heads else nn.Identity()
 
     def forward(self, x: Tensor, embedding: Tensor) -> Tensor:

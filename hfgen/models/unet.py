@@ -19,6 +19,24 @@ from hfgen.models.layers import ADM, SONG, Block, Resample, SidePath, group_norm
 ARCHITECTURES = ("ddpmpp", "ncsnpp", "adm")
 
 
+def plan_levels(
+    size: int | Sequence[int], in_channels: int, channels: int, mults: Sequence[int], attn_resolutions: Sequence[int]
+) -> tuple[tuple[int, int, int], list[tuple[int, bool]]]:
+    """A sample's shape, and for each level its width and whether it has attention."""
+    height, width = (size, size) if isinstance(size, int) else size
+    levels = [(channels * mult, min(height, width) >> level in attn_resolutions) for level, mult in enumerate(mults)]
+    return (in_channels, height, width), levels
+
+
+def conditioning(sample: Tensor, time: Tensor | float, labels: Tensor | None, classes: int) -> tuple[Tensor, Tensor]:
+    """c_noise [N] and label rows [N, classes], from a scalar or a vector, and from rows, ids or nothing."""
+    if labels is None:
+        labels = sample.new_zeros(len(sample), classes)
+    elif not labels.is_floating_point():
+        labels = F.one_hot(labels, classes)
+    return torch.as_tensor(time, device=sample.device).expand(len(sample)), labels
+
+
 class EDMUNet(StrictModel, ConfigMixin):
     """The raw network F of an EDM denoiser, for inputs of any size and channel count.
 
@@ -64,12 +82,8 @@ class EDMUNet(StrictModel, ConfigMixin):
         features = channels * (noise_mult or (2 if ncsn else 1))
         style = ADM if adm else SONG
         block = partial(Block, embed_dim=channels * embed_mult, style=style, dropout=dropout)
-        height, breadth = (sample_size, sample_size) if isinstance(sample_size, int) else sample_size
-        self.sample_shape = (in_channels, height, breadth)
-        levels = [
-            (channels * mult, min(height, breadth) >> level in attn_resolutions)
-            for level, mult in enumerate(channel_mult)
-        ]
+        self.sample_shape, levels = plan_levels(sample_size, in_channels, channels, channel_mult, attn_resolutions)
+        self.classes = num_classes
 
         self.embedding = Embedding(features, channels * embed_mult, num_classes, augment_dim, adm=adm, fourier=fourier)
         width = levels[0][0] if adm else channels
@@ -116,10 +130,8 @@ class EDMUNet(StrictModel, ConfigMixin):
         return_dict: bool = True,
     ) -> UNet2DOutput | tuple[Tensor]:
         """F(sample [N, C, H, W], c_noise [N] or scalar, label rows [N, K] or ids [N], augmentation labels [N, A])."""
-        c_noise = torch.as_tensor(timestep, device=sample.device).expand(len(sample))
-        if class_labels is not None and not class_labels.is_floating_point():
-            class_labels = F.one_hot(class_labels, self.config.num_classes)
-        embedding = self.embedding(c_noise, class_labels, augment_labels).to(self.stem.weight.dtype)
+        c_noise, rows = conditioning(sample, timestep, class_labels, self.classes)
+        embedding = self.embedding(c_noise, rows, augment_labels).to(self.stem.weight.dtype)
 
         height, width = sample.shape[2:]
         stride = 2 ** len(self.downs)
@@ -131,14 +143,14 @@ class EDMUNet(StrictModel, ConfigMixin):
                 if self.side_paths:
                     x = side = (x + self.side_paths[level - 1](side)) * math.sqrt(0.5)
                 skips.append(x)
-            for block in blocks:  # type: ignore[attr-defined]
+            for block in blocks.children():
                 skips.append(x := block(x, embedding))
         for block in self.middle:
             x = block(x, embedding)
         for depth, blocks in enumerate(self.decoder):
             if depth > 0:
                 x = self.ups[depth - 1](x, embedding)
-            for block in blocks:  # type: ignore[attr-defined]
+            for block in blocks.children():
                 x = block(torch.cat([x, skips.pop()], dim=1), embedding)
         output = self.head(F.silu(self.head_norm(x)))[:, :, :height, :width]
         return UNet2DOutput(sample=output) if return_dict else (output,)

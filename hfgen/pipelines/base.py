@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import torch
 from diffusers import DiffusionPipeline, ModelMixin, SchedulerMixin
+from safetensors import SafetensorError, safe_open
 
 from hfgen import hub
 from hfgen.errors import UserError, did_you_mean, first_line
@@ -63,13 +64,15 @@ class Pipeline(DiffusionPipeline):
         trust_remote_code: bool = False,
         **kwargs: Any,
     ) -> Self:
-        """Load a run folder, a pipeline folder or a Hub id. No code from it runs, whatever `trust_remote_code` says.
+        """Load a run folder, a pipeline folder, a Hub id, or one of a run's checkpoints or EMA snapshots.
 
+        No code from it runs, whatever `trust_remote_code` says.
         Other keywords are the Hub client's (`revision`, `token`, `cache_dir`, `force_download`, `local_files_only`),
         or replace a component or an option of the pipeline.
         """
         download = {key: kwargs.pop(key) for key in _DOWNLOAD_OPTIONS if key in kwargs}
-        folder = layout.locate(pretrained_model_name_or_path, **download)
+        model, weights = layout.earlier_weights(pretrained_model_name_or_path)
+        folder = layout.locate(model, **download)
         index = layout.read_index(folder)
         kind = cls._saved_class(index, folder)
         parameters = list(inspect.signature(kind.__init__).parameters)[1:]
@@ -85,7 +88,33 @@ class Pipeline(DiffusionPipeline):
                 kwargs.setdefault(name, index[name])
         pipeline = kind(**kwargs)
         pipeline.card = Card.read(folder)
+        if weights is not None:
+            pipeline.blend({weights: 1.0})
+            pipeline.card = pipeline.card and pipeline.card.noting(
+                f"The weights are those of {Path(pretrained_model_name_or_path).name}."
+            )
         return pipeline
+
+    def networks(self) -> torch.nn.ModuleDict:
+        return torch.nn.ModuleDict(
+            {name: part for name, part in self.components.items() if isinstance(part, torch.nn.Module)}
+        )
+
+    @torch.no_grad()
+    def blend(self, shares: dict[Path, float]) -> None:
+        """Set the parameters to a weighted sum of those in some files, and the buffers to those of the last."""
+        own, parameters = self.networks().state_dict(), dict(self.networks().named_parameters())
+        for index, (path, share) in enumerate(shares.items()):
+            try:
+                with safe_open(path, "pt") as file:
+                    for name in file.keys():  # noqa: SIM118
+                        if name not in parameters:
+                            own[name].copy_(file.get_tensor(name))
+                        else:
+                            total = own[name] if index else own[name].zero_()
+                            total.add_(file.get_tensor(name).to(total.device), alpha=share)
+            except (SafetensorError, KeyError, RuntimeError) as error:
+                raise UserError(f"{path} is damaged, or belongs to another model: {first_line(error)}.") from None
 
     @classmethod
     def _saved_class(cls, index: dict[str, Any], folder: Path) -> Any:

@@ -35,6 +35,15 @@ class Card:
                 (folder / name).unlink(missing_ok=True)  # it may be a link to a file that must not change
                 (folder / name).write_bytes(content)
 
+    @property
+    def license(self) -> str | None:
+        match = re.search(r"^license: ([\w.-]+)$", self.text.partition("\n---")[0], re.MULTILINE)
+        return match[1] if match else None
+
+    def noting(self, note: str) -> Self:
+        """The card with a closing note, for weights other than those that it was written for."""
+        return replace(self, text=f"{self.text}\n## Note\n\n{_escape(note)} The rest describes their run.\n")
+
     def located_at(self, model: str) -> Self:
         return replace(self, text=_LOADING.sub(lambda _: _loading_line(model), self.text, count=1))
 
@@ -48,12 +57,20 @@ def model_card(
     facts: Mapping[str, str] | None = None,
     settings: str | None = None,
     preview: Image.Image | None = None,
+    license: str | None = None,
 ) -> Card:
     """`dataset` is a Hub id; `facts` become a table; `settings` is YAML."""
     metadata: dict[str, object] = {"library_name": "diffusers", "tags": ["hfgen", *([method] if method else [])]}
     if dataset:
         metadata["datasets"] = [dataset]
+    if license:
+        metadata["license"] = license
     parts = [f"---\n{yaml.safe_dump(metadata)}---", f"# {_escape(title)}", "A generative model made with hfgen."]
+    if license == "cc-by-nc-sa-4.0":
+        parts.append(
+            "These weights come from a snapshot made with NVIDIA's code. NVIDIA publishes that code and its networks "
+            "under CC BY-NC-SA 4.0: non-commercial use only, with attribution, and derivatives under the same terms."
+        )
     png = None
     if preview is not None:
         preview.save(buffer := io.BytesIO(), "png")
@@ -67,7 +84,7 @@ def model_card(
     ]
     if facts:
         rows = "\n".join(f"| {name} | {_escape(value)} |" for name, value in facts.items())
-        parts += ["## Training", f"| | |\n|---|---|\n{rows}"]
+        parts += ["## Origin", f"| | |\n|---|---|\n{rows}"]
     if settings:
         parts += ["## Settings", _fenced(settings.rstrip(), "yaml")]
     return Card("\n\n".join(parts) + "\n", png)

@@ -3,6 +3,7 @@
 import json
 import operator
 from collections.abc import Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -13,17 +14,21 @@ from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
 from hfgen.errors import UserError, did_you_mean, listing
+from hfgen.models.autoencoder import LatentSpace, downscale, load_vae
 from hfgen.pipelines.base import Pipeline
 from hfgen.pipelines.pictures import to_bytes, to_picture
 
 Labels = int | str | Sequence[int | str] | Sequence[Sequence[float]] | Tensor | np.ndarray
 Generators = torch.Generator | list[torch.Generator]
 
-OUTPUT_TYPES = ("pil", "np", "pt", "raw")
+OUTPUT_TYPES = ("pil", "np", "pt", "raw", "uint8")
 
 
 class ImagePipeline(Pipeline):
-    """A subclass keeps its class names in `config.id2label`, and states `num_classes` and `latent_shape`."""
+    """A subclass keeps its class names in `config.id2label`, and states `num_classes` and `latent_shape`.
+
+    One that can work in an autoencoder's latents has the component `vae` and the option `latent_space`.
+    """
 
     @property
     def num_classes(self) -> int:
@@ -33,6 +38,37 @@ class ImagePipeline(Pipeline):
     def latent_shape(self) -> tuple[int, ...]:
         """The shape of one sample's starting noise."""
         raise NotImplementedError
+
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        """Channels, height and width of a finished picture."""
+        if self.latent_space is None:
+            return self.latent_shape
+        vae = self.autoencoder()
+        return vae.config.out_channels, *(side * downscale(vae) for side in self.latent_shape[1:])
+
+    @property
+    def latent_space(self) -> LatentSpace | None:
+        fields = self.config.get("latent_space")
+        return LatentSpace(**fields) if fields else None
+
+    def use_latents(self, space: LatentSpace, vae: Any) -> None:
+        if "vae" not in self.components:
+            raise UserError(f"{type(self).__name__} cannot work in latents. Leave data.vae out.")
+        self.register_modules(vae=vae)
+        self.register_to_config(latent_space=asdict(replace(space, vae=None)))
+
+    def autoencoder(self) -> Any:
+        """A converted model only names its autoencoder, which is then loaded at first use."""
+        if self.vae is None and self.latent_space and self.latent_space.vae:
+            self.register_modules(vae=load_vae(self.latent_space.vae).to(self.device))
+        return self.vae
+
+    def shares_space_with(self, other: "ImagePipeline") -> bool:
+        ours, theirs = self.latent_space, other.latent_space
+        if ours is None or theirs is None:
+            return ours is theirs
+        return np.allclose(ours.mean + ours.std, theirs.mean + theirs.std, rtol=0.01, atol=0.01)
 
     @property
     def class_names(self) -> list[str]:
@@ -107,11 +143,12 @@ class ImagePipeline(Pipeline):
         if output_type not in OUTPUT_TYPES:
             raise UserError(f"Unknown output_type {output_type!r}. Choose one of {listing(OUTPUT_TYPES)}.")
 
-    @staticmethod
-    def format_output(samples: Tensor, output_type: str, return_dict: bool) -> Any:
+    def format_output(self, samples: Tensor, output_type: str, return_dict: bool) -> Any:
+        if output_type != "raw" and (space := self.latent_space):
+            samples = torch.cat([space.decode(self.autoencoder(), few) for few in samples.split(8)])
         images: Any = samples
-        if output_type == "pil":
-            images = [to_picture(pixels) for pixels in to_bytes(samples)]
+        if output_type in ("pil", "uint8"):
+            images = to_bytes(samples) if output_type == "uint8" else list(map(to_picture, to_bytes(samples)))
         elif output_type != "raw":
             images = (samples / 2 + 0.5).clamp(0, 1)
             images = images.permute(0, 2, 3, 1).cpu().numpy() if output_type == "np" else images

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import diffusers
-from huggingface_hub import snapshot_download
 
 import hfgen
 from hfgen import hub
@@ -30,13 +29,22 @@ def locate(model: str | Path, **download: Any) -> Path:
         is_local = isinstance(model, Path) or not hub.looks_like_repo_id(model) or path.parts[0] == "runs"
         if is_local:
             raise UserError(f"{model} does not exist. Give a run folder, a pipeline folder or a Hub id.")
-        with hub.explained(f"the model {model}"):
-            wanted = ["*.json", "*.safetensors", CARD, PREVIEW]
-            path = Path(snapshot_download(str(model), allow_patterns=wanted, **download))
+        path = hub.download(str(model), f"the model {model}", ["*.json", "*.safetensors", CARD, PREVIEW], **download)
     for folder in (path, path / "pipeline"):
         if (folder / INDEX).is_file():
             return folder
     raise UserError(f"{model} holds no pipeline: it has no {INDEX}. A run writes pipeline/ at its first checkpoint.")
+
+
+def earlier_weights(model: str | Path) -> tuple[str | Path, Path | None]:
+    """If `model` is a checkpoint or an EMA snapshot inside a run: that run's folder, and the averaged weights."""
+    path = Path(model).expanduser().absolute()
+    if path.parent.name == "checkpoints" and (path / "average.safetensors").is_file():
+        check_version(json.loads((path / "state.json").read_bytes())["format_version"], path)
+        return path.parents[1], path / "average.safetensors"
+    if path.parent.name == "ema" and path.suffix == ".safetensors" and path.is_file():
+        return path.parents[1], path
+    return model, None
 
 
 def read_index(folder: Path) -> dict[str, Any]:

@@ -6,6 +6,11 @@ from PIL import Image
 from torch import Tensor
 
 
+def from_bytes(images: Tensor) -> Tensor:
+    """uint8 [N, H, W, C] as [N, C, H, W] in the models' range."""
+    return images.permute(0, 3, 1, 2).float() / 127.5 - 1
+
+
 def to_bytes(samples: Tensor) -> np.ndarray:
     """[N, C, H, W] in the models' range as uint8 [N, H, W, C]."""
     return (samples.float() * 127.5 + 128).nan_to_num().clamp(0, 255).to(torch.uint8).permute(0, 2, 3, 1).cpu().numpy()

@@ -13,14 +13,18 @@ from tqdm import tqdm
 from hfgen.data.npz import write_npz
 from hfgen.errors import UserError
 from hfgen.files import safe_name
+from hfgen.pipelines.base import Pipeline
 from hfgen.pipelines.image import ImagePipeline
-from hfgen.pipelines.pictures import grid, to_bytes, to_picture
+from hfgen.pipelines.pictures import grid, to_picture
 from hfgen.randomness import derive_seed
+from hfgen.world import World
 
 GRID_SIDE = 10
 
 
 class Samples(NamedTuple):
+    start: int
+    """The number of the first."""
     images: np.ndarray
     """uint8 [N, H, W, C]"""
     labels: list[int] | None
@@ -32,24 +36,36 @@ def default_batch_size(pipeline: ImagePipeline) -> int:
 
 
 def generate(
-    pipeline: ImagePipeline, count: int, seed: int, classes: Sequence[int], batch_size: int, **options: Any
+    pipeline: ImagePipeline,
+    count: int,
+    seed: int,
+    classes: Sequence[int],
+    batch_size: int,
+    share: tuple[int, int] = (0, 1),
+    progress: bool = False,
+    **options: Any,
 ) -> Iterator[Samples]:
     """Samples 0 to `count` − 1, in batches. Sample i has its own generator and takes `classes` in turn.
 
-    The last batch is computed whole, so that not even rounding depends on `count`.
+    With a `share` of (r, n), only every n-th batch from the r-th on. The last batch is computed whole, so that not
+    even rounding depends on `count`.
     """
     pipeline.set_progress_bar_config(disable=True)
-    for start in range(0, count, batch_size):
+    if isinstance(options.get("guide"), str | Path):  # load it once, and not for every batch
+        options["guide"] = Pipeline.from_pretrained(options["guide"]).to(pipeline.device)
+    starts = range(0, count, batch_size)[share[0] :: share[1]]
+    hidden = None if progress and share[0] == 0 else True
+    for start in tqdm(starts, unit=" pictures", unit_scale=batch_size * share[1], disable=hidden, leave=False):
         indices = range(start, start + batch_size)
         generators = [torch.Generator().manual_seed(derive_seed(seed, "sample", index)) for index in indices]
         labels = [classes[index % len(classes)] for index in indices] if classes else None
-        raw = pipeline(class_labels=labels, generator=generators, output_type="raw", **options).images
-        yield Samples(to_bytes(raw[: count - start]), labels and labels[: count - start])
+        images = pipeline(class_labels=labels, generator=generators, output_type="uint8", **options).images
+        yield Samples(start, images[: count - start], labels and labels[: count - start])
 
 
 def preview(pipeline: ImagePipeline, seed: int, max_batch: int) -> Image.Image:
     """A grid with a class in each row, always from the same noise. It is about 500 to 1,000 pixels wide."""
-    side = min(8, max(2, 512 // max(pipeline.latent_shape[1:])))
+    side = min(8, max(2, 512 // max(pipeline.image_shape[1:])))
     rows = min(pipeline.num_classes, GRID_SIDE) or side
     shown = [row * pipeline.num_classes // rows for row in range(rows)] if pipeline.num_classes else []
     count = rows * side
@@ -64,32 +80,31 @@ def sample_to(
     count: int,
     seed: int,
     classes: Sequence[int],
+    world: World,
     batch_size: int | None = None,
     **options: Any,
 ) -> None:
-    """Write `count` samples to a `.npz` file or to a folder."""
+    """Write `count` samples to a `.npz` file or a folder. All processes generate; the main one writes."""
     is_archive = out.suffix.lower() == ".npz"
     if out.exists() and out.is_dir() == is_archive:
         raise UserError(f"{out} exists and is not a {'file' if is_archive else 'folder'}. Choose another name.")
     batch_size = batch_size or default_batch_size(pipeline)
-
-    def batches() -> Iterator[Samples]:
-        with tqdm(total=count, unit=" pictures", disable=None, leave=False) as progress:
-            for samples in generate(pipeline, count, seed, classes, batch_size, **options):
-                yield samples
-                progress.update(len(samples.images))
-
-    if is_archive:
-        write_npz(batches(), out, pipeline.class_names)
+    mine = generate(pipeline, count, seed, classes, batch_size, (world.rank, world.size), progress=True, **options)
+    rounds = (world.collect(next(mine, None)) for _ in range(0, count, batch_size * world.size))
+    batches = (batch for gathered in rounds for batch in gathered if batch)
+    if not world.is_main:
+        list(batches)  # it takes part in every round, and receives nothing
+    elif is_archive:
+        write_npz((batch[1:] for batch in batches), out, pipeline.class_names)
     else:
-        _write_folder(batches(), out, pipeline.class_names, len(classes))
+        _write_folder(batches, out, pipeline.class_names, len(classes))
 
 
 def _write_folder(batches: Iterable[Samples], folder: Path, class_names: Sequence[str], turn: int) -> None:
     """PNG files, in `<id>-<name>/` when there are labels, and `grid.png`. Classes repeat after `turn` samples."""
     shown: list[np.ndarray] = []
     index = 0
-    for images, labels in batches:
+    for _, images, labels in batches:
         for offset, image in enumerate(images):
             home = folder / f"{labels[offset]}-{safe_name(class_names[labels[offset]])}" if labels else folder
             home.mkdir(parents=True, exist_ok=True)

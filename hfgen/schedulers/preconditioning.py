@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hfgen.errors import UserError
 from hfgen.randomness import SampleRandom
+from hfgen.schedulers.levels import iddpm_levels
 
 
 class Coefficients(NamedTuple):
@@ -126,7 +127,30 @@ class EDM(Preconditioning):
         return 0.0, math.inf
 
 
-KINDS: dict[str, type[VP | VE | EDM]] = {"vp": VP, "ve": VE, "edm": EDM}
+@dataclass(frozen=True)
+class IDDPM(Preconditioning):
+    """For networks trained on the discrete levels of improved DDPM. It can be sampled, but not trained."""
+
+    name = "iddpm"
+    timesteps: int = 1000
+    floor: float = 0.001
+    offset: float = 0.008
+
+    def coefficients(self, sigma: Tensor) -> Coefficients:
+        levels = iddpm_levels(self.timesteps, self.floor, self.offset).to(sigma.device)
+        c_noise = self.timesteps - 1.0 - (sigma[..., None] - levels).abs().argmin(-1)
+        return Coefficients(torch.ones_like(sigma), -sigma, (sigma**2 + 1).rsqrt(), c_noise)
+
+    def draw_sigma(self, random: SampleRandom) -> Tensor:
+        raise UserError("iDDPM's preconditioning has no training loss.")
+
+    @property
+    def sigma_range(self) -> tuple[float, float]:
+        levels = iddpm_levels(self.timesteps, self.floor, self.offset)
+        return levels[-2].item(), levels[0].item()
+
+
+KINDS: dict[str, type[VP | VE | EDM | IDDPM]] = {"vp": VP, "ve": VE, "edm": EDM, "iddpm": IDDPM}
 
 
 def preconditioning(name: str, **options: Any) -> Preconditioning:

@@ -1,12 +1,25 @@
-"""Exponential moving averages of weights."""
+"""Moving averages of weights: exponential ones, and the power-function ones of EDM2."""
 
 import copy
+from functools import cache
 
+import numpy as np
 import torch
 from torch import nn
 
 from hfgen.config.settings import EMASettings
 from hfgen.methods.base import Progress
+
+
+@cache
+def power_exponent(std: float) -> float:
+    """The γ of the profile t^γ whose relative width is `std`: std² = (γ + 1) / ((γ + 2)²·(γ + 3))."""
+    return float(np.roots([1, 7, 16 - std**-2, 12 - std**-2]).real.max())
+
+
+def power_decay(std: float, step: int, every: int = 1) -> float:
+    """β for the update that brings a power-function average up to `step` steps, from `every` steps before."""
+    return (1 - every / step) ** (power_exponent(std) + 1)
 
 
 def ema_decay(ema: EMASettings, progress: Progress, batch_size: int) -> float:
@@ -15,6 +28,8 @@ def ema_decay(ema: EMASettings, progress: Progress, batch_size: int) -> float:
         return 1.0
     if progress.step < ema.start:
         return 0.0
+    if ema.std is not None:
+        return power_decay(ema.std, progress.step + 1, ema.every)
     if ema.decay is not None:
         return ema.decay
     halflife = 1000 * (ema.halflife_kimg or 0)

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from hfgen.errors import HfgenError, UserError, first_line
 from hfgen.files import FORMAT_VERSION, check_version, remove, replacing
 from hfgen.training.engine import State
+from hfgen.training.updater import Tensors
 
 log = logging.getLogger(__name__)
 
@@ -70,15 +71,19 @@ class Checkpoints:
         return None
 
 
+def save_tensors(tensors: Tensors, path: Path, metadata: dict[str, str] | None = None) -> None:
+    copies = {key: value.detach().to("cpu", copy=True).contiguous() for key, value in tensors.items()}
+    for key, value in copies.items():
+        if not value.isfinite().all():
+            raise HfgenError(f"Not saving, because {key} is not finite. Lower optim.lr.")
+    save_file(copies, path, metadata)
+
+
 def _write(folder: Path, checkpoint: Checkpoint) -> None:
     folder.mkdir()
     checksums = {}
     for part, tensors in checkpoint.tensors.items():
-        copies = {key: value.detach().to("cpu", copy=True).contiguous() for key, value in tensors.items()}
-        for key, value in copies.items():
-            if not value.isfinite().all():
-                raise HfgenError(f"Not saving a checkpoint, because {key} is not finite. Lower optim.lr.")
-        save_file(copies, file := folder / f"{part}.safetensors")
+        save_tensors(tensors, file := folder / f"{part}.safetensors")
         checksums[part] = _checksum(file)
     manifest = {"format_version": FORMAT_VERSION, **checkpoint.facts, "crc32": checksums}
     (folder / _MANIFEST).write_text(json.dumps(manifest, indent=1))

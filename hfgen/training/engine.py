@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -12,13 +12,15 @@ from torch import Tensor, nn
 from hfgen.config.settings import Settings
 from hfgen.data.loader import Share
 from hfgen.methods.base import Batch, Loss, Method, Optimizer, Phase, Progress
+from hfgen.pipelines.pictures import from_bytes
 from hfgen.randomness import SampleRandom, derive_seed
 from hfgen.training import hardware
-from hfgen.training.averaging import Averages, ema_decay
+from hfgen.training.averaging import Averages, ema_decay, power_decay
 from hfgen.training.compilation import Compiler
+from hfgen.training.latents import Latents
 from hfgen.training.schedule import learning_rate
 from hfgen.training.updater import Guard, Tensors, Updater
-from hfgen.training.world import World
+from hfgen.world import World
 
 State = dict[str, Tensors]
 
@@ -42,18 +44,26 @@ class _Objective(nn.Module):
 
 
 class Engine:
-    def __init__(self, method: Method, settings: Settings, world: World, precision: str, compiles: bool) -> None:
+    def __init__(
+        self, method: Method, settings: Settings, world: World, precision: str, compiles: bool, latents: Latents | None
+    ) -> None:
+        self.latents = latents
         self.method, self.settings, self.world, self.precision = method, settings, world, precision
         self.micro_batch = micro_batch_size(settings, world.size)
         self.layout = hardware.memory_format(world.device)
         method.mean_across_processes = world.mean
         method.to(world.device).train()
-        for layer in method.modules():
-            if isinstance(layer, nn.Conv2d):
-                layer.to(memory_format=self.layout)  # type: ignore[call-overload]
+        for weight in method.parameters():
+            if weight.ndim == 4:
+                weight.data = weight.data.contiguous(memory_format=self.layout)
         for name in method.frozen:
             method.get_submodule(name).eval().requires_grad_(False)
-        self.averages = Averages({name: method.get_submodule(name) for name in method.averaged})
+        averaged, ema = {name: method.get_submodule(name) for name in method.averaged}, settings.ema
+        self.averages = Averages(averaged)
+        reused = ema.std if (ema.start, ema.every) == (0, 1) else None
+        self.profiles = {std: self.averages if std == reused else Averages(averaged) for std in ema.snapshot_stds}
+        """The power-function averages of which the run saves snapshots, by relative width."""
+        self._extra_profiles = {std: average for std, average in self.profiles.items() if std != reused}
         self.phases = method.phases()
         optimizers = dict.fromkeys(optimizer for phase in self.phases for optimizer in phase.optimizers)
         self.updaters = {optimizer: self._updater(optimizer) for optimizer in optimizers}
@@ -66,18 +76,25 @@ class Engine:
         """Run the phases that are due and update the averages. The values to log come back on the device."""
         seed = self.settings.run.seed
         self._seed_dropout(derive_seed(seed, "dropout", progress.step, self.world.rank))
-        samples, labels = self._inputs(share)
         slots = torch.from_numpy(share.positions - progress.samples)
+
+        def keys(*purpose: str) -> Tensor:
+            return self._upload(SampleRandom.at(derive_seed(seed, *purpose, progress.step), slots).keys)
+
+        samples, labels = self._samples(share, keys), self._labels(share)
         metrics: dict[str, Tensor | float] = {}
         self.method.before_step(progress)
         for phase in self.phases:
             if progress.step % phase.every == 0:
-                keys = SampleRandom.at(derive_seed(seed, "noise", phase.name, progress.step), slots).keys
-                logged = self._accumulate(phase, samples, labels, self._upload(keys)) | self._update(phase, progress)
+                logged = self._accumulate(phase, samples, labels, keys("noise", phase.name)) | self._update(
+                    phase, progress
+                )
                 prefix = "" if phase is self.phases[0] else f"{phase.name}/"
                 metrics |= {prefix + name: value for name, value in logged.items()}
         self.method.after_step(progress)
         self.averages.update(ema_decay(self.settings.ema, progress, self.settings.train.batch_size))
+        for std, average in self._extra_profiles.items():
+            average.update(power_decay(std, progress.step + 1))
         return metrics
 
     def skipped_updates(self) -> tuple[int, int]:
@@ -92,7 +109,10 @@ class Engine:
         networks = dict(self.method.eval().named_children()) | dict(self.averages.networks.items())
         try:
             with torch.no_grad(), hardware.autocast(self.world.device, self.precision):
-                yield self.method.pipeline(networks)
+                pipeline = self.method.pipeline(networks)
+                if self.latents:
+                    pipeline.use_latents(self.latents.space, self.latents.encoder.vae)
+                yield pipeline
         finally:
             for module, mode in modes.items():
                 module.training = mode
@@ -102,14 +122,14 @@ class Engine:
         return {
             "model": {key: value for key, value in self.method.state_dict().items() if not key.startswith(frozen)},
             "average": self.averages.networks.state_dict(),
+            **{f"average-{std}": average.networks.state_dict() for std, average in self._extra_profiles.items()},
             "guards": self.guards.state_dict(),
             **{f"optimizer-{optimizer.name}": updater.state() for optimizer, updater in self.updaters.items()},
         }
 
     def restore(self, state: State) -> None:
-        live = self.state()
-        for part in ("model", "average", "guards"):
-            for key, tensor in live[part].items():
+        for part, tensors in self.state().items():
+            for key, tensor in tensors.items():
                 tensor.copy_(state[part][key])
         for optimizer, updater in self.updaters.items():
             updater.restore(state[f"optimizer-{optimizer.name}"])
@@ -173,13 +193,20 @@ class Engine:
         assert isinstance(guard, Guard)
         return guard
 
-    def _inputs(self, share: Share) -> tuple[Tensor, Tensor | None]:
-        samples = self._upload(torch.from_numpy(share.images)).permute(0, 3, 1, 2).float() / 127.5 - 1
-        samples = samples.contiguous(memory_format=self.layout)
+    def _samples(self, share: Share, keys: Callable[[str], Tensor]) -> Tensor:
+        stored = self._upload(torch.from_numpy(share.images))
+        if self.latents is None:
+            return from_bytes(stored).contiguous(memory_format=self.layout)
+        # Some autoencoders overflow in fp16.
+        with hardware.autocast(self.world.device, self.precision.replace("fp16", "fp32")):
+            samples = self.latents(stored, SampleRandom(keys("latents")), self.micro_batch)
+        return samples.contiguous(memory_format=self.layout)
+
+    def _labels(self, share: Share) -> Tensor | None:
         if not (classes := self.method.data.num_classes):
-            return samples, None
+            return None
         ids = self._upload(torch.from_numpy(share.labels.astype(np.int64)))
-        return samples, (ids[:, None] == torch.arange(classes, device=ids.device)).float()
+        return (ids[:, None] == torch.arange(classes, device=ids.device)).float()
 
     def _upload(self, tensor: Tensor) -> Tensor:
         if self.world.device.type == "cuda":

@@ -1,28 +1,27 @@
-"""The run's `pipeline/` folder, with its model card."""
+"""A run's model as a pipeline folder, with its card."""
 
 from pathlib import Path
 
 from diffusers import DiffusionPipeline
 from PIL import Image
+from safetensors import SafetensorError
 
 from hfgen.config.schema import dump
-from hfgen.config.settings import Settings
 from hfgen.config.text import to_yaml
-from hfgen.data.dataset import Dataset
 from hfgen.data.sources import credit
-from hfgen.errors import listing
+from hfgen.errors import HfgenError, first_line, listing
 from hfgen.files import replacing
+from hfgen.methods.base import Progress
 from hfgen.pipelines.base import Pipeline
 from hfgen.pipelines.card import model_card
-from hfgen.training.folder import RunFolder, defines_run
-from hfgen.training.schedule import Clock
+from hfgen.training.folder import defines_run
+from hfgen.training.request import Setup
 
 
-def export(
-    pipeline: DiffusionPipeline, folder: RunFolder, method: str, settings: Settings, dataset: Dataset, clock: Clock
-) -> None:
+def export(pipeline: DiffusionPipeline, into: Path, setup: Setup, progress: Progress, previews: Path) -> None:
+    settings, dataset, method = setup.settings, setup.dataset, setup.record.method
     shown = {key: value for key, value in dump(settings).items() if defines_run(key) and value is not None}
-    for key in shown.keys() & {"data.source", "run.init_from"}:
+    for key in shown.keys() & {"data.source", "data.vae", "run.init_from"}:
         shown[key] = _without_folders(shown[key])
     source = shown["data.source"]
     facts = {
@@ -30,9 +29,9 @@ def export(
         "Data": f"{source}: {dataset.describe()}",
         "Data credit": credit(source),
         "Classes": listing(dataset.info.class_names, 30),
-        "Trained for": f"{clock.step:,} steps, {clock.progress.samples:,} samples",
+        "Trained for": f"{progress.step:,} steps, {progress.samples:,} samples",
     }
-    previews = sorted(folder.previews.glob("step-*.png"))
+    latest = max(previews.glob("step-*.png"), default=None)
     card = model_card(
         settings.run.name or f"{method} on {source}",
         pipeline.usage() if isinstance(pipeline, Pipeline) else "",
@@ -40,11 +39,15 @@ def export(
         dataset=dataset.hub_id,
         facts={name: fact for name, fact in facts.items() if fact},
         settings=to_yaml(shown),
-        preview=Image.open(previews[-1]) if previews else None,
+        preview=Image.open(latest) if latest else None,
+        license=setup.record.license,
     )
-    with replacing(folder.pipeline) as draft:
-        pipeline.save_pretrained(draft)
-        card.write(draft)
+    try:
+        with replacing(into) as draft:
+            pipeline.save_pretrained(draft)
+            card.write(draft)
+    except (OSError, SafetensorError) as error:
+        raise HfgenError(f"Cannot write {into}: {first_line(error)}. Make room on the disk.") from None
 
 
 def _without_folders(source: str) -> str:

@@ -8,7 +8,7 @@ from hfgen.data.loader import Loader, Share
 from hfgen.data.records import Broken
 from hfgen.errors import HfgenError, Interrupted
 from hfgen.training.signals import StopSignals
-from hfgen.training.world import World
+from hfgen.world import World
 
 log = logging.getLogger(__name__)
 
@@ -22,8 +22,8 @@ class Feed:
         """What any process has skipped."""
         self._count(loader.dataset.source.broken)
 
-    def next(self, seconds: float) -> tuple[Share, float]:
-        """The next share, and the main process's `seconds`. An error is raised on all processes alike."""
+    def next(self) -> Share:
+        """The next share. An error is raised on all processes alike."""
         share, failure = None, None
         while True:
             try:
@@ -31,9 +31,7 @@ class Feed:
             except HfgenError as error:
                 failure = error
             has_news = failure is not None or not self.loader.broken.empty()
-            number, news, waiting, seconds = self.world.maxima(
-                self.signals.received, has_news, share is None, seconds if self.world.is_main else 0
-            )
+            number, news, waiting = self.world.maxima(self.signals.received, has_news, share is None)
             if number:
                 raise Interrupted(f"Stopped by {signal.Signals(int(number)).name}.", int(number))
             if news:
@@ -44,7 +42,7 @@ class Feed:
                     if reported is not None:
                         raise reported
             if share is not None and not waiting:
-                return share, seconds
+                return share
 
     def _count(self, entries: Iterable[Broken]) -> None:
         for entry in entries:

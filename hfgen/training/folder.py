@@ -15,7 +15,7 @@ from hfgen.training.checkpoints import Checkpoints
 
 _FREE = (
     *("run.dir", "run.name", "run.deterministic", "data.workers", "data.cache", "data.retry_minutes"),
-    *("train.", "sampler.", "log.", "checkpoint.", "hub."),
+    *("train.", "sampler.", "log.", "checkpoint.", "eval.", "hub.", "ema.snapshot_every"),
 )
 
 
@@ -32,6 +32,8 @@ class Record(NamedTuple):
     """The defining ones that the user gave, before anything was pinned or sized."""
     sized: list[str]
     """The keys that hfgen chose."""
+    license: str | None = None
+    """That of the model which the run started from."""
 
 
 class RunFolder:
@@ -40,6 +42,7 @@ class RunFolder:
         self.config, self.manifest = path / "config.yaml", path / "run.json"
         self.log, self.metrics = path / "log.txt", path / "metrics.jsonl"
         self.previews, self.pipeline = path / "previews", path / "pipeline"
+        self.best, self.snapshots = path / "best", path / "ema"
         self.checkpoints = Checkpoints(path / "checkpoints")
         self._lock = FileLock(path / ".lock", timeout=1)
 
@@ -70,8 +73,8 @@ class RunFolder:
         `elsewhere` says where the folder came from, if it is a download.
         """
         if not self.manifest.exists():
-            ours = (self.config, self.log, self.metrics, self.previews, self.pipeline, self.checkpoints.folder)
-            for path in filter(Path.exists, ours):
+            ours = (self.config, self.log, self.metrics, self.previews, self.pipeline, self.best, self.snapshots)
+            for path in filter(Path.exists, (*ours, self.checkpoints.folder)):
                 raise UserError(f"{self.path} is not a run folder, and a run would overwrite {path}. Choose another.")
             return None
         if not self.checkpoints.paths():
@@ -84,7 +87,7 @@ class RunFolder:
         try:
             manifest = json.loads(self.manifest.read_bytes())
             check_version(manifest["format_version"], self.path)
-            record = Record(manifest["method"], manifest["settings"], manifest["requested"], manifest["sized"])
+            record = Record(*(manifest[field] for field in Record._fields))
         except UserError:
             raise
         except (ValueError, KeyError, TypeError) as error:

@@ -12,22 +12,26 @@ import torch
 
 from hfgen.data.workers import usable_cores
 from hfgen.errors import UserError, first_line
+from hfgen.world import World
 
 log = logging.getLogger(__name__)
 
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def choose_device(wanted: str | None) -> torch.device:
-    """The device for work outside a training run."""
+def inference_world(device: str | None = None) -> World:
+    """The processes of a command other than training, each on its device or on the one that is named."""
+    world = World()
     try:
-        device = torch.device(wanted or torch.accelerator.current_accelerator(check_available=True) or "cpu")
-        torch.empty(1, device=device)
+        world.device = torch.device(device or world.device)
+        torch.empty(1, device=world.device)
     except (RuntimeError, AssertionError) as error:
-        raise UserError(f"Cannot use the device {wanted}: {first_line(error)}. Try --device cpu.") from None
-    if device.type == "cpu":
+        raise UserError(f"Cannot use the device {device}: {first_line(error)}. Try --device cpu.") from None
+    if world.device.type == "cpu":
         keep_freed_memory()
-    return device
+        if "ACCELERATE_MIXED_PRECISION" in os.environ:  # started by the launcher, which leaves it one thread
+            torch.set_num_threads(choose_threads(None, world.local_size))
+    return world
 
 
 def choose_precision(wanted: str, device: torch.device) -> str:

@@ -52,15 +52,16 @@ class Journal:
             with self._tolerating(name):
                 tracker.log(dict(values), step=step)
 
-    def preview(self, step: int, picture: Image.Image) -> None:
-        with self._tolerating("previews"), replacing(self.folder.previews / f"step-{step:08d}.png") as draft:
+    def preview(self, step: int, picture: Image.Image, kind: str = "preview") -> None:
+        folder = self.folder.previews if kind == "preview" else self.folder.previews / kind
+        with self._tolerating("previews"), replacing(folder / f"step-{step:08d}.png") as draft:
             picture.save(draft, "png")
         for name, tracker in self.trackers.items():
             with self._tolerating(name):
                 if name == "tensorboard":
-                    tracker.log_images({"preview": np.array(picture.convert("RGB"))[None]}, step, dataformats="NHWC")
+                    tracker.log_images({kind: np.array(picture.convert("RGB"))[None]}, step, dataformats="NHWC")
                 elif hasattr(tracker, "log_images"):
-                    tracker.log_images({"preview": [picture]}, step=step)
+                    tracker.log_images({kind: [picture]}, step=step)
 
     def close(self) -> None:
         for name, tracker in self.trackers.items():
@@ -90,7 +91,7 @@ class Journal:
             with contextlib.suppress(ValueError, KeyError, TypeError):  # a kill may have cut the last line short
                 kept += [line.decode() + "\n"] if json.loads(line)["step"] <= step else []
         write_text(self.folder.metrics, "".join(kept))
-        for path in self.folder.previews.glob("step-*.png"):
+        for path in self.folder.previews.rglob("step-*.png"):
             if path.stem[5:].isdecimal() and int(path.stem[5:]) > step:
                 path.unlink()
 

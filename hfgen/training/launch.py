@@ -16,12 +16,14 @@ from hfgen.training.console import Console
 from hfgen.training.engine import Engine, micro_batch_size
 from hfgen.training.folder import RunFolder
 from hfgen.training.journal import check_trackers
+from hfgen.training.latents import Latents
 from hfgen.training.loop import Loop
-from hfgen.training.publisher import Publisher, restore_from_hub
+from hfgen.training.publisher import restore_from_hub
 from hfgen.training.request import Overrides, Request, Setup
+from hfgen.training.run import Run
 from hfgen.training.summary import Choices, summary
 from hfgen.training.transfer import adopt
-from hfgen.training.world import World
+from hfgen.world import World
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +49,7 @@ def train(
             choices = Choices.make(setup, world)
             if dry_run:
                 with torch.device("meta"):
-                    outline = request.method(setup.settings, setup.dataset.info)
+                    outline = request.method(setup.settings, setup.info)
                 log.info(f"{to_yaml(setup.record.settings)}\n{summary(outline, setup, choices, world, folder)}")
                 return folder.path
             console.file = folder.log if world.is_main else None
@@ -76,11 +78,7 @@ def _set_up(request: Request, folder: RunFolder, world: World, dry_run: bool) ->
     if not dry_run and pushing.repo_id and pushing.training_state and record is None:
         restore_from_hub(folder, pushing.repo_id, name, request.defining)
         record = folder.recall(name, request.defining)
-    if record is None:
-        setup = request.start(world.size, hardware.gpu_memory(world.device))
-    else:
-        setup = request.resume(record, world.size)
-    setup.dataset.check_broken(setup.dataset.source.broken)
+    setup = request.start(world) if record is None else request.resume(record, world)
     if dry_run:
         return setup
     repo_id = pushing.repo_id and hub.prepare_repository(pushing.repo_id, pushing.private)
@@ -92,20 +90,19 @@ def _set_up(request: Request, folder: RunFolder, world: World, dry_run: bool) ->
 def _run(kind: type[Method], setup: Setup, choices: Choices, world: World, folder: RunFolder, console: Console) -> None:
     settings, dataset = setup.settings, setup.dataset
     torch.manual_seed(derive_seed(settings.run.seed, "weights"))
-    method = kind(settings, dataset.info)
+    method = kind(settings, setup.info)
     log.info(summary(method, setup, choices, world, folder))
     hardware.warn_of_idle_gpus(world.device, world.local_size)
     if setup.initial_weights:
         adopt(method, setup.initial_weights)
-    engine = Engine(method, settings, world, choices.precision, choices.compiles)
-    pushes = setup.repo_id if world.is_main else None
-    publisher = Publisher(folder, pushes, settings.hub.training_state) if pushes else None
-    loop = Loop(engine, dataset, settings, world, folder, console, publisher)
-    if checkpoint := world.on_main(folder.checkpoints.load_newest):
-        loop.restore(checkpoint)
-    del checkpoint
-    loop.run(choices.workers)
+    latents = Latents(dataset, world.device) if settings.data.vae else None
+    engine = Engine(method, settings, world, choices.precision, choices.compiles, latents)
+    run = Run(engine, setup, folder)
+    run.restore()
+    Loop(run, console).train(choices.workers)
 
     if previews := sorted(folder.previews.glob("step-*.png")):
         log.info(f"Pictures: {previews[-1]}")
+    if folder.best.exists():
+        log.info(f"Best model: {folder.best}")
     log.info(f"Model: {folder.pipeline}\nFor more pictures: hfgen sample {folder.path} --out samples --num 100")

@@ -2,12 +2,13 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-from hfgen.training.world import World
+from hfgen.world import World
 
 
 class Meter:
@@ -36,32 +37,37 @@ class Stopwatch:
     """Training time. The first step pays for compiling and autotuning, so the watch starts when that step ends."""
 
     def __init__(self, seconds: float) -> None:
-        self.laps = 0
-        """Steps since the pace was last read."""
         self._before, self._started = seconds, False
         self._start = self._mark = time.monotonic()
-        self._timed_laps, self._pace = 0, 0.0
+        self._laps, self._pace = 0, 0.0
 
     @property
     def seconds(self) -> float:
         return self._before + (time.monotonic() - self._start if self._started else 0)
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self._start += (pause := time.monotonic() - began)
+        self._mark += pause
+
     def lap(self) -> float:
         """Count a step, and return the running seconds per step."""
-        self.laps += 1
         if self._started:
-            self._timed_laps += 1
+            self._laps += 1
             return self._measure()
         self._started, self._pace = True, time.monotonic() - self._start
         self._start = self._mark = time.monotonic()
         return self._pace
 
     def read_pace(self) -> float:
+        """Seconds per step since the last reading."""
         pace = self._measure()
-        self._mark, self.laps, self._timed_laps = time.monotonic(), 0, 0
+        self._mark, self._laps = time.monotonic(), 0
         return pace
 
     def _measure(self) -> float:
-        if self._timed_laps:
-            self._pace = (time.monotonic() - self._mark) / self._timed_laps
+        if self._laps:
+            self._pace = (time.monotonic() - self._mark) / self._laps
         return self._pace

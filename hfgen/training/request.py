@@ -6,15 +6,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hfgen.config.schema import dump, merge, validate
-from hfgen.config.settings import DURATIONS, Settings
+from hfgen.config.settings import DURATIONS, DataSettings, Settings
 from hfgen.config.text import Values, find_config, flatten, parse_overrides, read_config
-from hfgen.data.dataset import Dataset, open_dataset
+from hfgen.data.dataset import DataInfo, Dataset, open_dataset
 from hfgen.data.sources import canonical
 from hfgen.errors import UserError
 from hfgen.methods.base import Method
 from hfgen.pipelines.auto import AutoPipeline
+from hfgen.training import hardware
 from hfgen.training.folder import Record, defines_run
-from hfgen.training.transfer import Weights, pipeline_weights
+from hfgen.training.latents import Encoder
+from hfgen.training.transfer import Weights, data_settings, pipeline_weights
+from hfgen.world import World
 
 Overrides = Mapping[str, Any] | Sequence[str]
 
@@ -24,6 +27,8 @@ MAX_DEFAULT_SIDE = 1024
 class Setup(NamedTuple):
     settings: Settings
     dataset: Dataset
+    info: DataInfo
+    """The data as the method sees it: under `data.vae`, in latents."""
     record: Record
     initial_weights: Weights | None
     repo_id: str | None = None
@@ -44,9 +49,10 @@ class Request:
     def parse(cls, method: type[Method], config: str | Path | None, overrides: Overrides) -> "Request":
         typed = flatten(overrides) if isinstance(overrides, Mapping) else parse_overrides(overrides)
         stated = merge(method.schema, {} if config is None else read_config(find_config(config, method.name)), typed)
-        if isinstance(source := stated.get("data.source"), str):
-            stated["data.source"] = canonical(source)
-        is_bare = config is None and source is None
+        for key in ("data.source", "data.vae", "run.init_from", "eval.source"):
+            if isinstance(stated.get(key), str):
+                stated[key] = canonical(stated[key])
+        is_bare = config is None and stated.get("data.source") is None
         quickstart = read_config(find_config("quickstart", method.name)) if is_bare else {}
         return cls(method, quickstart, stated, sizes_itself=config is None and not is_bare)
 
@@ -57,37 +63,50 @@ class Request:
         self.defining = {key: value for key, value in dump(self.settings).items() if key in given and defines_run(key)}
         self.defining["data.source"] = self.settings.data.source
 
-    def resume(self, record: Record, processes: int) -> Setup:
+    def resume(self, record: Record, world: World) -> Setup:
         durations = [f"train.{unit}" for unit in DURATIONS]
         kept = {k: v for k, v in record.settings.items() if defines_run(k) or k in record.sized or k in durations}
         settings = validate(self.method.schema, kept, {k: v for k, v in self.given.items() if not defines_run(k)})
-        check_batch(settings, processes)
-        return Setup(settings, open_dataset(settings.data), record._replace(settings=dump(settings)), None)
+        check_batch(settings, world.size)
+        dataset, info = _open(settings.data, world)
+        return Setup(settings, dataset, info, record._replace(settings=dump(settings)), None)
 
-    def start(self, processes: int, gpu_memory: int | None) -> Setup:
-        schema, inherited, weights = self.method.schema, {}, None
+    def start(self, world: World) -> Setup:
+        schema, inherited, weights, license = self.method.schema, {}, None, None
         if not self.sizes_itself or "train.batch_size" in self.given:
-            check_batch(self.settings, processes)
-        if self.settings.run.init_from:
-            pipeline = AutoPipeline.from_pretrained(self.settings.run.init_from)
-            inherited, weights = self.method.inherit(pipeline) | {"ema.rampup": None}, pipeline_weights(pipeline)
-            if self.sizes_itself or self.quickstart:  # these runs are short, so keep their averages short too
-                del inherited["ema.rampup"]
+            check_batch(self.settings, world.size)
+        if model := self.settings.run.init_from:
+            pipeline = AutoPipeline.from_pretrained(model)
+            inherited = self.method.inherit(pipeline) | data_settings(pipeline, model, self.stated)
+            if not (self.sizes_itself or self.quickstart):  # those runs are short, and need a short average
+                inherited["ema.rampup"] = None
+            weights, license = pipeline_weights(pipeline), pipeline.card and pipeline.card.license
         given = merge(schema, self.quickstart, inherited, self.stated)
-        dataset = open_dataset(data := validate(schema, given).data)
-        if not data.resolution and max(dataset.info.shape[1:]) > MAX_DEFAULT_SIDE:
-            raise UserError(
-                f"The pictures are {'×'.join(map(str, dataset.info.shape[1:]))}, too large to train on unasked. "
-                "Set data.resolution, for example to 64."
-            )
-        sized = self.method.suggest(dataset.info, gpu_memory) if self.sizes_itself else {}
+        dataset, info = _open(validate(schema, given).data, world)
+        sized = self.method.suggest(info, hardware.gpu_memory(world.device)) if self.sizes_itself else {}
         sized = {key: value for key, value in sized.items() if not ({key} | schema.rivals(key)) & given.keys()}
         if "train.batch_size" in sized:
-            sized["train.batch_size"] += -sized["train.batch_size"] % processes
+            sized["train.batch_size"] += -sized["train.batch_size"] % world.size
         found = {f"data.{key}": value for key, value in dump(dataset.settings).items()}
         settings = validate(schema, sized, given, found)
-        check_batch(settings, processes)
-        return Setup(settings, dataset, Record(self.method.name, dump(settings), self.defining, list(sized)), weights)
+        check_batch(settings, world.size)
+        record = Record(self.method.name, dump(settings), self.defining, list(sized), license)
+        return Setup(settings, dataset, info, record, weights)
+
+
+def _open(settings: DataSettings, world: World) -> tuple[Dataset, DataInfo]:
+    dataset = open_dataset(settings)
+    if not settings.resolution and max(dataset.info.shape[1:]) > MAX_DEFAULT_SIDE:
+        raise UserError(
+            f"The pictures are {'×'.join(map(str, dataset.info.shape[1:]))}, too large to train on unasked. "
+            "Set data.resolution, for example to 64."
+        )
+    dataset.check_broken(dataset.source.broken)
+    if not dataset.settings.vae:
+        return dataset, dataset.info
+    encoder = Encoder(dataset, world.device)
+    dataset.settings = encoder.with_statistics()
+    return dataset, encoder.info
 
 
 def check_batch(settings: Settings, processes: int) -> None:

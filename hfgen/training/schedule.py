@@ -66,6 +66,8 @@ def learning_rate(optim: OptimSettings, progress: Progress) -> float:
         warmth = progress.samples / (1000 * optim.warmup_kimg)
     elif optim.warmup:
         warmth = progress.fraction / optim.warmup
+    if optim.schedule == "inverse_sqrt":
+        return optim.lr * min(warmth, 1.0) / math.sqrt(max(progress.step / optim.decay_steps, 1))
     remaining = {
         "constant": 1.0,
         "linear": 1 - progress.fraction,

@@ -10,7 +10,7 @@ from hfgen.training.engine import micro_batch_size
 from hfgen.training.folder import RunFolder
 from hfgen.training.request import Setup
 from hfgen.training.schedule import Clock
-from hfgen.training.world import World
+from hfgen.world import World
 
 
 class Choices(NamedTuple):

@@ -3,19 +3,42 @@
 import logging
 
 import torch
-from diffusers import DiffusionPipeline
 from torch import Tensor, nn
 
+from hfgen.config.text import Values
+from hfgen.data.sources import canonical
 from hfgen.errors import UserError, listing
+from hfgen.models.autoencoder import downscale, load_vae
+from hfgen.pipelines import layout
+from hfgen.pipelines.base import Pipeline
+from hfgen.pipelines.image import ImagePipeline
 
 log = logging.getLogger(__name__)
 
 Weights = dict[str, Tensor]
 
 
-def pipeline_weights(pipeline: DiffusionPipeline) -> Weights:
-    networks = {name: part for name, part in pipeline.components.items() if isinstance(part, nn.Module)}
-    return dict(nn.ModuleDict(networks).state_dict())
+def pipeline_weights(pipeline: Pipeline) -> Weights:
+    return {name: tensor for name, tensor in pipeline.networks().state_dict().items() if not name.startswith("vae.")}
+
+
+def data_settings(pipeline: Pipeline, model: str, stated: Values) -> Values:
+    """The settings under which new data is read as the data of `pipeline`, loaded from `model`, was."""
+    if not isinstance(pipeline, ImagePipeline):
+        return {}
+    space, (channels, *size) = pipeline.latent_space, pipeline.latent_shape
+    vae = space and stated.get("data.vae", space.vae or canonical(str(layout.earlier_weights(model)[0])))
+    if not (space and vae):
+        return {"data.channels": channels, "data.resolution": size}
+    autoencoder = load_vae(vae)
+    return {
+        "data.channels": autoencoder.config.in_channels,
+        "data.resolution": [side * downscale(autoencoder) for side in size],
+        "data.vae": vae,
+        "data.vae_unit_range": space.unit_range,
+        "data.latent_mean": space.mean,
+        "data.latent_std": space.std,
+    }
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from hfgen import HfgenError
-from hfgen.convert.edm import convert_edm
+from hfgen.convert.importing import convert
 from hfgen.convert.snapshot import read_snapshot
 from support import reference
 from support.data import put
@@ -42,11 +42,10 @@ def test_code_in_a_snapshot_does_not_run(wrap):
         (pickle.dumps({"ema": np.array([print], dtype=object)}, protocol=4), "NumPy data of type object"),
         ((reference.FOLDER / "ddpmpp_edm.pkl").read_bytes()[:50_000], "truncated"),
         (b"\x89PNG\r\n", "as a network snapshot"),
-        (pickle.dumps({"G_ema": 1}), "not an EDM snapshot"),
-        ((reference.FOLDER / "edm2.pkl").read_bytes(), "holds a Precond"),
+        (pickle.dumps({"G_ema": 1}), "not a snapshot of EDM or EDM2"),
     ],
-    ids=["global", "objects", "truncated", "picture", "other keys", "other method"],
+    ids=["global", "objects", "truncated", "picture", "other keys"],
 )
 def test_other_files_are_refused_with_the_reason(content, reason):
     with pytest.raises(HfgenError, match=reason):
-        convert_edm(put("snapshot.pkl", content))
+        convert(put("snapshot.pkl", content))

@@ -13,12 +13,12 @@ def test_network_and_denoiser_match_the_reference(name):
     pipe, v = reference.pipeline(name), reference.vectors(name)
     labels = v.get("class_labels"), v.get("augment_labels")
     c = pipe.preconditioning.coefficients(v["sigma"])
-    raw = pipe.unet(c.c_in[:, None, None, None] * v["x"], c.c_noise, *labels).sample
+    raw = pipe.unet(c.c_in[:, None, None, None] * v["x"], c.c_noise, *labels[: 1 if name == "edm2" else 2]).sample
     assert reference.error(raw, v["model_output"]) < (5e-4 if name == "adm_vp" else 1e-4)
     assert reference.error(pipe.denoise(v["x"], v["sigma"], *labels), v["denoised"]) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["ddpmpp_edm", "ncsnpp_ve", "adm_edm_2heads"])
+@pytest.mark.parametrize("name", ["ddpmpp_edm", "ncsnpp_ve", "adm_edm_2heads", "edm2"])
 def test_rows_and_columns_are_treated_alike(name):
     """Transposing the input and every kernel transposes the output, also where the size needs padding."""
     unet, twin = reference.pipeline(name).unet, reference.pipeline(name).unet

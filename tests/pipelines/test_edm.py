@@ -3,8 +3,9 @@ import pytest
 import torch
 from diffusers import DDIMScheduler
 
-from hfgen import EDMPipeline, EDMScheduler, HfgenError
+from hfgen import EDMPipeline, EDMScheduler, EDMUNet, HfgenError
 from hfgen.pipelines.pictures import to_bytes
+from hfgen.schedulers.preconditioning import VE
 from support import reference
 
 NAMES = ["ant", "bee", "cat", "Dog, small", "7"]
@@ -70,6 +71,42 @@ def test_guidance_extrapolates_from_the_unconditional_denoiser(pipe):
     conditional, unconditional = pipe.denoise(80 * noise, 80, "cat"), pipe.denoise(80 * noise, 80)
     guided = raw(pipe, latents=noise, class_labels="cat", num_inference_steps=1, guidance_scale=3)
     assert reference.error(guided, unconditional + 3 * (conditional - unconditional)) < 1e-4
+
+
+def test_guidance_matches_the_reference():
+    v = reference.vectors("edm2")
+    inputs = {"latents": v["heun_noise"], "class_labels": v["heun_class_labels"], "num_inference_steps": 6}
+    with pytest.warns(UserWarning):
+        assert reference.error(raw(reference.pipeline("edm2"), guidance_scale=2, **inputs), v["guided_output"]) < 1e-4
+
+
+@pytest.mark.parametrize("classes", [0, 5], ids=["unconditional guide", "autoguidance"])
+def test_another_model_guides_with_its_own_preconditioning(pipe, classes):
+    torch.manual_seed(0)
+    guide = EDMPipeline.assemble(EDMUNet("ncsnpp", 8, 3, classes, 0, 8, [1], 0), VE())
+    guide.unet.head.weight.data.normal_()
+    guide.save_pretrained("guide")
+    noise = torch.randn(1, 3, 8, 8, generator=seeded())
+    ours, theirs = pipe.denoise(80 * noise, 80, 2), guide.denoise(80 * noise, 80, 2 if classes else None)
+    for given in (guide, "guide"):
+        guided = raw(pipe, latents=noise, class_labels=2, num_inference_steps=1, guidance_scale=3, guide=given)
+        assert reference.error(guided, theirs + 3 * (ours - theirs)) < 1e-4
+
+
+def test_the_guide_is_asked_only_inside_the_interval(pipe):
+    guide, asked = reference.pipeline("ddpmpp_edm"), []
+    guide.unet.register_forward_pre_hook(lambda _, inputs: asked.append((4 * inputs[1]).exp().item()))
+    raw(pipe, guide=guide, guidance_scale=2, guidance_interval=(0.5, 6), num_inference_steps=6)
+    assert asked == pytest.approx([5.8389, 5.8389, 0.9654, 0.9654], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "scale", "message"),
+    [("ncsnpp_ve", 2, "same channels"), ("adm_vp", 2, "has 4 classes"), ("ddpmpp_edm", 1, "does nothing")],
+)
+def test_a_guide_that_cannot_work_is_refused(pipe, name, scale, message):
+    with pytest.raises(HfgenError, match=message):
+        pipe(guide=reference.pipeline(name), guidance_scale=scale)
 
 
 def test_guidance_without_label_dropout_warns():

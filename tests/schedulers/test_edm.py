@@ -5,7 +5,7 @@ import torch
 from diffusers import EDMDPMSolverMultistepScheduler, EDMEulerScheduler
 
 from hfgen import EDMScheduler, HfgenError
-from hfgen.schedulers.edm import karras_levels
+from hfgen.schedulers.levels import DEFAULT_RANGES, noise_levels
 from hfgen.schedulers.preconditioning import EDM
 from support import reference
 
@@ -36,8 +36,30 @@ def sample_reference(pipe, name="ddpmpp_edm", steps=6):
 
 
 @pytest.mark.parametrize("steps", [6, 18])
-def test_noise_levels(steps):
-    assert karras_levels(steps, 0.002, 80, 7) == pytest.approx(reference.FACTS["sigma_schedules"]["edm"][str(steps)])
+@pytest.mark.parametrize("name", DEFAULT_RANGES)
+def test_noise_levels(name, steps):
+    expected = pytest.approx(
+        reference.FACTS["sigma_schedules"][name][str(steps)], rel=1e-3 if name == "iddpm" else 1e-6
+    )
+    assert noise_levels(name, steps, *DEFAULT_RANGES[name]) == expected
+
+
+@pytest.mark.parametrize("key", [key for key in reference.vectors("ddpmpp_edm") if key.startswith("general")])
+def test_the_general_sampler_matches_the_reference(key):
+    options = dict(zip(("solver", "discretization", "schedule", "scaling"), key.split("_")[1:], strict=True))
+    pipe = reference.pipeline("ddpmpp_edm").use_sampler(**options)
+    assert reference.error(sample_reference(pipe), reference.vectors("ddpmpp_edm")[key]) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"alpha": 0.5}, {"schedule": "ve", "alpha": 0.7}, {"schedule": "vp", "scaling": "vp"}, {"scaling": "vp"}],
+)
+def test_every_schedule_and_scaling_solves_the_same_flow(options):
+    noise = torch.linspace(-2, 2, 9)
+    torch.testing.assert_close(
+        sample_gaussian(EDMScheduler(**options), noise, 256), exact_flow(noise), atol=2e-3, rtol=0
+    )
 
 
 @pytest.mark.parametrize(("solver", "order"), [("euler", 1), ("heun", 2)])
@@ -71,13 +93,6 @@ def test_heun_matches_the_reference(name):
     assert len(pipe.scheduler.timesteps) == 11
 
 
-def test_euler_matches_the_reference():
-    pipe = reference.pipeline("ddpmpp_edm")
-    pipe.scheduler = EDMScheduler.from_config(pipe.scheduler.config, solver="euler")
-    expected = reference.vectors("ddpmpp_edm")["general_euler_edm_linear_none"]
-    assert reference.error(sample_reference(pipe), expected) < 1e-4
-
-
 def test_churn_matches_the_reference(monkeypatch):
     pipe, v = reference.pipeline("ddpmpp_edm"), reference.vectors("ddpmpp_edm")
     draws = list(v["churn_noise"][1:5])  # the steps whose level lies between 0.05 and 50
@@ -105,7 +120,7 @@ def test_diffusers_dpm_solver_swaps_in_and_reaches_the_same_image():
 
 
 def test_bad_options_are_refused():
-    with pytest.raises(HfgenError, match="heun or euler"):
+    with pytest.raises(HfgenError, match="heun, euler"):
         EDMScheduler(solver="rk4")
     with pytest.raises(HfgenError, match="at least one step"):
         EDMScheduler().set_timesteps(0)

@@ -25,7 +25,7 @@ def test_vp_time_inverts_sigma_down_to_the_smallest_level():
     assert VP().sigma_range == pytest.approx((0.0010005, 152.167), rel=1e-5)
 
 
-@pytest.mark.parametrize("name", reference.NETWORKS)
+@pytest.mark.parametrize("name", reference.NETWORKS[:4])
 def test_loss_matches_the_reference(name):
     pipe, v = reference.pipeline(name), reference.vectors(name)
     inputs = v["loss_clean"], v["loss_noisy"], v["loss_sigma"], v.get("heun_class_labels")

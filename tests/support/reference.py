@@ -4,10 +4,10 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
-from hfgen.convert.edm import convert_edm
+from hfgen.convert.importing import convert
 
 FOLDER = Path(__file__).parents[1] / "reference" / "edm"
-NETWORKS = ["ddpmpp_edm", "ncsnpp_ve", "adm_vp", "adm_edm_2heads"]
+NETWORKS = ["ddpmpp_edm", "ncsnpp_ve", "adm_vp", "adm_edm_2heads", "edm2"]
 FACTS = json.loads((FOLDER / "facts.json").read_text())
 
 
@@ -17,7 +17,7 @@ def vectors(name):
 
 
 def pipeline(name):
-    pipe = convert_edm(FOLDER / f"{name}.pkl")
+    pipe = convert(FOLDER / f"{name}.pkl")
     pipe.set_progress_bar_config(disable=True)
     return pipe
 

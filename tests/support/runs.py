@@ -48,6 +48,10 @@ def train(method="edm", **changes):
     )
 
 
+def train_edm2(**changes):
+    return hfgen.train("edm2", "quickstart", {k: v for k, v in tiny(**changes).items() if k != "model.arch"})
+
+
 def arguments(**changes):
     return ["--config", "quickstart", *(f"{key}={show(value)}" for key, value in tiny(**changes).items())]
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from hfgen.config.settings import DataSettings
 from hfgen.data.labels import LABEL_COLUMNS, as_label, classes_of, find_column, plain
+from hfgen.data.latents import MARK, PackedLatents
 from hfgen.data.records import Label, LazyRecords, Record, Source
 from hfgen.data.storage.files import File, suffix_of
 from hfgen.data.storage.local import LocalFile
@@ -37,7 +38,8 @@ class Stack:
     key: str | None
     labels: list[Label]
     channels_first: bool
-    value_range: tuple[float, float]
+    value_range: tuple[float, float] | None
+    """The values of black and white; None where they are taken as they are."""
     loaded: np.ndarray | None = field(repr=False, compare=False)
 
     size = 0
@@ -61,7 +63,7 @@ class Stack:
     def _record(self, row: int) -> Record:
         assert self.loaded is not None
         pixels = np.atleast_3d(self.loaded[row].transpose(1, 2, 0) if self.channels_first else self.loaded[row])
-        if pixels.dtype != np.uint8:
+        if self.value_range and pixels.dtype != np.uint8:
             low, high = self.value_range
             pixels = np.nan_to_num((pixels.astype(np.float32) - low) * (255 / (high - low)))
             pixels = pixels.round().clip(0, 255).astype(np.uint8)
@@ -97,6 +99,8 @@ def _read_stack(file: File, companions: dict[str, File], settings: DataSettings,
     key, labels = None, None
     if suffix_of(file.name) == "npz":
         shapes = _shapes(file)
+        if MARK in shapes:
+            source.latents = PackedLatents.from_json(str(_load(file, MARK)[0]), file.name)
         key = _image_key(shapes, settings, file.name)
         if label_key := _label_key(shapes, key, settings, file.name):
             labels = _load(file, label_key)
@@ -108,6 +112,8 @@ def _read_stack(file: File, companions: dict[str, File], settings: DataSettings,
         labels = next((_load(companions[name], None) for name in names if name in companions), None)
 
     images = _load(file, key)
+    if source.latents:
+        return Stack(file, key, _as_labels(labels, len(images)), False, None, images)
     if images.ndim not in (3, 4) or not images.size or images.dtype.kind not in "buif" or images.shape[2] < 4:
         raise ValueError(f"it holds {images.dtype} {list(images.shape)}, not pictures [N, H, W] or [N, H, W, C]")
     channels_first = images.ndim == 4 and images.shape[1] < images.shape[3] != settings.channels and images.shape[3] > 4

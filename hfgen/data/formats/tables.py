@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from hfgen.config.settings import DataSettings
 from hfgen.data.formats.columns import Columns, class_names
 from hfgen.data.labels import as_label, classes_of
+from hfgen.data.latents import MARK, PackedLatents
 from hfgen.data.records import Broken, Label, Record, Source
 from hfgen.data.storage.files import File, suffix_of
 from hfgen.data.threads import thread_map
@@ -80,6 +81,8 @@ def read(files: list[File], companions: list[File], settings: DataSettings) -> S
     rows_a_file = sum(block.rows for block in blocks) // len(good)
     source = Source([*blocks], streamed=True, broken=[file._replace(samples=rows_a_file) for file in broken])
 
+    if described := (good[0][1].metadata or {}).get(MARK.encode()):
+        source.latents = PackedLatents.from_json(described, blocks[0].file.name)
     if (label := blocks[0].columns.label) and not settings.classes:
         bounds = [bound for _, _, bound in good]
         if all(bound is not None for bound in bounds):

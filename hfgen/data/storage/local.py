@@ -22,6 +22,11 @@ class LocalFile(File):
     def size(self) -> int:
         return self.path.stat().st_size
 
+    def stamp(self) -> tuple[str, int, int]:
+        """Path, size and time of change; zeros for what is not a readable file."""
+        status = self.path.stat() if self.path.is_file() else None
+        return str(self.path), status.st_size if status else 0, status.st_mtime_ns if status else 0
+
     def open(self) -> IO[bytes]:
         return self.path.open("rb")
 

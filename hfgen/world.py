@@ -62,6 +62,13 @@ class World:
             dist.all_gather_object(values, value, group=self._group)
         return values
 
+    def collect(self, value: T) -> list[T]:
+        """Every process's value for the main one, and an empty list for the others."""
+        values = [value] * self.size if self.is_main else []
+        if self.size > 1:
+            dist.gather_object(value, values if self.is_main else None, dst=0, group=self._group)
+        return values
+
     def maxima(self, *values: float) -> list[float]:
         if self.size == 1:
             return list(values)

@@ -1,0 +1,21 @@
+# EDM2-XS on ImageNet at 64×64 (Karras et al. 2024): 124,710,949 parameters.
+data:
+  source: ILSVRC/imagenet-1k
+  channels: 3
+  conditional: true
+  resolution: 64
+model:
+  channels: 128
+  dropout: 0
+method:
+  p_mean: -0.8
+  p_std: 1.6
+optim:
+  lr: 0.012
+  decay_steps: 35000
+ema:
+  snapshot_every: 4096
+train:
+  batch_size: 2048
+  micro_batch: 32
+  steps: 524288  # 1024 × 2²⁰ images

@@ -1,0 +1,20 @@
+"""`hfgen convert`"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+
+def add_parser(commands: Any) -> None:
+    description = "Turn a snapshot of NVlabs/edm or NVlabs/edm2 into a pipeline, without running the code inside it."
+    parser = commands.add_parser("convert", help="turn an NVIDIA snapshot into a pipeline", description=description)
+    parser.add_argument("snapshot", metavar="SNAPSHOT", help="the path or the URL of a .pkl file")
+    parser.add_argument("out", metavar="OUT", type=Path, help="a new folder")
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> None:
+    from hfgen.convert.importing import convert_to
+
+    convert_to(options.snapshot, options.out.expanduser())
+    print(options.out)

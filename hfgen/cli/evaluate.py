@@ -1,0 +1,41 @@
+"""`hfgen eval`"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from hfgen.cli.options import MODEL_HELP, add_scoring, sampling_arguments, scoring_arguments
+
+
+def add_parser(commands: Any) -> None:
+    description = "Score a model or its samples against data. Under accelerate launch, the processes share the work."
+    parser = commands.add_parser("eval", help="score a model or its samples", description=description)
+    parser.add_argument("model", metavar="MODEL_OR_SAMPLES", help=f"{MODEL_HELP}; or a folder or .npz of pictures")
+    add_scoring(parser, "fd,kid", required=True)
+    picture = "where memorization draws the most suspect samples, each beside its nearest training picture"
+    parser.add_argument("--neighbours", type=Path, default="neighbours.png", metavar="FILE", help=picture)
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> None:
+    from hfgen.evaluation.evaluating import evaluate
+    from hfgen.training.hardware import inference_world
+
+    world = inference_world()
+    counts = {"num": options.num, "seed": options.seed, "batch_size": options.batch_size}
+    result = evaluate(options.model, **scoring_arguments(options), **counts, **sampling_arguments(options))
+    if not world.is_main:
+        return
+    if options.json:
+        print(json.dumps(result.report()))
+    else:
+        for name, score in result.scores.items():
+            print(f"{name:<14}{score:.5g}")
+        print(f"{'samples':<14}{result.count:,}, against {result.reference_count:,}\n{'features':<14}{result.features}")
+    if result.caveat:
+        print(result.caveat, file=sys.stderr)
+    if result.neighbours:
+        result.neighbours.save(options.neighbours.expanduser(), "png")
+        print(f"Nearest training pictures: {options.neighbours}", file=sys.stderr)

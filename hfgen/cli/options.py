@@ -1,0 +1,64 @@
+"""Options that several commands share."""
+
+import argparse
+from typing import Any
+
+MODEL_HELP = "a run folder, one of its checkpoints, a pipeline folder or a Hub id"
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not a whole number of at least 1")
+    return int(text)
+
+
+def numbers(text: str) -> list[float]:
+    return [float(item) for item in text.split(",")]
+
+
+def add_sampling(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("sampling")
+    group.add_argument("--seed", type=int, default=0, help="(default: 0)")
+    group.add_argument("--steps", type=positive, help="sampling steps (default: the model's)")
+    group.add_argument("--guidance", type=float, metavar="W", help="the guidance scale (default: 1, none)")
+    group.add_argument("--guide", metavar="MODEL", help="guide by this model, and not by withholding the class")
+    group.add_argument("--guidance-interval", type=numbers, metavar="LOW,HIGH", help="guide only at these noise levels")
+    group.add_argument("--batch-size", type=positive, help="(default: by the picture's size and the device)")
+
+
+def sampling_arguments(options: argparse.Namespace) -> dict[str, Any]:
+    """The pipeline's keyword arguments, for those options that were given."""
+    arguments = {
+        "num_inference_steps": options.steps,
+        "guidance_scale": options.guidance,
+        "guide": options.guide,
+        "guidance_interval": options.guidance_interval,
+    }
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
+def add_scoring(parser: argparse.ArgumentParser, default_metrics: str, required: bool) -> None:
+    group = parser.add_argument_group("scoring")
+    metrics = "fd, kid, precision, recall, density, coverage, is, memorization"
+    features = "dinov2-small (default), dinov2-large, inception, pixels, or a transformers vision model"
+    group.add_argument("--data", metavar="SOURCE", required=required, help="the pictures to compare with")
+    group.add_argument(
+        "--metrics", nargs="+", default=[default_metrics], help=f"{metrics} (default: {default_metrics})"
+    )
+    group.add_argument("--features", default="dinov2-small", help=features)
+    group.add_argument("--num", type=positive, help="how many samples (default: 50,000 on a GPU, 1,000 on a CPU)")
+    group.add_argument("--json", action="store_true", help="print JSON")
+    group.add_argument("settings", nargs="*", default=[], metavar="data.key=value", help="how to read the data")
+    add_sampling(parser)
+
+
+def scoring_arguments(options: argparse.Namespace) -> dict[str, Any]:
+    from hfgen.config.text import parse_overrides
+
+    stray = [item for item in options.metrics if "=" in item]  # settings that directly follow the metrics
+    return {
+        "data": options.data,
+        "metrics": ",".join(item for item in options.metrics if item not in stray),
+        "features": options.features,
+        "data_settings": parse_overrides(options.settings + stray),
+    }

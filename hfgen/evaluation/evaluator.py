@@ -1,0 +1,135 @@
+"""Scoring samples against a dataset, with the work shared among all processes."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from hfgen.data.dataset import Dataset
+from hfgen.data.selection import shuffled
+from hfgen.errors import UserError
+from hfgen.evaluation.features import STANDARD, FeatureNetwork, Features, Thumbnails
+from hfgen.evaluation.reference import load_reference
+from hfgen.metrics.distributions import Moments, frechet_distance, inception_score, kernel_distance
+from hfgen.metrics.neighbours import copy_ratios, manifold_scores
+from hfgen.pipelines import sampling
+from hfgen.pipelines.image import ImagePipeline
+from hfgen.pipelines.pictures import grid
+from hfgen.world import World
+
+LOWER_IS_BETTER = ("fd", "kid", "memorization")
+PAPER_COUNT = 50_000
+COPY_RATIO = 1 / 3
+"""A sample whose `copy_ratios` lies below this counts as a copy of a training picture."""
+
+_MANIFOLD = ("precision", "recall", "density", "coverage")
+
+
+@dataclass
+class Result:
+    scores: dict[str, float]
+    count: int
+    reference_count: int
+    features: str
+    neighbours: Image.Image | None
+    """With `memorization`: in each pair, one of the most suspect samples and its nearest training picture."""
+
+    @property
+    def caveat(self) -> str | None:
+        reasons = [f"{self.count:,} samples, not {PAPER_COUNT:,}"] if self.count < PAPER_COUNT else []
+        reasons += [f"features from {self.features}, not inception or dinov2-large"] * (self.features not in STANDARD)
+        return f"These scores do not compare with papers: {'; '.join(reasons)}." if reasons else None
+
+    def report(self) -> dict[str, Any]:
+        facts = {"count": self.count, "reference_count": self.reference_count, "features": self.features}
+        return self.scores | facts | {"comparable": self.caveat is None, "note": self.caveat}
+
+
+def is_better(metric: str, score: float, than: float) -> bool:
+    return score < than if metric in LOWER_IS_BETTER else score > than
+
+
+class Evaluator:
+    """Every process makes one and calls it alike. Copies are looked for in `training`, by default the same data."""
+
+    def __init__(
+        self,
+        metrics: Sequence[str],
+        network: FeatureNetwork,
+        dataset: Dataset,
+        world: World,
+        training: Dataset | None = None,
+    ) -> None:
+        if "is" in metrics and not network.has_logits:
+            raise UserError(f"The Inception score needs a classifier, which {network.name} is not. Use inception.")
+        self.metrics, self.world, self.shape = metrics, world, dataset.info.shape
+        self.network = network.to(world.device).eval()
+        self.reference = load_reference(dataset, network, world)
+        self.class_counts = np.array(world.on_main(lambda: self.reference and self.reference.class_counts.tolist()))
+        self.originals = load_reference(training or dataset, Thumbnails(), world) if "memorization" in metrics else None
+
+    def score_model(self, pipeline: ImagePipeline, count: int, seed: int, batch_size: int, **options: Any) -> Result:
+        classes = self._classes(pipeline.num_classes, count)
+        share = self.world.rank, self.world.size
+        batches = sampling.generate(pipeline, count, seed, classes, batch_size, share, progress=True, **options)
+        return self.score_batches((batch.start, batch.images) for batch in batches)
+
+    def score_batches(self, batches: Iterable[tuple[Any, np.ndarray]]) -> Result:
+        """`batches` are this process's pictures, each with a key that puts all processes' batches in order."""
+        device, mine = self.world.device, []
+        for key, images in batches:
+            if images.shape[1:] != (*self.shape[1:], self.shape[0]):
+                raise UserError(f"The samples are {list(images.shape[1:])}; the data must be read at that size.")
+            small = Thumbnails().extract(images, device).vectors if "memorization" in self.metrics else None
+            mine.append((key, self.network.extract(images, device), small))
+        found = sorted((batch for share in self.world.collect(mine) for batch in share), key=lambda batch: batch[0])
+        mine.clear()
+        return self.world.on_main(lambda: self._score(found))
+
+    def _score(self, found: list[tuple[Any, Features, Tensor | None]]) -> Result:
+        reference, wanted, device = self.reference, set(self.metrics), self.world.device
+        assert reference is not None and reference.moments is not None
+        if (count := sum(len(features.vectors) for _, features, _ in found)) < 8:
+            raise UserError(f"Scores need at least 8 samples, not {count}.")
+        fake = torch.cat([features.vectors for _, features, _ in found])
+        logits = [features.logits for _, features, _ in found if features.logits is not None]
+        thumbnails = [small for *_, small in found if small is not None]
+        found.clear()  # at 50,000 samples, every copy counts
+        real = reference.vectors
+        if len(real) > PAPER_COUNT:
+            real = real[torch.linspace(0, len(real) - 1, PAPER_COUNT).long()]
+
+        scores, picture = {}, None
+        if "fd" in wanted:
+            scores["fd"] = frechet_distance(reference.moments, Moments.of(fake))
+        if "kid" in wanted:
+            scores["kid"] = kernel_distance(real.to(device), fake.to(device))
+        if "is" in wanted:
+            scores["is"] = inception_score(torch.cat(logits))
+        if wanted & set(_MANIFOLD):
+            scores |= manifold_scores(real.to(device), fake.to(device))
+        del real, fake, logits
+        if self.originals:
+            scores["memorization"], picture = self._find_copies(torch.cat(thumbnails), self.originals.vectors)
+        return Result({name: scores[name] for name in self.metrics}, count, reference.count, self.network.name, picture)
+
+    def _find_copies(self, fake: Tensor, real: Tensor) -> tuple[float, Image.Image]:
+        ratios, originals = (
+            found.cpu() for found in copy_ratios(fake.to(self.world.device), real.to(self.world.device))
+        )
+        suspects = ratios.argsort()[:32]
+        pairs = torch.stack([fake[suspects], real[originals[suspects]]], dim=1)
+        pictures = pairs.reshape(-1, *Thumbnails.size(*self.shape[1:]), self.shape[0]).numpy()
+        return int((ratios < COPY_RATIO).sum()) / len(fake), grid(pictures, columns=8)
+
+    def _classes(self, num_classes: int, count: int) -> list[int]:
+        """A class for each sample, in the data's proportions where it has the model's classes."""
+        if not num_classes:
+            return []
+        counts = self.class_counts if len(self.class_counts) == num_classes else np.ones(num_classes)
+        ordered = (counts.cumsum() / counts.sum()).searchsorted((np.arange(count) + 0.5) / count)
+        return ordered[shuffled(count, "classes")].tolist()

@@ -1,0 +1,83 @@
+"""EDM2: Karras et al. 2024, "Analyzing and Improving the Training Dynamics of Diffusion Models", arXiv 2312.02696."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from hfgen.config.section import Count, Fraction, Listed, Positive, PositiveCount, Probability, Section
+from hfgen.config.settings import EMASettings, OptimSettings, Settings, TrainSettings
+from hfgen.config.text import Values
+from hfgen.data.dataset import DataInfo
+from hfgen.methods.base import Batch, Loss, Progress
+from hfgen.methods.denoising import Denoising, Levels, NoiseSettings, SamplerSettings, Width
+from hfgen.models.magnitude import force_weight_norm
+from hfgen.models.mp_unet import EDM2UNet
+from hfgen.pipelines.edm import EDM2Pipeline
+from hfgen.schedulers.preconditioning import EDM
+
+
+class MPUNetSettings(Section):
+    channels: Width = 192
+    """The base width."""
+    channel_mult: Levels = [1, 2, 3, 4]
+    """Each level's width, in multiples of the base. Each level after the first halves the resolution."""
+    num_blocks: Annotated[Count, Field(le=64)] = 3
+    """Residual blocks at each level."""
+    attn_resolutions: Annotated[list[PositiveCount], Listed] = [16, 8]
+    """The levels with self-attention, named by their shorter side."""
+    dropout: Fraction = 0
+    """Dropout inside the blocks."""
+    head_channels: PositiveCount = 64
+    """Channels for each attention head. A narrower block has no attention."""
+    embed_mult: PositiveCount | None = None
+    """The width of the embedding, in multiples of the base; by default that of the widest level."""
+    noise_mult: PositiveCount | None = None
+    """The number of noise features, in multiples of the base; by default the first level's width."""
+    logvar_channels: PositiveCount = 128
+    """The number of noise features from which the loss's uncertainty is estimated."""
+    label_balance: Probability = 0.5
+    """The class's share of the embedding."""
+    concat_balance: Probability = 0.5
+    """A skip connection's share of a decoder block's input."""
+    res_balance: Probability = 0.3
+    """The residual branch's share of a block's output."""
+    attn_balance: Probability = 0.3
+    """Attention's share of a block's output."""
+    clip: Positive | None = 256
+    """The largest activation that leaves a block."""
+    resample_taps: Annotated[list[Positive], Listed] = [1, 1]
+    """The resampling filter, of even length."""
+
+
+class EDM2Settings(Settings):
+    model: MPUNetSettings = MPUNetSettings()
+    method: NoiseSettings = NoiseSettings(p_mean=-0.4, p_std=1.0)
+    sampler: SamplerSettings = SamplerSettings()
+    optim: OptimSettings = OptimSettings(lr=0.01, betas=(0.9, 0.99), warmup_kimg=10_000, schedule="inverse_sqrt")
+    ema: EMASettings = EMASettings(std=0.1, snapshot_stds=[0.05, 0.1])
+    train: TrainSettings = TrainSettings(batch_size=2048)
+
+
+class EDM2(Denoising):
+    name = "edm2"
+    schema = EDM2Settings
+    exports = EDM2Pipeline
+    settings: EDM2Settings
+
+    def __init__(self, settings: EDM2Settings, data: DataInfo) -> None:
+        super().__init__(settings, data)
+        self.precond = EDM(**settings.method.model_dump(exclude={"label_dropout"}))
+        self.unet = EDM2UNet(list(data.shape[1:]), data.shape[0], data.num_classes, **settings.model.model_dump())
+
+    def before_step(self, progress: Progress) -> None:
+        force_weight_norm(self.unet)
+
+    def loss(self, batch: Batch) -> Loss:
+        errors, sigma = self.errors(*batch)
+        logvar = self.unet.logvar(self.precond.coefficients(sigma).c_noise)[:, None, None, None]
+        loss = errors / logvar.exp() + logvar  # each noise level is weighted by the inverse of its own expected error
+        return loss.sum() / len(loss), {"loss": loss.mean(), "error": errors.mean()}
+
+    @classmethod
+    def suggest(cls, data: DataInfo, gpu_memory: int | None) -> Values:
+        return super().suggest(data, gpu_memory) | {"optim.lr": 0.01 if gpu_memory else 0.04}

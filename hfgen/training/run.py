@@ -1,0 +1,106 @@
+"""A run's state, and the forms in which it is kept: checkpoints, EMA snapshots, pipelines and pushes."""
+
+import logging
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from hfgen.data.order import Cursor
+from hfgen.errors import UserError, listing
+from hfgen.training.checkpoints import Checkpoint
+from hfgen.training.engine import Engine
+from hfgen.training.export import export
+from hfgen.training.folder import RunFolder
+from hfgen.training.posthoc import Profile, Snapshots
+from hfgen.training.publisher import Publisher
+from hfgen.training.request import Setup
+from hfgen.training.schedule import Clock
+from hfgen.training.validation import Standing, Validation
+
+log = logging.getLogger(__name__)
+
+
+class Run:
+    """Every process has one and calls it alike. Only the main one touches the folder."""
+
+    def __init__(self, engine: Engine, setup: Setup, folder: RunFolder) -> None:
+        self.engine, self.setup, self.folder, self.world = engine, setup, folder, engine.world
+        self.settings, self.dataset = setup.settings, setup.dataset
+        self.clock = Clock.start(self.settings.train, self.dataset.info.count)
+        self.cursors: dict[int, Cursor] = {}
+        self.snapshots = Snapshots(folder.snapshots)
+        self.validation = Validation(self.settings, self.dataset, self.world) if self.settings.eval.every else None
+        repo_id = setup.repo_id if self.world.is_main else None
+        self.publisher = Publisher(folder, repo_id, self.settings.hub.training_state) if repo_id else None
+        self.saved_at = 0.0
+        """The clock's seconds at the last attempt to save."""
+        self._standing: dict[str, Any] | None = None
+
+    @property
+    def is_over(self) -> bool:
+        return self.clock.done or (self.validation is not None and self.validation.out_of_patience)
+
+    def restore(self) -> None:
+        """Continue from the newest checkpoint, if there is one."""
+        if checkpoint := self.world.on_main(self.folder.checkpoints.load_newest):
+            self._restore_data(checkpoint.facts)
+            self.engine.restore(checkpoint.tensors)
+            self.clock = self.clock.continuing(Clock(**checkpoint.facts["clock"]))
+            self.saved_at, self._standing = self.clock.seconds, checkpoint.facts["standing"]
+            if self.validation and self._standing:
+                self.validation.restore(Standing(**self._standing))
+            self._announce()
+        if self.world.is_main:
+            self.snapshots.forget_after(self.clock.step)
+
+    def save(self) -> None:
+        cursors = {lane: cursor for share in self.world.gather(self.cursors) for lane, cursor in share.items()}
+        standing = asdict(self.validation.standing) if self.validation else self._standing
+        facts = {"clock": asdict(self.clock), "cursors": cursors, "data": self._data_facts(), "standing": standing}
+        checkpoint, keep = Checkpoint(self.engine.state(), facts), self.settings.checkpoint.keep
+        self.saved_at = self.clock.seconds
+        self.world.on_main(lambda: self.folder.checkpoints.save(self.clock.step, checkpoint, keep))
+
+    def snapshot(self) -> None:
+        def write() -> None:
+            for std, average in self.engine.profiles.items():
+                self.snapshots.save(Profile(self.clock.step, std), average.networks.state_dict())
+
+        self.world.on_main(write)
+
+    def export(self, into: Path) -> None:
+        def write() -> None:
+            with self.engine.evaluating() as pipeline:
+                export(pipeline, into, self.setup, self.clock.progress, self.folder.previews)
+
+        self.world.on_main(write)
+
+    def publish(self, last: bool) -> None:
+        self.export(self.folder.pipeline)
+        if self.publisher:
+            self.publisher.push(self.clock.step, last)
+
+    def _restore_data(self, facts: dict[str, Any]) -> None:
+        saved, now = facts["data"], self._data_facts()
+        if saved["classes"] != now["classes"]:
+            raise UserError(
+                f"The classes of data.source have changed since this run began; they were {listing(saved['classes'])}. "
+                "Restore them, or start a new run.dir with run.init_from set to this one."
+            )
+        if saved == now:
+            self.cursors = {int(lane): Cursor(*cursor) for lane, cursor in facts["cursors"].items()}
+        else:
+            log.warning(f"data.source had {saved['count']:,} samples and now has {now['count']:,}. A new epoch starts.")
+
+    def _announce(self) -> None:
+        if self.is_over:
+            remedy = "A longer duration" if self.clock.done else "A larger eval.patience"
+            log.info(f"This run ended at step {self.clock.step:,}. {remedy} would extend it.")
+            return
+        log.info(f"Resuming at step {self.clock.step:,}.")
+        if self.clock.fraction == 1 and self.settings.optim.schedule in ("linear", "cosine"):
+            log.warning("The learning rate has decayed and stays low. For a new schedule, use run.init_from.")
+
+    def _data_facts(self) -> dict[str, Any]:
+        info = self.dataset.info
+        return {"count": info.count, "blocks": len(self.dataset.source.blocks), "classes": list(info.class_names)}
