@@ -30,6 +30,11 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """CUDA has a class for it, but an Apple GPU only has the words."""
+    return "out of memory" in str(error)
+
+
 def first_line(error: BaseException) -> str:
     """The gist of another library's error, for quoting inside one of ours."""
     lines = str(error).strip().splitlines()

@@ -1,10 +1,12 @@
 """Talking to the Hugging Face Hub, with its failures turned into messages that name the remedy."""
 
+import logging
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from huggingface_hub import CommitOperationAdd, HfApi, constants, get_token, snapshot_download
 from huggingface_hub.errors import (
@@ -19,9 +21,15 @@ from huggingface_hub.errors import (
 
 from hfgen.errors import HfgenError, UserError, first_line
 
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
 ANSWER_SECONDS = 8
 """How long the first request to the Hub may take. Later ones have the client's own, longer limits."""
 
+UPLOAD_RETRY_SECONDS = 120
+
+_LONGEST_WAIT = 30
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 
@@ -36,6 +44,22 @@ def is_transient(error: BaseException) -> bool:
     # Releases of the client differ in their HTTP library, so its exception is recognised by name.
     by_name = any(kind.__name__ == "TransportError" for kind in type(error).__mro__)
     return by_name or isinstance(error, ConnectionError | TimeoutError)
+
+
+def persist(request: Callable[[], T], seconds: float, what: str | None = None) -> T:
+    """Repeat `request` with exponential back-off while it fails in a way that can pass, for up to `seconds`."""
+    deadline, wait = time.monotonic() + seconds, 0.25
+    while True:
+        try:
+            return request()
+        except Exception as error:
+            remaining = deadline - time.monotonic()
+            if not is_transient(error) or remaining <= 0:
+                raise
+            if what and wait == 2:
+                log.warning(f"The Hub is failing on {what} ({first_line(error)}). Trying for {remaining:.0f} s more.")
+            time.sleep(min(wait, remaining))
+            wait = min(2 * wait, _LONGEST_WAIT)
 
 
 @contextmanager
@@ -100,6 +124,9 @@ def prepare_repository(repo_id: str, private: bool | None, token: str | None = N
 
 def upload(folder: Path, repo_id: str, message: str, token: str | None = None, **options: Any) -> str:
     """Upload `folder` as one commit and return that commit's URL."""
+
+    def commit() -> Any:
+        return HfApi(token=token).upload_folder(repo_id=repo_id, folder_path=folder, commit_message=message, **options)
+
     with explained(f"the repository {repo_id}"):
-        api = HfApi(token=token)
-        return api.upload_folder(repo_id=repo_id, folder_path=folder, commit_message=message, **options).commit_url
+        return persist(commit, UPLOAD_RETRY_SECONDS, "an upload").commit_url

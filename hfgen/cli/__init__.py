@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from hfgen import __version__
 from hfgen.cli import convert, data, ema, evaluate, push, sample, train
-from hfgen.errors import HfgenError, UserError
+from hfgen.errors import HfgenError, UserError, is_out_of_memory
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -27,6 +27,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         options.run(options)
     except HfgenError as error:
         _leave(str(error) if error.exit_status > 128 else f"error: {error}", error.exit_status)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        _leave("error: The GPU ran out of memory. Try a smaller --batch-size.", 2)
     except BrokenPipeError:
         sys.exit(1)
     except OSError as error:

@@ -177,7 +177,8 @@ def _probe(source: Source, settings: DataSettings, remote: bool) -> tuple[int, t
         elif block:
             records += [block[row] for row in range(0, len(block), -(-len(block) // each))]
     results = thread_map(_shape, records, threads=16 if remote else 1)
-    source.broken += [result for result in results if isinstance(result, Broken)]
+    found = [*source.broken, *(result for result in results if isinstance(result, Broken))]
+    source.broken = list({entry.name: entry for entry in found}.values())
     shapes = [result for result in results if not isinstance(result, Broken)]
     if not shapes:
         examples = listing((f"{entry.name}: {entry.reason}" for entry in source.broken), 3)

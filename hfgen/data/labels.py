@@ -84,6 +84,23 @@ def classes_of(labels: Iterable[Label]) -> list[str]:
     return sorted(spellings.values(), key=str.casefold)
 
 
+def note_unused(classes: Sequence[str], labels: Iterable[Label]) -> list[str]:
+    """A remark if some classes have no sample, as happens when ids do not start at 0."""
+    ids = class_ids(classes)
+    used = {ids.get(label.casefold() if isinstance(label, str) else label) for label in set(labels)}
+    unused = [name for index, name in enumerate(classes) if index not in used]
+    return [f"No sample has the class {listing(unused, 4)}, so the model will not learn it."] if unused else []
+
+
+def same_classes(known: list[str], found: list[str], where: str) -> list[str]:
+    if known and found and known != found:
+        raise UserError(
+            f"{where} has the classes {listing(found, 4)}, but the files before it have {listing(known, 4)}. "
+            "Their ids would be confused. Use one of them, or set data.conditional=false."
+        )
+    return known or found
+
+
 def numbered(count: int) -> list[str]:
     _check_count(count)
     return [str(index) for index in range(count)]

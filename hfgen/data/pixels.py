@@ -69,7 +69,8 @@ def natural_shape(content: bytes | np.ndarray) -> tuple[int, int, int]:
     image = open_picture(content)
     if len(content) < 2**18 and image.width * image.height < 2**20:
         image.load()
-    sideways = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    # Pillow gives a TIFF's size upright already.
+    sideways = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
     height, width = image.size if sideways else image.size[::-1]
     palette = (image.getpalette() or []) if image.mode in ("P", "PA") else None
     grey = image.mode in _GREY_MODES or (palette is not None and palette[::3] == palette[1::3] == palette[2::3])

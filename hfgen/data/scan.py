@@ -9,11 +9,11 @@ import numpy as np
 from tqdm import tqdm
 
 from hfgen.data.dataset import Dataset
+from hfgen.data.formats.tars import SMALL_DOWNLOAD
 from hfgen.data.records import Broken, Record, read_block
 from hfgen.data.workers import Decoded, Workers, usable_cores
 
 _CHUNK = 64
-_SMALL_DOWNLOAD = 2**28
 
 
 Place = tuple[int, int]
@@ -73,7 +73,7 @@ def inspect(scan: Scan, everything: bool) -> dict[str, Any]:
     """What training will see. A large Hub dataset is described from its index, unless `everything` is asked for."""
     dataset = scan.dataset
     download = sum(block.size for block in dataset.source.blocks) or dataset.info.count * 2**18
-    reads = everything or dataset.hub_id is None or download <= _SMALL_DOWNLOAD
+    reads = everything or dataset.hub_id is None or download <= SMALL_DOWNLOAD
     counts = Counter(label for _, labels in scan for label in labels) if reads else Counter()
     return {
         "count": scan.count if reads else dataset.info.count,

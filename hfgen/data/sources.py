@@ -5,24 +5,23 @@ import glob
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import NamedTuple
 from urllib.parse import unquote
 
 from hfgen import hub
 from hfgen.config.settings import DataSettings
 from hfgen.data import splits
-from hfgen.data.formats import arrays, pictures, tables, tars
+from hfgen.data.detection import detect
+from hfgen.data.formats import pictures, tables, tars
 from hfgen.data.labels import numbered, stated_classes
 from hfgen.data.records import Source
+from hfgen.data.storage.archives import forget_archives
 from hfgen.data.storage.files import File, suffix_of
 from hfgen.data.storage.local import LocalFile, list_folder, list_matches
 from hfgen.data.storage.remote import HubFile, Repository
-from hfgen.data.storage.zips import list_zip
 from hfgen.errors import UserError, did_you_mean, listing
 
 _BUILTIN = Path(__file__).with_name("builtin")
-_FORMATS = "pictures, zip, parquet, Arrow, tar, idx, .npy or .npz files"
 
 
 class Listing(NamedTuple):
@@ -90,50 +89,37 @@ def open_source(found: Listing, settings: DataSettings) -> Source:
     is_sharded = any(tables.accepts(file) or tars.accepts(file) for file in files)
     is_saved = any(file.name.endswith("state.json") for file in files)
     names: dict[str, list[str]] = {}
+    forget_archives()
     if found.whole and not is_saved and ((found.repository and is_sharded) or splits.has_card_configs(files)):
         by_split, names = splits.by_datasets(files, settings)
-        split = splits.choose(by_split, settings.split)
-        kind, files, members = _detect(by_split[split], settings)
+        split = splits.choose(by_split, settings.split if len(by_split) > 1 else None)
+        detected = detect(by_split[split], f"data.source={settings.source}")
+        companions = companions + detected.unpacked
+        inner = (
+            splits.by_layout(detected.files, companions, detected.format is not pictures) if detected.unpacked else {}
+        )
+        if len(by_split) == 1 and len(inner) > 1:  # the splits lie inside an archive
+            by_split = inner
+        else:
+            by_split[split] = detected.files
     elif settings.name:
         raise UserError(f"data.name={settings.name}: {settings.source} has no named configurations. Leave it out.")
     else:
-        kind, files, members = _detect(files, settings)
-        by_split = splits.by_layout(files, companions, names_count=kind is not pictures)
-        in_archive = len(files) == 1 and suffix_of(files[0].name) == "npz"  # its arrays' names are its splits
-        split = splits.choose(by_split, None if in_archive else settings.split)
-        files = by_split[split]
+        detected = detect(files, f"data.source={settings.source}")
+        companions = companions + detected.unpacked
+        by_split = splits.by_layout(detected.files, companions, detected.format is not pictures, settings.split)
+    in_one_file = [suffix_of(file.name) for file in detected.files] == ["npz"]  # its arrays' names are its splits
+    split = splits.choose(by_split, None if in_one_file else settings.split)
 
-    source: Source = kind.read(files, companions + members, settings)
+    source: Source = detected.format.read(by_split[split], companions, settings)
+    source.broken += detected.broken
+    source.notes += detected.notes
     if len(by_split) > 1:
         source.notes.append(f"Using the split {split}, of {listing(by_split)}.")
     if source.classes and source.classes == numbered(len(source.classes)) and len(names) == 1:
         source.classes = next(iter(names.values()))
     source.classes = stated_classes(settings) or source.classes
     return source
-
-
-def _detect(files: list[File], settings: DataSettings) -> tuple[ModuleType, list[File], list[File]]:
-    """The format that most of the data is in, its files, and whatever came out of zip archives."""
-    loose = [file for file in files if pictures.accepts(file)]
-    zips = [file for file in files if suffix_of(file.name) == "zip"]
-    packed = [(kind, [file for file in files if kind.accepts(file)]) for kind in (tables, tars, arrays)]
-    kind, shards = max([*packed, (None, zips)], key=lambda entry: _bytes(entry[1]))
-    # A few pictures beside shards illustrate them; an archive among many pictures is a leftover.
-    if loose and (not shards or len(loose) > 100 or 4 * _bytes(loose) > _bytes(shards)):
-        return pictures, loose, []
-    if kind is None:
-        prefixes = [f"{file.name[:-4]}/" if len(zips) > 1 else "" for file in zips]
-        members = [member for file, prefix in zip(zips, prefixes, strict=True) for member in list_zip(file, prefix)]
-        kind, shards, _ = _detect([file for file in members if suffix_of(file.name) != "zip"], settings)
-        return kind, sorted(shards, key=lambda file: file.name), members
-    if not shards:
-        found = f" It holds {listing((file.name for file in files), 3)}." if files else ""
-        raise UserError(f"data.source={settings.source} holds no {_FORMATS}.{found}")
-    return kind, shards, []
-
-
-def _bytes(files: list[File]) -> int:
-    return sum(1 + file.size for file in files if not isinstance(file, LocalFile) or file.path.exists())
 
 
 def _local(files: list[File]) -> list[LocalFile]:

@@ -33,26 +33,39 @@ def choose(splits: Splits, wanted: str | None) -> str:
     return name
 
 
-def by_layout(files: list[File], companions: list[File], names_count: bool) -> Splits:
-    """Splits from `save_to_disk`, else from the top folders, else, where `names_count`, from how names start.
+def is_split_name(name: str) -> bool:
+    return name.lower() in _WORDS
 
-    A rule holds only if it places every file, so a class folder called `train` splits nothing.
+
+def by_layout(files: list[File], companions: list[File], names_count: bool, wanted: str | None = None) -> Splits:
+    """Splits from `save_to_disk`, else from the top folders, else, where `names_count`, from the files' names.
+
+    Such groups are splits if all or two of them have a split's name, or one has the name `wanted`. So one class folder
+    called `train` splits nothing.
     """
     if saved := _saved_to_disk(files, companions):
         return saved
     shared = shared_folder(files)
     rules = [
         lambda path: path.removeprefix(shared).rpartition("/")[0].partition("/")[0],
-        lambda path: re.split(r"[-_.\d]", path.rpartition("/")[2].replace("t10k", "test"))[0] if names_count else "",
+        lambda path: _word_in_name(path) if names_count else "",
         lambda path: shared.rstrip("/").rpartition("/")[2],
     ]
     for rule in rules:
-        if all(rule(file.name).lower() in _WORDS for file in files):
-            splits: Splits = {}
-            for file in files:
-                splits.setdefault(_WORDS[rule(file.name).lower()], []).append(file)
-            return splits
+        groups: Splits = {}
+        for file in files:
+            name = rule(file.name)
+            groups.setdefault(_WORDS.get(name.lower(), name), []).append(file)
+        named = sum(map(is_split_name, groups))
+        if named >= min(2, len(groups)) or (wanted in groups and len(groups) > 1):
+            return {name or "other": group for name, group in groups.items()}
     return {"train": files}
+
+
+def _word_in_name(path: str) -> str:
+    """The split's name in `x_train.npy` or `t10k-images`, or else the name's first word."""
+    words = re.split(r"[-_.\d]", path.rpartition("/")[2].replace("t10k", "test"))
+    return next(filter(is_split_name, words), words[0])
 
 
 def has_card_configs(files: list[File]) -> bool:

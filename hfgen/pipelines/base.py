@@ -62,13 +62,15 @@ class Pipeline(DiffusionPipeline):
         dtype: torch.dtype | None = None,
         variant: str | None = None,
         trust_remote_code: bool = False,
+        use_safetensors: bool = True,
+        low_cpu_mem_usage: bool = True,
         **kwargs: Any,
     ) -> Self:
         """Load a run folder, a pipeline folder, a Hub id, or one of a run's checkpoints or EMA snapshots.
 
-        No code from it runs, whatever `trust_remote_code` says.
-        Other keywords are the Hub client's (`revision`, `token`, `cache_dir`, `force_download`, `local_files_only`),
-        or replace a component or an option of the pipeline.
+        Whatever the three flags say, no code from it runs, and its weights are read from safetensors. Other keywords
+        are the Hub client's (`revision`, `token`, `cache_dir`, `force_download`, `local_files_only`), or replace a
+        component or an option of the pipeline.
         """
         download = {key: kwargs.pop(key) for key in _DOWNLOAD_OPTIONS if key in kwargs}
         model, weights = layout.earlier_weights(pretrained_model_name_or_path)

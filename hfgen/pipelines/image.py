@@ -2,6 +2,7 @@
 
 import json
 import operator
+import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -146,6 +147,8 @@ class ImagePipeline(Pipeline):
     def format_output(self, samples: Tensor, output_type: str, return_dict: bool) -> Any:
         if output_type != "raw" and (space := self.latent_space):
             samples = torch.cat([space.decode(self.autoencoder(), few) for few in samples.split(8)])
+        if output_type != "raw" and not samples.isfinite().all():
+            warnings.warn("The model's output is not finite, so its training has probably diverged.", stacklevel=4)
         images: Any = samples
         if output_type in ("pil", "uint8"):
             images = to_bytes(samples) if output_type == "uint8" else list(map(to_picture, to_bytes(samples)))

@@ -30,7 +30,7 @@ def locate(model: str | Path, **download: Any) -> Path:
         if is_local:
             raise UserError(f"{model} does not exist. Give a run folder, a pipeline folder or a Hub id.")
         path = hub.download(str(model), f"the model {model}", ["*.json", "*.safetensors", CARD, PREVIEW], **download)
-    for folder in (path, path / "pipeline"):
+    for folder in (path, path / "pipeline", path / ".pipeline.old"):  # the last, after a kill between two renames
         if (folder / INDEX).is_file():
             return folder
     raise UserError(f"{model} holds no pipeline: it has no {INDEX}. A run writes pipeline/ at its first checkpoint.")

@@ -1,5 +1,6 @@
 """Numbered samples from any image pipeline, and writing them to disk."""
 
+import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -18,6 +19,8 @@ from hfgen.pipelines.image import ImagePipeline
 from hfgen.pipelines.pictures import grid, to_picture
 from hfgen.randomness import derive_seed
 from hfgen.world import World
+
+log = logging.getLogger(__name__)
 
 GRID_SIDE = 10
 
@@ -112,6 +115,8 @@ def _write_folder(batches: Iterable[Samples], folder: Path, class_names: Sequenc
             if index < GRID_SIDE**2:
                 shown.append(image)
             index += 1
+    if (earlier := sum(1 for _ in folder.rglob("[0-9]*.png")) - index) > 0:
+        log.warning(f"{folder} also holds {earlier:,} earlier pictures, which `hfgen eval` would count with these.")
     if 1 < turn <= GRID_SIDE and len(shown) >= 2 * turn:  # a class to a row
         columns = min(len(shown) // turn, GRID_SIDE)
         shown = [shown[column * turn + row] for row in range(turn) for column in range(columns)]

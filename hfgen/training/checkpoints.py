@@ -85,13 +85,16 @@ def _write(folder: Path, checkpoint: Checkpoint) -> None:
     for part, tensors in checkpoint.tensors.items():
         save_tensors(tensors, file := folder / f"{part}.safetensors")
         checksums[part] = _checksum(file)
-    manifest = {"format_version": FORMAT_VERSION, **checkpoint.facts, "crc32": checksums}
+    content = {**checkpoint.facts, "crc32": checksums}
+    manifest = {"format_version": FORMAT_VERSION, **content, "own_crc32": zlib.crc32(json.dumps(content).encode())}
     (folder / _MANIFEST).write_text(json.dumps(manifest, indent=1))
 
 
 def _read(folder: Path) -> Checkpoint:
     facts = json.loads((folder / _MANIFEST).read_bytes())
     check_version(facts.pop("format_version"), folder)
+    if facts.pop("own_crc32") != zlib.crc32(json.dumps(facts).encode()):
+        raise ValueError(f"{_MANIFEST} has changed since it was saved")
     tensors = {}
     for part, checksum in facts.pop("crc32").items():
         if _checksum(file := folder / f"{part}.safetensors") != checksum:

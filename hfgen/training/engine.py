@@ -186,6 +186,7 @@ class Engine:
         if self.world.size == 1 or not phase.dense or set(others) & set(phase.optimizers):
             return _Objective(phase)
         warnings.filterwarnings("ignore", "Grad strides do not match")  # they differ only along axes of length 1
+        warnings.filterwarnings("ignore", ".*broadcast_buffers", FutureWarning)  # Accelerate still passes it
         return self.world.accelerator.prepare_model(_Objective(phase))
 
     def _guard(self, phase: Phase) -> Guard:

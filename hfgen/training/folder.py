@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from glob import escape, glob
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,6 +36,26 @@ class Record(NamedTuple):
     license: str | None = None
     """That of the model which the run started from."""
 
+    def moved(self, requested: Values) -> Values:
+        """The requested paths that stand in for recorded ones which are gone."""
+        pairs = {key: (str(self.settings.get(key)), requested.get(key)) for key in ("data.source", "data.vae")}
+        gone = {
+            key: new
+            for key, (old, new) in pairs.items()
+            if Path(old).is_absolute() and not glob(old) + glob(escape(old))
+        }
+        return {key: new for key, new in gone.items() if new and Path(new).is_absolute()}
+
+    def changes(self, method: str, requested: Values) -> str:
+        """How a launch differs from this run, in words; empty if it does not."""
+        if method != self.method:
+            return f"the method is {method}, but was {self.method}"
+        recorded = requested | self.settings | self.moved(requested)
+        changed = [
+            key for key, new in requested.items() if new not in (recorded[key], self.requested.get(key, recorded[key]))
+        ]
+        return "; ".join(f"{key} is {show(requested[key])}, but was {show(recorded[key])}" for key in changed)
+
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
@@ -67,11 +88,8 @@ class RunFolder:
     def unlock(self) -> None:
         self._lock.release(force=True)
 
-    def recall(self, method: str, requested: Values, elsewhere: str | None = None) -> Record | None:
-        """The record of the run that this launch continues; None if the folder holds nothing that could be lost.
-
-        `elsewhere` says where the folder came from, if it is a download.
-        """
+    def recall(self, method: str, requested: Values) -> Record | None:
+        """The record of the run that this launch continues; None if the folder holds nothing that could be lost."""
         if not self.manifest.exists():
             ours = (self.config, self.log, self.metrics, self.previews, self.pipeline, self.best, self.snapshots)
             for path in filter(Path.exists, (*ours, self.checkpoints.folder)):
@@ -84,28 +102,23 @@ class RunFolder:
                     "Choose another run.dir; run.init_from starts it from these weights."
                 )
             return None
+        record = self.read()
+        if changes := record.changes(method, requested):
+            raise UserError(
+                f"{self.path} holds another run: {changes}. Choose a new run.dir, or resume that run "
+                f"with --config {self.config} run.dir={self.path}."
+            )
+        return record
+
+    def read(self) -> Record:
         try:
             manifest = json.loads(self.manifest.read_bytes())
             check_version(manifest["format_version"], self.path)
-            record = Record(*(manifest[field] for field in Record._fields))
+            return Record(*(manifest[field] for field in Record._fields))
         except UserError:
             raise
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{self.manifest} is damaged: {first_line(error)}. Restore it from a backup.") from None
-
-        changes = [f"the method is {method}, but was {record.method}"] if method != record.method else []
-        for key, value in requested.items() if not changes else ():
-            recorded = record.settings.get(key, value)
-            if value not in (recorded, record.requested.get(key, recorded)):
-                changes.append(f"{key} is {show(value)}, but was {show(recorded)}")
-        if changes and elsewhere:
-            raise UserError(f"{elsewhere} holds another run: {'; '.join(changes)}. Choose a new hub.repo_id.")
-        if changes:
-            raise UserError(
-                f"{self.path} holds another run: {'; '.join(changes)}. Choose a new run.dir, or resume that run "
-                f"with --config {self.config} run.dir={self.path}."
-            )
-        return record
 
     def write(self, record: Record) -> None:
         settings = {key: value for key, value in record.settings.items() if key != "run.dir"}

@@ -7,7 +7,7 @@ import torch
 
 from hfgen import hub
 from hfgen.config.text import to_yaml
-from hfgen.errors import HfgenError, UserError
+from hfgen.errors import HfgenError, UserError, is_out_of_memory
 from hfgen.methods.base import Method
 from hfgen.methods.registry import find_method
 from hfgen.randomness import derive_seed
@@ -18,7 +18,7 @@ from hfgen.training.folder import RunFolder
 from hfgen.training.journal import check_trackers
 from hfgen.training.latents import Latents
 from hfgen.training.loop import Loop
-from hfgen.training.publisher import restore_from_hub
+from hfgen.training.publisher import catch_up
 from hfgen.training.request import Overrides, Request, Setup
 from hfgen.training.run import Run
 from hfgen.training.summary import Choices, summary
@@ -43,10 +43,11 @@ def train(
     check_trackers(request.settings.log.trackers)
     world, console = World(), Console()
     folder = RunFolder.choose(request.settings.run.dir, request.method.name, request.defining)
+    settings = request.settings
     with console.attached(verbose=world.is_main):
         try:
             setup = world.on_main(lambda: _set_up(request, folder, world, dry_run))
-            choices = Choices.make(setup, world)
+            settings, choices = setup.settings, Choices.make(setup, world)
             if dry_run:
                 with torch.device("meta"):
                     outline = request.method(setup.settings, setup.info)
@@ -55,8 +56,10 @@ def train(
             console.file = folder.log if world.is_main else None
             with hardware.tuned(world.device, choices.precision, choices.threads, setup.settings.run.deterministic):
                 _run(request.method, setup, choices, world, folder, console)
-        except torch.OutOfMemoryError:
-            size = micro_batch_size(setup.settings, world.size)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            size = micro_batch_size(settings, world.size)
             smaller = f"train.micro_batch={size // 2}" if size > 1 else "a smaller model or data.resolution"
             raise UserError(
                 f"The GPU ran out of memory with a train.micro_batch of {size}. Run the same command with {smaller}."
@@ -75,8 +78,8 @@ def _set_up(request: Request, folder: RunFolder, world: World, dry_run: bool) ->
     record = folder.recall(name, request.defining)
     if not dry_run and (folder.manifest.exists() or pushing.training_state):
         folder.lock()
-    if not dry_run and pushing.repo_id and pushing.training_state and record is None:
-        restore_from_hub(folder, pushing.repo_id, name, request.defining)
+    if not dry_run and pushing.repo_id and pushing.training_state:
+        catch_up(folder, pushing.repo_id, name, request.defining)
         record = folder.recall(name, request.defining)
     setup = request.start(world) if record is None else request.resume(record, world)
     if dry_run:

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 MAX_SKIPPED_IN_A_ROW = 25
 SNAPSHOTS = 20
 """How many EMA snapshots a run takes, unless `ema.snapshot_every` says otherwise."""
+_SKIPPED_AT_THE_END = 5
 _CHECK_EVERY = 100
 """The most steps between two looks at the skipped updates, each of which waits for the device."""
 
@@ -28,6 +29,7 @@ class Loop:
         self.run, self.console = run, console
         self.engine, self.clock, self.settings, self.world = run.engine, run.clock, run.settings, run.world
         self.meter, self.watch = Meter(run.world), Stopwatch(run.clock.seconds)
+        self.signals = StopSignals()
         self.journal: Journal | None = None
         self._saved_step, self._snapshot_slot = self.clock.step, self._current_slot()
 
@@ -36,8 +38,8 @@ class Loop:
         if not run.is_over:
             place = {"rank": world.rank, "processes": world.size, "step": clock.step, "workers": workers}
             loader = Loader(run.dataset, self.settings.run.seed, clock.batch_size, cursors=run.cursors, **place)
-            with StopSignals() as signals, loader, self._recording():
-                self._steps(Feed(loader, signals, world))
+            with self.signals, loader, self._recording():
+                self._steps(Feed(loader, self.signals, world))
         run.publish(last=True)
 
     def _steps(self, feed: Feed) -> None:
@@ -53,6 +55,8 @@ class Loop:
             self._after_step(feed)
         if not clock.done:
             log.info(f"Stopping early: no new best in {self.settings.eval.patience} evaluations.")
+        if skipped := self.engine.skipped_updates()[0]:
+            log.warning(f"Skipped {skipped:,} updates whose gradient was not finite.")
         if feed.broken:
             log.warning(f"Skipped {len(feed.broken):,} broken files or rows.")
 
@@ -80,8 +84,6 @@ class Loop:
         scores = self._evaluate() if due(settings.eval.every) else {}
         if scores or due(settings.log.every):
             self._report(scores, len(feed.broken))
-        if due(settings.log.preview_every):
-            self._preview()
         slot, self._snapshot_slot = self._snapshot_slot, self._current_slot()
         if self.engine.profiles and (slot != self._snapshot_slot or run.is_over):
             with self._going_on():
@@ -89,9 +91,14 @@ class Loop:
         overdue = 0 < 60 * settings.checkpoint.minutes <= clock.seconds - run.saved_at
         if overdue or due(settings.checkpoint.every) or run.is_over:
             self._checkpoint()
+        if due(settings.log.preview_every):  # after the save, which must not wait for it
+            self._preview()
+        if self._saved_step == clock.step and not run.is_over:
+            with self._going_on():
+                run.publish(last=False)
 
     def _report(self, scores: dict[str, float], skipped_files: int) -> None:
-        means, skipped_updates = self.meter.read(), self._check_health()
+        means, (skipped_updates, _) = self.meter.read(), self._check_health()
         if self.journal:
             metrics = {"samples": self.clock.progress.samples, "seconds": self.clock.seconds, **means, **scores}
             metrics["sec_per_step"] = self.watch.read_pace()
@@ -100,20 +107,22 @@ class Loop:
             self.journal.scalars(self.clock.step, metrics)
             self.console.report(self.clock, metrics)
 
-    def _check_health(self) -> int:
-        """The number of skipped updates. A run that does nothing but skip ends here, without saving."""
+    def _check_health(self) -> tuple[int, int]:
+        """The skipped updates: in all, and in a row up to now. A run that only skips ends here, without saving."""
         skipped, streak = self.engine.skipped_updates()
-        never_updated = self.clock.done and streak == self.clock.step and self.engine.precision != "fp16"
-        if streak >= MAX_SKIPPED_IN_A_ROW or never_updated:
+        is_last_look = self.clock.done and self.engine.precision != "fp16"  # under fp16, a few skips are routine
+        if streak >= (min(_SKIPPED_AT_THE_END, self.clock.step) if is_last_look else MAX_SKIPPED_IN_A_ROW):
             raise HfgenError(
-                f"The gradient was not finite in the last {streak} updates, so training has diverged. Lower optim.lr, "
-                "lengthen the warm-up or set optim.clip_norm; under fp16, try train.precision=bf16 or fp32."
+                f"The gradient was not finite in the last {streak} updates, so training has diverged. Under fp16, "
+                "resume with train.precision=bf16 or fp32. Otherwise start a new run with a lower optim.lr, a longer "
+                "warm-up or optim.clip_norm; run.init_from takes any checkpoint of this one."
             )
-        return skipped
+        return skipped, streak
 
     def _preview(self) -> None:
-        if self.journal and self.settings.log.preview_every:
-            with self.engine.evaluating() as pipeline:
+        if self.journal and self.settings.log.preview_every and not self.signals.received:
+            picture = None
+            with self.engine.evaluating() as pipeline, self.signals.abandoning():
                 picture = self.engine.method.preview(pipeline, 4 * self.engine.micro_batch)
             if picture is not None:
                 self.journal.preview(self.clock.step, picture)
@@ -131,14 +140,13 @@ class Loop:
         return {f"eval/{name}": score for name, score in result.scores.items()}
 
     def _checkpoint(self) -> None:
-        self._check_health()
+        _, streak = self._check_health()
         if self.run.is_over:
             self.run.save()
-            return
-        with self._going_on():
-            self.run.save()
-            self._saved_step = self.clock.step
-            self.run.publish(last=False)
+        elif streak < 2:  # a run that may be diverging must not push out its good checkpoints
+            with self._going_on():
+                self.run.save()
+                self._saved_step = self.clock.step
 
     def _current_slot(self) -> int:
         """A number that changes whenever an EMA snapshot is due."""

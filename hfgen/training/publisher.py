@@ -1,10 +1,12 @@
-"""Pushing a run to the Hub while it trains, and fetching its state back onto an empty disk."""
+"""Pushing a run to the Hub while it trains, and fetching its state back."""
 
 import logging
 import os
+import re
 import shutil
 import tempfile
 from concurrent.futures import Future, wait
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import HfApi, snapshot_download
@@ -13,10 +15,10 @@ from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundErro
 from hfgen import hub
 from hfgen.config.text import Values
 from hfgen.data.threads import in_background
-from hfgen.errors import first_line
+from hfgen.errors import UserError, first_line
 from hfgen.files import remove
 from hfgen.pipelines.base import upload_pipeline
-from hfgen.training.folder import RunFolder
+from hfgen.training.folder import RunFolder, defines_run
 
 log = logging.getLogger(__name__)
 
@@ -57,48 +59,61 @@ class Publisher:
                 shutil.copy(file, state)
 
     def _send(self, step: int) -> None:
-        try:
-            if self.with_state:
-                HfApi().create_branch(self.repo_id, branch=STATE_BRANCH, exist_ok=True)
-                message = f"Training state at step {step}"
-                hub.upload(self._outbox / "state", self.repo_id, message, revision=STATE_BRANCH, delete_patterns="*")
+        def state() -> None:
+            branch = partial(HfApi().create_branch, self.repo_id, branch=STATE_BRANCH, exist_ok=True)
+            hub.persist(branch, hub.UPLOAD_RETRY_SECONDS)
+            message = f"Training state at step {step}"
+            hub.upload(self._outbox / "state", self.repo_id, message, revision=STATE_BRANCH, delete_patterns="*")
+
+        def model() -> None:
             upload_pipeline(self._outbox / "pipeline", self.repo_id, f"Step {step}")
             log.info(f"Pushed step {step:,} to {self.repo_id}.")
-        except Exception as error:
-            self._warn(error)
-        finally:
-            shutil.rmtree(self._outbox, ignore_errors=True)
+
+        for upload in (state, model) if self.with_state else (model,):
+            try:
+                upload()
+            except Exception as error:
+                self._warn(error)
+        shutil.rmtree(self._outbox, ignore_errors=True)
 
     def _warn(self, error: Exception) -> None:
         log.warning(
-            f"The push to {self.repo_id} failed: {first_line(error)}. The run is not affected; "
-            f"to push it yourself, run `hfgen push {self.folder.path} {self.repo_id}`."
+            f"A push to {self.repo_id} failed: {first_line(error)}. The run is not affected. The next checkpoint "
+            "pushes again, and so does the same command once the run is over; "
+            f"`hfgen push {self.folder.path} {self.repo_id}` pushes the model alone."
         )
 
 
-def _download_state(repo_id: str, into: Path) -> bool:
-    """Download the pushed run into the new folder `into`, if there is one."""
-    with hub.explained(f"the repository {repo_id}"):
+def catch_up(folder: RunFolder, repo_id: str, method: str, requested: Values) -> None:
+    """Fetch the pushed state if it is ahead of the folder's. Another run's is refused: pushing would overwrite it."""
+    where = f"branch {STATE_BRANCH} of {repo_id}"
+    with (
+        hub.explained(f"the repository {repo_id}"),
+        tempfile.TemporaryDirectory(dir=folder.path, prefix=".") as scratch,
+    ):
         try:
-            commit = HfApi().model_info(repo_id, revision=STATE_BRANCH, timeout=hub.ANSWER_SECONDS).sha
+            info = HfApi().model_info(repo_id, revision=STATE_BRANCH, timeout=hub.ANSWER_SECONDS)
         except (RepositoryNotFoundError, RevisionNotFoundError):
-            return False
-        wanted = ["run.json", "config.yaml", "metrics.jsonl", "checkpoints/step-*"]
-        snapshot_download(repo_id, revision=commit, local_dir=into, allow_patterns=wanted)
-    return RunFolder(into).manifest.exists()
-
-
-def restore_from_hub(folder: RunFolder, repo_id: str, method: str, requested: Values) -> None:
-    """Fill an empty run folder from the Hub. Another run's state is refused, since pushing would overwrite it."""
-    with tempfile.TemporaryDirectory(dir=folder.path, prefix=".incoming-") as scratch:
-        pushed = RunFolder(Path(scratch))
-        if not _download_state(repo_id, pushed.path):
             return
-        pushed.recall(method, requested, elsewhere=f"The branch {STATE_BRANCH} of {repo_id}")
-        remove(folder.checkpoints.folder)
-        for path in filter(Path.exists, (pushed.manifest, pushed.config, pushed.metrics, pushed.checkpoints.folder)):
-            path.replace(folder.path / path.name)
-    log.info(f"Fetched the run from the branch {STATE_BRANCH} of {repo_id}.")
+        matches = (
+            re.fullmatch(r"checkpoints/(step-(\d+))/state\.json", file.rfilename) for file in info.siblings or ()
+        )
+        if not (newest := max(filter(None, matches), key=lambda match: int(match[2]), default=None)):
+            return
+        pushed = RunFolder(Path(scratch))
+        fetch = partial(snapshot_download, repo_id, revision=info.sha, local_dir=scratch)
+        fetch(allow_patterns=[file.name for file in (pushed.manifest, pushed.config, pushed.metrics)])
+        local = folder.checkpoints.paths()
+        recorded = {key: value for key, value in folder.read().settings.items() if defines_run(key)} if local else {}
+        if changes := pushed.read().changes(method, recorded | requested):
+            raise UserError(f"The {where} holds another run: {changes}. Choose a new hub.repo_id.")
+        if local and int(local[-1].name[5:]) >= int(newest[2]):
+            return
+        fetch(allow_patterns=[f"checkpoints/{newest[1]}/*"])
+        folder.checkpoints.folder.mkdir(exist_ok=True)
+        for path in filter(Path.exists, (pushed.manifest, pushed.config, pushed.metrics, *pushed.checkpoints.paths())):
+            path.replace(folder.path / path.relative_to(scratch))
+    log.info(f"Fetched step {int(newest[2]):,} from the {where}.")
 
 
 def _link(source: str, target: str) -> None:

@@ -66,7 +66,12 @@ class Request:
     def resume(self, record: Record, world: World) -> Setup:
         durations = [f"train.{unit}" for unit in DURATIONS]
         kept = {k: v for k, v in record.settings.items() if defines_run(k) or k in record.sized or k in durations}
-        settings = validate(self.method.schema, kept, {k: v for k, v in self.given.items() if not defines_run(k)})
+        settings = validate(
+            self.method.schema,
+            kept,
+            record.moved(self.defining),
+            {k: v for k, v in self.given.items() if not defines_run(k)},
+        )
         check_batch(settings, world.size)
         dataset, info = _open(settings.data, world)
         return Setup(settings, dataset, info, record._replace(settings=dump(settings)), None)

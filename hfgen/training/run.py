@@ -1,6 +1,7 @@
 """A run's state, and the forms in which it is kept: checkpoints, EMA snapshots, pipelines and pushes."""
 
 import logging
+import zlib
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -90,7 +91,8 @@ class Run:
         if saved == now:
             self.cursors = {int(lane): Cursor(*cursor) for lane, cursor in facts["cursors"].items()}
         else:
-            log.warning(f"data.source had {saved['count']:,} samples and now has {now['count']:,}. A new epoch starts.")
+            counts = f"it had {saved['count']:,} samples and now has {now['count']:,}"
+            log.warning(f"The data has changed: {counts}. A new epoch starts.")
 
     def _announce(self) -> None:
         if self.is_over:
@@ -103,4 +105,5 @@ class Run:
 
     def _data_facts(self) -> dict[str, Any]:
         info = self.dataset.info
-        return {"count": info.count, "blocks": len(self.dataset.source.blocks), "classes": list(info.class_names)}
+        blocks = [(block.rows, block.size) for block in self.dataset.source.blocks]
+        return {"count": info.count, "blocks": zlib.crc32(repr(blocks).encode()), "classes": list(info.class_names)}

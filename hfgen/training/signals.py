@@ -3,6 +3,8 @@
 import signal
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any, Self
 
@@ -10,10 +12,14 @@ _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") i
 _ECHO_SECONDS = 3
 
 
+class _Abandoned(BaseException):
+    pass
+
+
 class StopSignals:
     def __init__(self) -> None:
         self.received = 0
-        self._first_at = 0.0
+        self._first_at, self._abandons = 0.0, False
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -25,9 +31,22 @@ class StopSignals:
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
+    @contextmanager
+    def abandoning(self) -> Iterator[None]:
+        """For slow work that nothing depends on: a signal ends it at once."""
+        self._abandons = True
+        try:
+            yield
+        except _Abandoned:
+            pass
+        finally:
+            self._abandons = False
+
     def _handle(self, number: int, frame: FrameType | None) -> None:
         """One Ctrl-C can arrive twice, from the terminal and from the launcher. A later one means "now"."""
         if not self.received:
             self.received, self._first_at = number, time.monotonic()
+            if self._abandons:
+                raise _Abandoned
         elif number == signal.SIGINT and time.monotonic() - self._first_at > _ECHO_SECONDS:
             raise KeyboardInterrupt

@@ -45,10 +45,17 @@ def test_labels_in_npz_files(arrays):
     assert np.array_equal(images[..., 0], IMAGES) and labels == LABELS.tolist()
 
 
-def test_a_npy_file_finds_the_labels_beside_it():
-    np.save("train_images.npy", IMAGES)
-    np.save("train_labels.npy", LABELS)
-    assert read_all(dataset("train_images.npy"))[1] == read_all(dataset("."))[1] == LABELS.tolist()
+@pytest.mark.parametrize(("images", "labels"), [("{}_images.npy", "{}_labels.npy"), ("x_{}.npy", "y_{}.npy")])
+def test_a_npy_file_finds_the_labels_beside_it(images, labels):
+    for split, count in (("train", 6), ("test", 2)):
+        np.save(images.format(split), IMAGES[:count])
+        np.save(labels.format(split), LABELS[:count])
+    assert read_all(dataset(images.format("train")))[1] == read_all(dataset("."))[1] == LABELS.tolist()
+
+
+def test_a_split_that_an_archive_lacks_is_refused():
+    with pytest.raises(HfgenError, match=r"no array for data\.split=test"):
+        dataset("builtin:fashion", split="test")
 
 
 def test_idx_files_packed_or_not():

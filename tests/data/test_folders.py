@@ -62,8 +62,8 @@ def test_a_name_never_decides_the_split():
     for number, name in enumerate(["train_1", "test_1", "val-2", "test"]):
         put(f"data/{name}.png", encode(picture(number)))
     assert dataset("data").info.count == 4
-    vehicles = dataset(write_folder("vehicles", 6, label=lambda number: ["bus", "train", "test"][number % 3]))
-    assert (vehicles.info.count, vehicles.info.class_names) == (6, ("bus", "test", "train"))
+    vehicles = dataset(write_folder("vehicles", 6, label=lambda number: ["bus", "train", "car"][number % 3]))
+    assert (vehicles.info.count, vehicles.info.class_names) == (6, ("bus", "car", "train"))
 
 
 def test_split_folders():
@@ -179,7 +179,7 @@ def test_pictures_of_many_sizes_get_a_stated_default():
         ("empty", {}, "holds no files"),
         ("notes", {}, "holds no pictures, zip, .*It holds a.txt"),
         ("notes/*.png", {}, "holds no files"),
-        ("cut.zip", {}, "not a whole zip"),
+        ("cut.zip", {}, "not a whole archive"),
         ("data", {"conditional": True}, "has no labels"),
         ("data", {"name": "large"}, "no named configurations"),
         ("data", {"validation": 6}, "leaves none"),
@@ -192,3 +192,55 @@ def test_unusable_sources_name_the_remedy(source, settings, message):
     put("cut.zip", b"PK\x03\x04")
     with pytest.raises(HfgenError, match=message):
         dataset(source, **settings)
+
+
+def test_stated_classes_match_folders_by_name():
+    data = dataset(write_folder("data", 6), classes=["cat", "bee", "ant"])
+    assert (labelled(data), data.info.class_names) == (BY_THREES, ("cat", "bee", "ant"))
+
+
+@pytest.mark.parametrize("kind", [None, "zip", "tar", "gztar"])
+def test_an_archive_reads_as_its_folder_does(kind):
+    for number in range(12):
+        split = "train" if number < 6 else ["test", "unlabeled"][number % 2]
+        put(f"data/{split}/{NAMES[number % 3]}/images/{NAMES[number % 3]}.{number}.png", encode(picture(number)))
+        put(f"data/{split}/{NAMES[number % 3]}/images/{NAMES[number % 3]}.{number}.txt", "a caption")
+    put("data/preview.png", encode(picture(99)))
+    source = shutil.make_archive("archive", kind, "data") if kind else "data"
+    assert labelled(dataset(source)) == BY_THREES
+    assert sorted(labelled(dataset(source, split="unlabeled"))) == [7, 9, 11]
+
+
+def test_a_label_table_inside_a_tar():
+    put(flat() / "metadata.csv", TABLE)
+    assert labelled(dataset(shutil.make_archive("archive", "tar", "data"))) == BY_THREES
+
+
+def test_an_archive_for_each_class_or_for_each_part():
+    for name in NAMES:
+        shutil.make_archive(f"classes/{name}", "tar", write_folder("data", 6) / name)
+    assert labelled(dataset("classes")) == labelled(dataset(shutil.make_archive("all", "tar", "classes"))) == BY_THREES
+    for part in ("parts/one", "parts/two"):
+        shutil.make_archive(part, "zip", "data")
+    put("parts/three.zip", b"PK")
+    assert (dataset("parts").info.count, labelled(dataset("parts"))) == (12, BY_THREES)
+    assert [(entry.name, entry.samples) for entry in dataset("parts").source.broken] == [("three.zip", 6)]
+
+
+@pytest.mark.parametrize("cut", [lambda tar: tar[:20_480], lambda tar: tar[:20_480].ljust(len(tar), b"\0")])
+def test_a_cut_archive_is_refused(cut):
+    whole = Path(shutil.make_archive("whole", "tar", write_folder("data", 60))).read_bytes()
+    with pytest.raises(HfgenError, match="Copy it again"):
+        dataset(put("cut.tar", cut(whole)))
+
+
+def test_class_folders_beat_files_that_only_might_hold_labels():
+    write_folder("data", 6)
+    put("data/dataset.json", '{"name": "pets"}')
+    put("data/metadata.csv", "file_name,license\n" + "".join(f"{c}/{n:05d}.png,CC0\n" for n, c in BY_THREES.items()))
+    assert labelled(dataset("data")) == BY_THREES
+
+
+def test_a_class_without_samples_is_noted():
+    put(flat(2) / "metadata.csv", "file_name,label\n00000.png,1\n00001.png,2\n")
+    assert dataset("data").source.notes == ["No sample has the class 0, so the model will not learn it."]

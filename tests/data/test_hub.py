@@ -9,7 +9,7 @@ import pytest
 from hfgen import HfgenError
 from hfgen.data.loader import Loader
 from hfgen.data.scan import Scan, inspect
-from hfgen.data.storage import zips
+from hfgen.data.storage import archives
 from support.data import (
     NAMES,
     dataset,
@@ -116,7 +116,8 @@ def test_a_table_on_the_hub_cannot_read_local_files(hub):
 
 @pytest.mark.parametrize("kind", ["parquet", "tar", "arrow"])
 def test_each_process_downloads_about_its_share(hub, tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("hfgen.data.scan._SMALL_DOWNLOAD", 0)
+    for module in ("scan", "formats.tars"):
+        monkeypatch.setattr(f"hfgen.data.{module}.SMALL_DOWNLOAD", 0)
     count, side = 3200, 96 if kind == "tar" else 48
     if kind == "parquet":
         write_parquet("repo", [400] * 8, side=side)
@@ -152,7 +153,15 @@ def test_a_lasting_fault_is_neither_the_end_of_the_data_nor_a_broken_file(hub, t
     WRITERS[kind](tmp_path / "repo")
     hub.add_dataset(f"me/down-{kind}", tmp_path / "repo")
     data = dataset(f"me/down-{kind}", retry_minutes=0.001)
-    zips._opened.cache_clear()  # its buffer holds all of so small an archive
+    archives._opened.cache_clear()  # its buffer holds all of so small an archive
     hub.fault = lambda method, path: fault
     with pytest.raises(HfgenError, match=message):
         run_order(data, 6, 10)
+
+
+def test_a_pinned_dataset_is_waited_for(hub, monkeypatch):
+    commit = hub.add_dataset("me/pinned", write_parquet("repo", [30])).branches["main"]
+    faults = [503] * 8
+    monkeypatch.setattr("hfgen.hub._LONGEST_WAIT", 0.3)
+    hub.fault = lambda method, path: faults.pop() if faults else None
+    assert dataset("me/pinned", revision=commit).info.count == 30

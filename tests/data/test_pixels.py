@@ -123,3 +123,10 @@ def claiming_size(side):
 def test_broken_pictures_give_a_reason(content, reason):
     result = decode(content)
     assert isinstance(result, Broken) and reason in result.reason
+
+
+@pytest.mark.parametrize("kind", ["tiff", "jpeg"])
+def test_a_large_sideways_picture_gives_its_upright_size_unread(kind):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    assert natural_shape(encode(Image.new("L", (1000, 1200)), kind, exif=exif)) == (1, 1000, 1200)

@@ -150,3 +150,45 @@ def test_a_cut_tar_file_keeps_what_is_whole_and_names_the_rest():
     images, _, skipped = read_all(dataset("data.tar"))
     assert numbers(images) == [*range(20)]
     assert list(skipped) == ["data.tar/00020.png"]
+
+
+@pytest.mark.parametrize("padding", [b"", bytes(100_000)], ids=["cut", "zero-filled"])
+def test_a_shard_that_stops_between_two_samples_is_named(padding):
+    put("data.tar", write_tar("data.tar", webdataset(range(60))).read_bytes()[: 20 * 2048] + padding)
+    (broken,) = dataset("data.tar").source.broken
+    assert "cut short" in broken.reason and broken.samples == (48 if padding else 1)
+
+
+def test_unreadable_shards_count_for_all_that_they_held():
+    for shard in range(4):
+        path = write_tar(f"data/{shard}.tar.gz", webdataset(range(30 * shard, 30 * shard + 30)), "w:gz")
+        put(path, path.read_bytes()[: 900 if shard else None])
+    data = dataset("data")
+    with pytest.raises(HfgenError, match="at least 90"):
+        data.check_broken(data.source.broken)
+
+
+def test_members_of_a_sample_must_lie_together():
+    with pytest.raises(HfgenError, match="do not lie together"):
+        dataset(write_tar("data.tar", sorted(webdataset(range(5)), key=lambda member: member[0][-3:])))
+
+
+def test_shards_with_other_classes_are_refused():
+    write_parquet("data", [3, 3])
+    write_parquet("data", [3], names=["x", "y", "z"])
+    with pytest.raises(HfgenError, match="Their ids would be confused"):
+        dataset("data")
+
+
+def test_any_word_can_name_a_split_beside_the_usual_ones():
+    for split, size in (("train", 3), ("test", 4), ("extra", 5)):
+        write_parquet("data", [size], split=split)
+    assert [dataset("data", split=split).info.count for split in (None, "extra")] == [3, 5]
+
+
+def test_a_categorical_label_in_a_feather_file():
+    rows = table(range(30), label=lambda number: NAMES[number % 3], names=None)
+    rows = rows.set_column(1, "label", rows["label"].dictionary_encode())
+    with pa.ipc.new_file("data.feather", rows.schema) as file:
+        file.write_table(rows, max_chunksize=8)
+    assert labelled(dataset("data.feather")) == BY_THREES

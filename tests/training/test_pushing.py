@@ -105,3 +105,22 @@ def test_a_card_edited_by_its_owner_travels_with_the_pipeline(hub):
     put("run/pipeline/README.md", "# Mine\n")
     AutoPipeline.from_pretrained("run").save_pretrained("copy", push_to_hub=True, repo_id="me/edited")
     assert hub.repos["models", "me/edited"].files()["README.md"] == b"# Mine\n"
+
+
+def test_a_stale_folder_catches_up_and_another_run_never_overwrites_the_state(hub):
+    pushing = {"hub__repo_id": "me/shared", "hub__training_state": True}
+    train(run__dir="stale", train__steps=2, **pushing)
+    train(train__steps=6, **pushing)
+    train(run__dir="stale", train__steps=2, **pushing)
+    assert checkpoint_steps("stale") == [2, 6]
+    train(run__dir="other", run__seed=5)
+    with pytest.raises(HfgenError, match=r"holds another run: run\.seed"):
+        train(run__dir="other", **pushing)
+    assert "checkpoints/step-00000006/state.json" in hub.repos["models", "me/shared"].files("training-state")
+
+
+def test_a_push_is_retried(hub):
+    faults = [503, 429]
+    hub.fault = lambda method, path: faults.pop() if faults and "/commit/" in path else None
+    train(hub__repo_id="me/retried")
+    assert "model_index.json" in hub.repos["models", "me/retried"].files()

@@ -129,6 +129,9 @@ def flip_a_byte(folder):
     [
         flip_a_byte,
         lambda folder: put(folder / "state.json", "{"),
+        lambda folder: put(
+            folder / "state.json", (folder / "state.json").read_text().replace('"step": 4', '"step": 3')
+        ),
         lambda folder: (folder / "average.safetensors").unlink(),
     ],
 )
@@ -205,8 +208,11 @@ def test_a_non_finite_gradient_skips_its_update_and_is_counted():
 
 
 def test_lasting_divergence_stops_the_run_with_advice():
-    with pytest.raises(HfgenError, match=r"last 25 updates.*Lower optim\.lr"):
-        train(poisoned(range(3, 99)), train__steps=99, checkpoint__every=10)
+    with pytest.raises(HfgenError, match=r"last 25 updates.*lower optim\.lr"):
+        train(poisoned(range(11, 99)), train__steps=99, checkpoint__every=5)
+    assert checkpoint_steps() == [5, 10]
+    with pytest.raises(HfgenError, match="last 9 updates"):
+        train(poisoned(range(11, 99)), train__steps=20)
     assert all(tensor.isfinite().all() for tensor in state().values())
 
 
@@ -215,3 +221,26 @@ def test_weights_that_are_not_finite_are_never_saved():
     with pytest.raises(HfgenError, match=r"stem\.bias is not finite"):
         train(spoil, checkpoint__every=2)
     assert checkpoint_steps() == [2]
+
+
+def test_a_signal_does_not_wait_for_a_preview():
+    class Slow(EDM):
+        def preview(self, pipeline, max_batch):
+            signal.raise_signal(signal.SIGTERM)
+            raise AssertionError("the preview went on")
+
+    train(train__steps=1)
+    with pytest.raises(Interrupted):
+        train(Slow, log__preview_every=2)
+    assert checkpoint_steps() == [1, 2]
+
+
+def test_data_that_has_moved_is_the_same_data():
+    train(run__dir="unbroken", data__source=str(write_parquet("old", [30])))
+    train(data__source="old", train__steps=2)
+    shutil.copytree("old", "new")
+    with pytest.raises(HfgenError, match=r"data\.source is"):
+        train(data__source="new")
+    shutil.rmtree("old")
+    train(data__source="new")
+    runs.assert_identical("run", "unbroken")

@@ -1,7 +1,6 @@
 """Stacks of pictures in `.npy`, `.npz` and idx files."""
 
 import gzip
-import io
 import math
 import re
 import struct
@@ -14,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 
 from hfgen.config.settings import DataSettings
-from hfgen.data.labels import LABEL_COLUMNS, as_label, classes_of, find_column, plain
+from hfgen.data.labels import LABEL_COLUMNS, as_label, classes_of, find_column, note_unused, plain, same_classes
 from hfgen.data.latents import MARK, PackedLatents
 from hfgen.data.records import Label, LazyRecords, Record, Source
 from hfgen.data.storage.files import File, suffix_of
@@ -71,7 +70,7 @@ class Stack:
 
 
 def accepts(file: File) -> bool:
-    is_labels = suffix_of(file.name) == "npy" and "label" in file.name.rpartition("/")[2].lower()
+    is_labels = suffix_of(file.name) == "npy" and re.search(r"(?i)(label|(^|/)y[_.-])[^/]*$|(^|/)y\.npy$", file.name)
     return (suffix_of(file.name) in ("npy", "npz") and not is_labels) or _IDX_IMAGES.search(file.name) is not None
 
 
@@ -92,6 +91,7 @@ def read(files: list[File], companions: list[File], settings: DataSettings) -> S
     if _IDX_IMAGES.search(files[0].name) and labels[:10] in _FASHION_FIRST_LABELS:
         source.classes = FASHION_CLASSES
     source.classes = source.classes or classes_of(labels)
+    source.notes += note_unused(source.classes, labels)
     return source
 
 
@@ -105,11 +105,13 @@ def _read_stack(file: File, companions: dict[str, File], settings: DataSettings,
         if label_key := _label_key(shapes, key, settings, file.name):
             labels = _load(file, label_key)
             if "class_names" in shapes:
-                source.classes = [str(name) for name in _load(file, "class_names")]
+                names = [str(name) for name in _load(file, "class_names")]
+                source.classes = same_classes(source.classes, names, file.name)
     elif settings.conditional is not False:
         name = re.sub(r"images(?=[^/]*$)([-.]idx)?3?", lambda m: f"labels{m[1]}1" if m[1] else "labels", file.name)
-        names = (name, name.removesuffix(".gz"), f"{name}.gz") if name != file.name else ()
-        labels = next((_load(companions[name], None) for name in names if name in companions), None)
+        name = re.sub(r"(^|/)[xX](?=[_.-][^/]*$)", r"\1y", name)
+        spellings = (name, name.removesuffix(".gz"), f"{name}.gz") if name != file.name else ()
+        labels = next((_load(companions[name], None) for name in spellings if name in companions), None)
 
     images = _load(file, key)
     if source.latents:
@@ -127,7 +129,10 @@ def _image_key(shapes: dict[str, tuple[int, ...]], settings: DataSettings, where
     if settings.column:
         return find_column(list(shapes), settings.column, "data.column", where)
     stacks = [key for key, shape in shapes.items() if len(shape) >= 3]
-    chosen = [key for key in stacks if key == "images" or (settings.split or "train") in key] or stacks
+    chosen = [key for key in stacks if (settings.split or "train") in key]
+    if not chosen and settings.split not in (None, "train") and settings.split not in where:
+        raise UserError(f"{where} has no array for data.split={settings.split}. It has {listing(stacks)}.")
+    chosen = chosen or [key for key in stacks if key == "images"] or stacks
     if len(chosen) != 1:
         arrays = listing(f"{key} {list(shape)}" for key, shape in shapes.items())
         raise UserError(f"Cannot tell which array of {where} holds the pictures: {arrays}. Set data.column.")
@@ -168,13 +173,8 @@ def _value_range(images: np.ndarray) -> tuple[float, float]:
     raise ValueError(f"its values run from {least:g} to {most:g}; scale them to [0, 1], [-1, 1] or [0, 255]")
 
 
-def _buffered(file: File) -> IO[bytes]:
-    stream = file.open()
-    return io.BufferedReader(stream, 2**22) if isinstance(stream, io.RawIOBase) else stream
-
-
 def _shapes(file: File) -> dict[str, tuple[int, ...]]:
-    with _buffered(file) as stream, zipfile.ZipFile(stream) as archive:
+    with file.buffered(2**22) as stream, zipfile.ZipFile(stream) as archive:
         names = [name for name in archive.namelist() if name.endswith(".npy")]
         return {name.removesuffix(".npy"): _header(archive.open(name))[0] for name in names}
 
@@ -185,7 +185,7 @@ def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
 
 
 def _load(file: File, key: str | None) -> np.ndarray:
-    with _buffered(file) as stream:
+    with file.buffered(2**22) as stream:
         if key is not None:
             with zipfile.ZipFile(stream) as archive:
                 member = archive.open(f"{key}.npy")

@@ -29,8 +29,11 @@ def normal_path(path: str) -> str:
     return unicodedata.normalize("NFC", posixpath.normpath(path.replace("\\", "/")))
 
 
-def read_table(table: File, settings: DataSettings) -> dict[str, Label] | None:
-    """Labels by the path below the source's root, or None if the table has no label column."""
+def read_table(table: File, settings: DataSettings, guess: bool = True) -> dict[str, Label] | None:
+    """Labels by the path below the source's root, or None if the table has no label column.
+
+    With `guess`, a sole other column whose values repeat is taken for the labels, whatever its name.
+    """
     try:
         text = decode_text(table.read())
         reader = {"json": _nvidia_rows, "jsonl": _jsonl_rows}.get(table.name.rpartition(".")[2].lower(), _csv_rows)
@@ -46,10 +49,10 @@ def read_table(table: File, settings: DataSettings) -> dict[str, Label] | None:
     except (ValueError, TypeError, csv.Error, RecursionError) as error:
         raise UserError(f"Cannot read the labels in {table.name}: {first_line(error)}.") from None
     if file_column is None:
-        return {}
+        return {} if '"labels"' in text else None
 
     others = [column for column in columns if column != file_column]
-    repeats = len(others) == 1 and 2 * len({str(cells.get(others[0])) for _, cells in rows}) <= len(rows)
+    repeats = guess and len(others) == 1 and 2 * len({str(cells.get(others[0])) for _, cells in rows}) <= len(rows)
     is_caption = repeats and plain(others[0]) in ("text", "caption", "prompt")
     label_column = choose_label_column(others, settings, table.name, others if repeats and not is_caption else ())
     if label_column is None:

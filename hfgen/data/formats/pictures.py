@@ -1,12 +1,13 @@
-"""Picture files in a folder, a zip archive or a Hub repository, labelled by a table or by their folders."""
+"""Picture files in a folder, an archive or a Hub repository, labelled by a table or by their folders."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import inf
 
 from hfgen.config.settings import DataSettings
 from hfgen.data import pixels
 from hfgen.data.formats.label_tables import is_table, normal_path, read_table
-from hfgen.data.labels import classes_of
+from hfgen.data.labels import classes_of, note_unused
 from hfgen.data.records import Broken, Label, LazyRecords, Record, Source
 from hfgen.data.storage.files import File, shared_folder, suffix_of
 from hfgen.errors import UserError
@@ -49,14 +50,23 @@ def read(files: list[File], companions: list[File], settings: DataSettings) -> S
     source = Source([])
     labels = None
     if settings.conditional is not False:
-        labels = _from_tables(files, companions, settings, source)
-        labels = _from_folders(files, source) if labels is None else labels
+        folders = _folders(files)
+        by_folder = None not in folders and len(set(folders)) > 1
+        labels = _from_tables(files, companions, settings, source, guess=not by_folder)
+        if labels is None and by_folder:
+            labels = folders
+            source.classes = sorted(
+                map(str, set(folders)), key=lambda name: (int(name) if name.isdecimal() else inf, name)
+            )
+        elif labels is None and any(folders) and None in folders:
+            loose = files[folders.index(None)].name
+            source.notes.append(f"The folders are not taken as classes, since {loose} lies beside them.")
     source.blocks = [PictureFiles(files, labels or [None] * len(files))]
     return source
 
 
 def _from_tables(
-    files: list[File], companions: list[File], settings: DataSettings, source: Source
+    files: list[File], companions: list[File], settings: DataSettings, source: Source, guess: bool
 ) -> list[Label] | None:
     folders = {file.name.rpartition("/")[0] + "/" for file in files}
     beside = [
@@ -64,7 +74,7 @@ def _from_tables(
         for table in filter(is_table, companions)
         if any(folder.startswith(table.name[: table.name.rfind("/") + 1]) for folder in folders)
     ]
-    tables = [found for table in beside if (found := read_table(table, settings)) is not None]
+    tables = [found for table in beside if (found := read_table(table, settings, guess)) is not None]
     if not tables:
         return None
     listed = {path: label for table in tables for path, label in table.items()}
@@ -82,19 +92,11 @@ def _from_tables(
     missing = (path for path in listed if path.casefold() not in present)
     source.broken += [Broken(path, "the label table lists it, but there is no such file") for path in missing]
     source.classes = classes_of(labels)
+    source.notes += note_unused(source.classes, labels)
     return labels
 
 
-def _from_folders(files: list[File], source: Source) -> list[Label] | None:
-    """The class is the first folder below the one that holds all pictures."""
+def _folders(files: list[File]) -> list[Label]:
+    """Each file's first folder below the one that holds them all."""
     shared = shared_folder(files)
-    parts = [file.name.removeprefix(shared).partition("/") for file in files]
-    loose = [name for name, slash, _ in parts if not slash]
-    folders = {name for name, slash, _ in parts if slash}
-    if loose and folders:
-        source.notes.append(f"The folders are not taken as classes, since {loose[0]} lies beside them.")
-    if loose or len(folders) < 2:
-        return None
-    source.classes = sorted(folders, key=lambda name: (0, int(name), name) if name.isdecimal() else (1, 0, name))
-    ids = {name: index for index, name in enumerate(source.classes)}
-    return [ids[name] for name, _, _ in parts]
+    return [name if slash else None for name, slash, _ in (f.name.removeprefix(shared).partition("/") for f in files)]

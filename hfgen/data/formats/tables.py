@@ -4,20 +4,21 @@ import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import dropwhile, takewhile
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hfgen.config.settings import DataSettings
 from hfgen.data.formats.columns import Columns, class_names
-from hfgen.data.labels import as_label, classes_of
+from hfgen.data.labels import as_label, classes_of, same_classes
 from hfgen.data.latents import MARK, PackedLatents
 from hfgen.data.records import Broken, Label, Record, Source
 from hfgen.data.storage.files import File, suffix_of
 from hfgen.data.threads import thread_map
 from hfgen.errors import HfgenError, UserError, first_line
 
-_RECORD_BATCH = 3  # the message type in Arrow's Message.fbs
+_DICTIONARY, _RECORD_BATCH = 2, 3  # message types in Arrow's Message.fbs
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,8 @@ class TableBlock:
             with self.file.open() as stream:
                 parquet = pq.ParquetFile(stream, metadata=_footer(self.file), pre_buffer=False)
                 return parquet.read_row_group(self.position, columns, use_threads=False)
-        message = pa.ipc.read_message(self.file.read_range(self.position, self.size))
-        batch = pa.ipc.read_record_batch(message, _schema(self.file))
+        content = _preamble(self.file) + self.file.read_range(self.position, self.size)
+        batch = pa.ipc.open_stream(content).read_next_batch()
         batch.validate(full=True)
         return batch
 
@@ -54,7 +55,7 @@ def accepts(file: File) -> bool:
 
 def read(files: list[File], companions: list[File], settings: DataSettings) -> Source:
     _footer.cache_clear()  # a file may have been rewritten since it was last read
-    _schema.cache_clear()
+    _preamble.cache_clear()
 
     def survey(file: File) -> tuple[list[TableBlock], pa.Schema, set[Label] | None] | Broken:
         try:
@@ -84,12 +85,15 @@ def read(files: list[File], companions: list[File], settings: DataSettings) -> S
     if described := (good[0][1].metadata or {}).get(MARK.encode()):
         source.latents = PackedLatents.from_json(described, blocks[0].file.name)
     if (label := blocks[0].columns.label) and not settings.classes:
+        names: list[str] = []
+        for file_blocks, schema, _ in (found for found in good if found[0]):
+            names = same_classes(names, class_names(schema).get(label, []), file_blocks[0].file.name)
         bounds = [bound for _, _, bound in good]
-        if all(bound is not None for bound in bounds):
+        if all(bound is not None for bound in bounds):  # a split whose labels are all −1 has no classes
             source.classes = classes_of(label for bound in bounds for label in bound or ())
-            source.classes = source.classes and class_names(good[0][1]).get(label, source.classes)
+            source.classes = source.classes and (names or source.classes)
         else:
-            source.classes = class_names(good[0][1]).get(label) or _scan_classes(blocks, label)
+            source.classes = names or _scan_classes(blocks, label)
     return source
 
 
@@ -104,11 +108,14 @@ def _footer(file: File) -> pq.FileMetaData:
 
 
 @lru_cache(maxsize=128)
+def _preamble(file: File) -> bytes:
+    """The messages that every record batch of an Arrow file depends on: the schema and the dictionaries."""
+    leading = takewhile(lambda message: message[1] != _RECORD_BATCH, _messages(file))
+    return b"".join(file.read_range(offset, size) for offset, _, _, size in leading)
+
+
 def _schema(file: File) -> pa.Schema:
-    if _is_parquet(file):
-        return _footer(file).schema.to_arrow_schema()
-    offset, _, _, size = next(_messages(file), (0, 0, 0, 0))
-    return pa.ipc.read_schema(pa.py_buffer(file.read_range(offset, size)))
+    return _footer(file).schema.to_arrow_schema() if _is_parquet(file) else pa.ipc.open_stream(_preamble(file)).schema
 
 
 def _row_groups(file: File) -> Iterator[tuple[int, int, int]]:
@@ -119,7 +126,10 @@ def _row_groups(file: File) -> Iterator[tuple[int, int, int]]:
 
 
 def _record_batches(file: File) -> Iterator[tuple[int, int, int]]:
-    return ((offset, rows, size) for offset, kind, rows, size in _messages(file) if kind == _RECORD_BATCH)
+    for offset, kind, rows, size in dropwhile(lambda message: message[1] != _RECORD_BATCH, _messages(file)):
+        if kind == _DICTIONARY:
+            raise UserError(f"The categories in {file.name} change from batch to batch. Save it as parquet.")
+        yield offset, rows, size
 
 
 def _messages(file: File) -> Iterator[tuple[int, int, int, int]]:

@@ -8,25 +8,26 @@ import io
 import json
 import re
 import tarfile
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 from hfgen.config.settings import DataSettings
 from hfgen.data import pixels
 from hfgen.data.labels import as_label, choose_label_column, classes_of, find_column
-from hfgen.data.records import Broken, Record, Source, read_block
+from hfgen.data.records import Broken, Label, Record, Source, read_block
+from hfgen.data.storage.archives import MAX_UNPACKED_BYTES, Damaged, check_tar_end, is_compressed_tar, is_tar, members
 from hfgen.data.storage.files import File, check_size, is_litter, suffix_of
 from hfgen.data.threads import thread_map
 from hfgen.errors import UserError, listing
 
-MAX_UNPACKED_BYTES = 2**32
-"""The limit on one compressed shard, which is unpacked in memory."""
+SMALL_DOWNLOAD, SMALL_ON_DISK = 2**28, 2**30
+"""Up to these sizes, reading tar files through at the start is quick enough."""
 
 _HEADER = tarfile.BLOCKSIZE
-_FOLDER = "/"
-"""As a label column: the folder that a picture lies in."""
 
 Sample = dict[str, tuple[str, bytes | Broken]]
 """A sample's members by extension: name and content."""
@@ -60,8 +61,8 @@ class TarBlock:
         return records
 
     def samples(self) -> Iterator[Sample]:
-        for _, members in groupby(self._members(), key=lambda member: _key(member[0])):
-            if sample := {_extension(name): (name, content) for name, content in members}:
+        for _, group in groupby(self._members(), key=lambda member: _key(member[0])):
+            if sample := {_extension(name): (name, content) for name, content in group}:
                 yield sample
 
     def _members(self) -> Iterator[tuple[str, bytes | Broken]]:
@@ -71,10 +72,10 @@ class TarBlock:
         a sample belongs to the block that holds the header two members before its first, and every block agrees.
         """
         span = _Span(self.file, self.start, self.size)
-        packed = _is_compressed(self.file)
+        packed = is_compressed_tar(self.file)
         if self.start > 0 and not span.find_header(self.stop):
             return
-        anchors, key, owned = [0, 0] if self.start == 0 else [-1, -1], None, False
+        anchors, key, owned, seen = [0, 0] if self.start == 0 else [-1, -1], None, False, 0
         stream: Any = span
         with tarfile.open(fileobj=stream, mode="r|*" if packed else "r:") as tar:
             for member in tar:
@@ -83,14 +84,18 @@ class TarBlock:
                 if key != (key := _key(member.name)):
                     if anchors[0] >= self.stop and not packed:
                         return
-                    owned = anchors[0] >= 0
+                    owned, seen = anchors[0] >= 0, seen + 1
                 anchors = [anchors[1], member.offset_data - _HEADER]
                 if owned and member.isfile() and not is_litter(member.name):
                     yield member.name, self._content(tar, member)
                 if not packed and tar.offset > self.file.size:  # the file was cut short inside this member
                     return
-            if not packed and anchors[1] < self.stop and self.file.read_range(tar.offset, _HEADER).strip(b"\0"):
-                yield "", Broken(self.name, f"the header at byte {tar.offset} is damaged")
+            if not packed and anchors[1] < self.stop:
+                try:
+                    check_tar_end(self.file.read_range(tar.offset, _HEADER), tar.offset, self.file.size)
+                except Damaged as error:
+                    lost = (self.stop - tar.offset) * seen // max(1, tar.offset - self.start)
+                    yield "", Broken(self.file.name, str(error), max(1, lost))
 
     def _content(self, tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes | Broken:
         try:
@@ -140,7 +145,28 @@ class _Span:
 
 
 def accepts(file: File) -> bool:
-    return suffix_of(file.name) == "tar" or _is_compressed(file)
+    return is_tar(file)
+
+
+def are_archives(files: list[File], nested: bool) -> bool:
+    """Whether these are better read as archives of a folder than as WebDataset shards, judging by the first."""
+    total = sum(file.size for file in files)
+    is_small = total <= (SMALL_DOWNLOAD if files[0].remote else SMALL_ON_DISK)
+    if not is_small and (files[0].remote or (len(files) > 1 and is_compressed_tar(files[0]))):
+        return False
+    names: list[str] = []
+    with suppress(Damaged):
+        names += (member.name for member in islice(members(files[0]), None if is_small else 200))
+    pictures = Counter(_key(name) for name in names if _is_picture(name))
+    described = {_key(name) for name in names if _extension(name) in ("cls", "json")} & pictures.keys()
+    if described and len({*map(_key, names)}) < len(list(groupby(map(_key, names)))):
+        raise UserError(
+            f"The members of a sample in {files[0].name} do not lie together. Make it with tar --sort=name."
+        )
+    if described or (len(pictures) > 1 and min(pictures.values()) > 1):
+        return False
+    are_numbered = len({re.sub(r"\d", "", file.name.rpartition("/")[2]) for file in files}) == 1  # and not classes
+    return nested or not are_numbered or any("/" in name or _key(name) not in pictures for name in names)
 
 
 def read(files: list[File], companions: list[File], settings: DataSettings) -> Source:
@@ -149,33 +175,39 @@ def read(files: list[File], companions: list[File], settings: DataSettings) -> S
     blocks = [
         TarBlock(file, start, min(start + step, file.size))
         for file in files
-        for step in [max(file.size, 1) if _is_compressed(file) else length]
+        for step in [max(file.size, 1) if is_compressed_tar(file) else length]
         for start in range(0, max(file.size, 1), step)
     ]
     picture, label = _choose_columns(blocks, settings)
     blocks = [replace(block, picture=picture, label=label) for block in blocks]
 
     needs_classes = label is not None and not settings.classes
-    counted = (needs_classes and total <= 2**28) if files[0].remote else total <= 2**30
-    if needs_classes and not counted and label != _FOLDER:
+    counted = (needs_classes and total <= SMALL_DOWNLOAD) if files[0].remote else total <= SMALL_ON_DISK
+    if needs_classes and not counted:
         raise UserError(
             "Tar files do not say how many classes they hold, and these are too large to read through first. "
             "Give the number or the names as data.classes, or set data.conditional=false."
         )
     probed = blocks if counted else blocks[:: -(-len(blocks) // 4)]
-    labels = thread_map(_labels, probed, threads=4)
-    density = sum(map(len, labels)) / max(1, sum(block.size for block in probed))
-    if counted:  # a damaged block keeps a place, so that training reaches it and names it
-        blocks = [replace(block, rows=len(found)) for block, found in zip(blocks, labels, strict=True) if found]
+    surveys = list(zip(probed, thread_map(_survey, probed, threads=4), strict=True))
+    whole = [(block, found) for block, found in surveys if not isinstance(found, Broken)]
+    rows, size = sum(len(found[0]) for _, found in whole), sum(block.size for block, _ in whole)
+    source = Source([], streamed=True, exact=counted)
+    source.broken += [entry for _, (_, broken) in whole for entry in broken]
+    source.broken += [x._replace(samples=rows // max(1, len(whole))) for _, x in surveys if isinstance(x, Broken)]
+    if counted:
+        source.blocks += [replace(block, rows=len(labels)) for block, (labels, _) in whole if labels]
+        source.classes = classes_of(label for _, (labels, _) in whole for label in labels)
     else:
-        blocks = [replace(block, rows=max(1, round(density * block.size))) for block in blocks]
-    classes = classes_of(label for found in labels for label in found) if counted else []
-    return Source([*blocks], classes if label != _FOLDER or len(classes) > 1 else [], streamed=True, exact=counted)
+        source.blocks += [replace(block, rows=max(1, round(block.size * rows / max(1, size)))) for block in blocks]
+    return source
 
 
-def _labels(block: TarBlock) -> list[Any]:
+def _survey(block: TarBlock) -> tuple[list[Label], list[Broken]] | Broken:
     records = read_block(block)
-    return [None] if isinstance(records, Broken) else [record.label for record in records]
+    if isinstance(records, Broken):
+        return records
+    return [record.label for record in records], [r.content for r in records if isinstance(r.content, Broken)]
 
 
 def _choose_columns(blocks: list[TarBlock], settings: DataSettings) -> tuple[str | None, str | None]:
@@ -194,9 +226,7 @@ def _choose_columns(blocks: list[TarBlock], settings: DataSettings) -> tuple[str
         raise UserError(
             f"Each sample of {where} has several pictures. Set data.column to one of {listing(everywhere)}."
         )
-    fields = [name for name in _fields(samples[0]) if name != _FOLDER]
-    by_folder = _FOLDER if settings.conditional is not False and not fields else None
-    return picture, choose_label_column(fields, settings, where) or by_folder
+    return picture, choose_label_column(list(_fields(samples[0])), settings, where)
 
 
 def _has_pictures(block: TarBlock) -> bool:
@@ -205,10 +235,9 @@ def _has_pictures(block: TarBlock) -> bool:
 
 
 def _fields(sample: Sample) -> dict[str, Any]:
-    """What could be a label: the small members, the values of a JSON member, and the folder."""
+    """What could be a label: the members that are not pictures, and the values of a JSON member."""
     fields: dict[str, Any] = {}
-    for extension, (name, content) in sample.items():
-        fields[_FOLDER] = name.rpartition("/")[0].rpartition("/")[2].strip(".")
+    for extension, (_, content) in sample.items():
         if extension == "json" and isinstance(content, bytes):
             try:
                 fields |= {key: value for key, value in json.loads(content).items() if isinstance(value, int | str)}
@@ -219,19 +248,23 @@ def _fields(sample: Sample) -> dict[str, Any]:
     return fields
 
 
-def _is_compressed(file: File) -> bool:
-    return re.search(r"\.(tgz|tar\.(gz|bz2|xz))$", file.name.lower()) is not None
-
-
 def _is_picture(extension: str) -> bool:
     return suffix_of(f".{extension}") in pixels.SUFFIXES
 
 
-def _key(path: str) -> str:
-    """The path up to its name's first dot. The `._name` that macOS adds stays with `name`."""
+def _split(path: str) -> tuple[str, str]:
+    """A sample's key and a member's extension, which starts at the first dot that no number follows.
+
+    The `._name` that macOS adds stays with `name`.
+    """
     folder, _, name = path.rpartition("/")
-    return f"{folder}/{name.removeprefix('._').partition('.')[0]}"
+    stem, *rest = re.split(r"\.(?!\d)", name.removeprefix("._"), maxsplit=1)
+    return f"{folder}/{stem}", "".join(rest).lower()
+
+
+def _key(path: str) -> str:
+    return _split(path)[0]
 
 
 def _extension(path: str) -> str:
-    return path.rpartition("/")[2].partition(".")[2].lower()
+    return _split(path)[1]

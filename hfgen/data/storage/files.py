@@ -1,5 +1,6 @@
 """A file, wherever it lies, and which files to leave out."""
 
+import io
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import IO
@@ -50,6 +51,11 @@ class File(ABC):
     @abstractmethod
     def open(self) -> IO[bytes]:
         """A seekable stream."""
+
+    def buffered(self, size: int) -> IO[bytes]:
+        """A stream that reads `size` bytes ahead, where each read would otherwise be a request."""
+        stream = self.open()
+        return io.BufferedReader(stream, size) if isinstance(stream, io.RawIOBase) else stream
 
     def read(self) -> bytes:
         check_size(size := self.size)

@@ -38,7 +38,7 @@ def list_folder(root: Path) -> list[File]:
 
 def list_matches(pattern: str) -> list[File]:
     """The files that a glob matches and those in the folders it matches, named from their common folder."""
-    matches = [Path(match).absolute() for match in glob.glob(pattern, recursive=True)]  # noqa: PTH207
+    matches = [Path(match).absolute() for match in glob.glob(pattern, recursive=True)]
     if not matches:
         return []
     root = Path(os.path.commonpath([match.parent for match in matches]))

@@ -1,8 +1,7 @@
 """Files of a Hub dataset, read by byte range at a pinned commit, with retries at the same position."""
 
 import io
-import logging
-import time
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO, Any, TypeVar, cast
@@ -14,11 +13,9 @@ from hfgen import hub
 from hfgen.data.storage.files import File, is_litter
 from hfgen.errors import HfgenError, first_line
 
-log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _SILENCE_SECONDS = 30
-_LONGEST_WAIT = 30
 
 
 @dataclass(frozen=True)
@@ -32,14 +29,17 @@ class Repository:
         def ask() -> Any:
             return HfApi().dataset_info(repo_id, revision=revision, timeout=hub.ANSWER_SECONDS)
 
+        if revision and re.fullmatch("[0-9a-f]{40}", revision):  # a run that resumes can wait as a running one does
+            info = cls(repo_id, revision, retry_minutes).patiently(ask, "the commit")
+            return cls(info.id, revision, retry_minutes)
         with hub.explained(f"the dataset {repo_id}"):
-            info = _persist(ask, seconds=2)
+            info = hub.persist(ask, seconds=2)
         return cls(info.id, info.sha, retry_minutes)
 
     def patiently(self, request: Callable[[], T], what: str) -> T:
         with hub.explained(f"{what} of the dataset {self.id}"):
             try:
-                return _persist(request, 60 * self.retry_minutes, what)
+                return hub.persist(request, 60 * self.retry_minutes, what)
             except Exception as error:
                 if not hub.is_transient(error):
                     raise
@@ -111,19 +111,3 @@ class _RangeStream(io.RawIOBase):
         buffer[: len(content)] = content
         self.position += len(content)
         return len(content)
-
-
-def _persist(request: Callable[[], T], seconds: float, what: str | None = None) -> T:
-    """Repeat `request` with exponential back-off while it fails in a way that can pass, for up to `seconds`."""
-    deadline, wait = time.monotonic() + seconds, 0.25
-    while True:
-        try:
-            return request()
-        except Exception as error:
-            remaining = deadline - time.monotonic()
-            if not hub.is_transient(error) or remaining <= 0:
-                raise
-            if what and wait == 2:
-                log.warning(f"The Hub is failing on {what} ({first_line(error)}). Trying for {remaining:.0f} s more.")
-            time.sleep(min(wait, remaining))
-            wait = min(2 * wait, _LONGEST_WAIT)
