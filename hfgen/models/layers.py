@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hfgen.errors import UserError
+from hfgen.models.normalization import GroupNorm
 
 Direction = Literal["up", "down"]
 
@@ -27,12 +28,6 @@ class BlockStyle:
 
 SONG = BlockStyle(1e-6, math.sqrt(0.5), head_channels=None, modulates=False, projects_resampled_skip=True)
 ADM = BlockStyle(1e-5, 1.0, head_channels=64, modulates=True, projects_resampled_skip=False)
-
-
-def group_norm(channels: int, eps: float) -> nn.GroupNorm:
-    """min(32, channels / 4) groups or, where that does not divide the channels, the nearest smaller count that does."""
-    groups = next(count for count in range(max(1, min(32, channels // 4)), 0, -1) if channels % count == 0)
-    return nn.GroupNorm(groups, channels, eps)
 
 
 def count_heads(channels: int, head_channels: int) -> int:
@@ -78,7 +73,7 @@ class Attention(nn.Module):
         super().__init__()
         self.heads = heads
         self.skip_scale = style.skip_scale
-        self.norm = group_norm(channels, style.norm_eps)
+        self.norm = GroupNorm(channels, style.norm_eps)
         self.qkv = nn.Linear(channels, 3 * channels)
         self.proj = nn.Linear(channels, channels)
 
@@ -105,10 +100,10 @@ class Block(nn.Module):
         super().__init__()
         self.style = style
         self.resample = resample or nn.Identity()
-        self.norm0 = group_norm(inputs, style.norm_eps)
+        self.norm0 = GroupNorm(inputs, style.norm_eps)
         self.conv0 = nn.Conv2d(inputs, outputs, 3, padding=1)
         self.affine = nn.Linear(embed_dim, outputs * (2 if style.modulates else 1))
-        self.norm1 = group_norm(outputs, style.norm_eps)
+        self.norm1 = GroupNorm(outputs, style.norm_eps)
         self.dropout = nn.Dropout(dropout)
         self.conv1 = nn.Conv2d(outputs, outputs, 3, padding=1)
         projects = inputs != outputs or (resample is not None and style.projects_resampled_skip)
@@ -118,12 +113,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
         h = self.conv0(self.resample(F.silu(self.norm0(x))))
-        condition = self.affine(embedding)[:, :, None, None]
-        if self.style.modulates:
-            scale, shift = condition.chunk(2, dim=1)
-            h = torch.addcmul(shift, self.norm1(h), 1 + scale)
-        else:
-            h = self.norm1(h + condition)
+        condition = self.affine(embedding)
+        h = self.norm1(h, None, *condition.chunk(2, dim=1)) if self.style.modulates else self.norm1(h, condition)
         h = self.conv1(self.dropout(F.silu(h)))
         return self.attention((h + self.skip(self.resample(x))) * self.style.skip_scale)
 

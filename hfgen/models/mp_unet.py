@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from hfgen.models.base import StrictModel
 from hfgen.models.layers import Resample, attend, count_heads
 from hfgen.models.magnitude import MPFourier, MPLayer, mp_cat, mp_silu, mp_sum, normalise
-from hfgen.models.unet import conditioning, plan_levels
+from hfgen.models.unet import conditioning, plan_levels, run_decoder
 
 
 class MPBlock(nn.Module):
@@ -162,13 +162,7 @@ class EDM2UNet(StrictModel, ConfigMixin):
                 skips.append(x := self.downs[level - 1](x, embedding))
             for block in blocks.children():
                 skips.append(x := block(x, embedding))
-        for block in self.middle:
-            x = block(x, embedding)
-        for depth, blocks in enumerate(self.decoder):
-            if depth > 0:
-                x = self.ups[depth - 1](x, embedding)
-            for block in blocks.children():
-                x = block(mp_cat(x, skips.pop(), self.concat_balance), embedding)
+        x = run_decoder(self, skips, embedding, partial(mp_cat, t=self.concat_balance))
         output = self.head(x, self.out_gain)[:, :, :height, :width]
         return UNet2DOutput(sample=output) if return_dict else (output,)
 

@@ -1,8 +1,9 @@
 """DDPM++, NCSN++ and ADM: the three U-Nets of EDM (Karras et al. 2022, arXiv 2206.00364)."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +15,8 @@ from torch import Tensor, nn
 from hfgen.errors import UserError
 from hfgen.models.base import StrictModel
 from hfgen.models.embedding import Embedding
-from hfgen.models.layers import ADM, SONG, Block, Resample, SidePath, group_norm
+from hfgen.models.layers import ADM, SONG, Block, Resample, SidePath
+from hfgen.models.normalization import GroupNorm
 
 ARCHITECTURES = ("ddpmpp", "ncsnpp", "adm")
 
@@ -35,6 +37,19 @@ def conditioning(sample: Tensor, time: Tensor | float, labels: Tensor | None, cl
     elif not labels.is_floating_point():
         labels = F.one_hot(labels, classes)
     return torch.as_tensor(time, device=sample.device).expand(len(sample)), labels
+
+
+def run_decoder(unet: Any, skips: list[Tensor], embedding: Tensor, join: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """From the encoder's outputs, through the middle and back up. `join` puts a skip connection beside the signal."""
+    x = skips[-1]
+    for block in unet.middle:
+        x = block(x, embedding)
+    for depth, blocks in enumerate(unet.decoder):
+        if depth > 0:
+            x = unet.ups[depth - 1](x, embedding)
+        for block in blocks:
+            x = block(join(x, skips.pop()), embedding)
+    return x
 
 
 class EDMUNet(StrictModel, ConfigMixin):
@@ -117,7 +132,7 @@ class EDMUNet(StrictModel, ConfigMixin):
                 )
                 width = level_width
 
-        self.head_norm = group_norm(width, style.norm_eps)
+        self.head_norm = GroupNorm(width, style.norm_eps)
         self.head = nn.Conv2d(width, in_channels, 3, padding=1)
         self._initialise(adm)
 
@@ -145,13 +160,7 @@ class EDMUNet(StrictModel, ConfigMixin):
                 skips.append(x)
             for block in blocks.children():
                 skips.append(x := block(x, embedding))
-        for block in self.middle:
-            x = block(x, embedding)
-        for depth, blocks in enumerate(self.decoder):
-            if depth > 0:
-                x = self.ups[depth - 1](x, embedding)
-            for block in blocks.children():
-                x = block(torch.cat([x, skips.pop()], dim=1), embedding)
+        x = run_decoder(self, skips, embedding, lambda x, skip: torch.cat([x, skip], dim=1))
         output = self.head(F.silu(self.head_norm(x)))[:, :, :height, :width]
         return UNet2DOutput(sample=output) if return_dict else (output,)
 

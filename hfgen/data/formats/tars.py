@@ -1,147 +1,22 @@
-"""Tar files in WebDataset's layout, where the members `0001.jpg` and `0001.cls` make one sample.
+"""Tar files as a source: whether they are WebDataset shards, their columns, and how many samples they hold."""
 
-A tar file has no index, but its headers are aligned and carry a checksum, so reading can start anywhere. A block is
-therefore a range of bytes, and a stream resumes in the middle of a shard. A compressed shard is one block.
-"""
-
-import io
-import json
 import re
-import tarfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import groupby, islice
-from typing import Any
 
 from hfgen.config.settings import DataSettings
-from hfgen.data import pixels
-from hfgen.data.labels import as_label, choose_label_column, classes_of, find_column
-from hfgen.data.records import Broken, Label, Record, Source, read_block
-from hfgen.data.storage.archives import MAX_UNPACKED_BYTES, Damaged, check_tar_end, is_compressed_tar, is_tar, members
-from hfgen.data.storage.files import File, check_size, is_litter, suffix_of
+from hfgen.data.formats.tar_blocks import HEADER_BYTES, TarBlock, extension_of, is_picture, label_fields, sample_key
+from hfgen.data.labels import choose_label_column, classes_of, find_column
+from hfgen.data.records import Broken, Label, Source, read_block
+from hfgen.data.storage.archives import Damaged, is_compressed_tar, is_tar, members
+from hfgen.data.storage.files import File
 from hfgen.data.threads import thread_map
 from hfgen.errors import UserError, listing
 
 SMALL_DOWNLOAD, SMALL_ON_DISK = 2**28, 2**30
 """Up to these sizes, reading tar files through at the start is quick enough."""
-
-_HEADER = tarfile.BLOCKSIZE
-
-Sample = dict[str, tuple[str, bytes | Broken]]
-"""A sample's members by extension: name and content."""
-
-
-@dataclass(frozen=True)
-class TarBlock:
-    file: File
-    start: int
-    stop: int
-    picture: str | None = None
-    label: str | None = None
-    rows: int = 1
-
-    @property
-    def name(self) -> str:
-        return f"{self.file.name}, bytes {self.start} to {self.stop}"
-
-    @property
-    def size(self) -> int:
-        return self.stop - self.start
-
-    def read(self) -> Sequence[Record]:
-        records = []
-        for sample in self.samples():
-            label = None if self.label is None else as_label(_fields(sample).get(self.label))
-            for extension, (name, content) in sample.items():
-                wanted = extension == self.picture if self.picture else _is_picture(extension)
-                if wanted or isinstance(content, Broken):
-                    records.append(Record(f"{self.file.name}/{name}", content, label))
-        return records
-
-    def samples(self) -> Iterator[Sample]:
-        for _, group in groupby(self._members(), key=lambda member: _key(member[0])):
-            if sample := {_extension(name): (name, content) for name, content in group}:
-                yield sample
-
-    def _members(self) -> Iterator[tuple[str, bytes | Broken]]:
-        """The members of the samples that belong to this block.
-
-        The first member found may have lost the long name that precedes it, and the second may continue a sample. So
-        a sample belongs to the block that holds the header two members before its first, and every block agrees.
-        """
-        span = _Span(self.file, self.start, self.size)
-        packed = is_compressed_tar(self.file)
-        if self.start > 0 and not span.find_header(self.stop):
-            return
-        anchors, key, owned, seen = [0, 0] if self.start == 0 else [-1, -1], None, False, 0
-        stream: Any = span
-        with tarfile.open(fileobj=stream, mode="r|*" if packed else "r:") as tar:
-            for member in tar:
-                if packed and member.offset_data + member.size > MAX_UNPACKED_BYTES:
-                    raise ValueError(f"it unpacks to over {MAX_UNPACKED_BYTES >> 30} GiB; unpack it to a plain .tar")
-                if key != (key := _key(member.name)):
-                    if anchors[0] >= self.stop and not packed:
-                        return
-                    owned, seen = anchors[0] >= 0, seen + 1
-                anchors = [anchors[1], member.offset_data - _HEADER]
-                if owned and member.isfile() and not is_litter(member.name):
-                    yield member.name, self._content(tar, member)
-                if not packed and tar.offset > self.file.size:  # the file was cut short inside this member
-                    return
-            if not packed and anchors[1] < self.stop:
-                try:
-                    check_tar_end(self.file.read_range(tar.offset, _HEADER), tar.offset, self.file.size)
-                except Damaged as error:
-                    lost = (self.stop - tar.offset) * seen // max(1, tar.offset - self.start)
-                    yield "", Broken(self.file.name, str(error), max(1, lost))
-
-    def _content(self, tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes | Broken:
-        try:
-            check_size(member.size)
-            return (tar.extractfile(member) or io.BytesIO()).read()
-        except (ValueError, tarfile.ReadError) as error:
-            if isinstance(error, UserError):
-                raise
-            return Broken(f"{self.file.name}/{member.name}", str(error))
-
-
-class _Span:
-    """A file read ahead from `start`: the block in one request, and what lies beyond it in small ones."""
-
-    def __init__(self, file: File, start: int, length: int) -> None:
-        self.file, self.start, self.position = file, start, start
-        self.content = file.read_range(start, length + 2**14)
-
-    def tell(self) -> int:
-        return self.position
-
-    def seek(self, position: int) -> None:
-        self.position = position
-
-    def seekable(self) -> bool:
-        return True
-
-    def read(self, length: int) -> bytes:
-        if not self.start <= self.position <= self.start + len(self.content) - length:
-            self.start, self.content = self.position, self.file.read_range(self.position, max(length, 2**17))
-        content = self.content[self.position - self.start : self.position - self.start + length]
-        self.position += len(content)
-        return content
-
-    def find_header(self, stop: int) -> bool:
-        """Move to the first header before `stop`, if there is one."""
-        for position in range(self.position, stop, _HEADER):
-            self.seek(position)
-            header = self.read(_HEADER)
-            try:
-                tarfile.TarInfo.frombuf(header, "utf-8", "surrogateescape")
-            except tarfile.HeaderError:
-                continue
-            self.seek(position)
-            return True
-        return False
 
 
 def accepts(file: File) -> bool:
@@ -157,21 +32,21 @@ def are_archives(files: list[File], nested: bool) -> bool:
     names: list[str] = []
     with suppress(Damaged):
         names += (member.name for member in islice(members(files[0]), None if is_small else 200))
-    pictures = Counter(_key(name) for name in names if _is_picture(name))
-    described = {_key(name) for name in names if _extension(name) in ("cls", "json")} & pictures.keys()
-    if described and len({*map(_key, names)}) < len(list(groupby(map(_key, names)))):
+    pictures = Counter(sample_key(name) for name in names if is_picture(name))
+    described = {sample_key(name) for name in names if extension_of(name) in ("cls", "json")} & pictures.keys()
+    if described and len({*map(sample_key, names)}) < len(list(groupby(map(sample_key, names)))):
         raise UserError(
             f"The members of a sample in {files[0].name} do not lie together. Make it with tar --sort=name."
         )
     if described or (len(pictures) > 1 and min(pictures.values()) > 1):
         return False
     are_numbered = len({re.sub(r"\d", "", file.name.rpartition("/")[2]) for file in files}) == 1  # and not classes
-    return nested or not are_numbered or any("/" in name or _key(name) not in pictures for name in names)
+    return nested or not are_numbered or any("/" in name or sample_key(name) not in pictures for name in names)
 
 
 def read(files: list[File], companions: list[File], settings: DataSettings) -> Source:
     total = sum(file.size for file in files)
-    length = min(2**23, max(2**18, total // 64 // _HEADER * _HEADER))
+    length = min(2**23, max(2**18, total // 64 // HEADER_BYTES * HEADER_BYTES))
     blocks = [
         TarBlock(file, start, min(start + step, file.size))
         for file in files
@@ -217,8 +92,8 @@ def _choose_columns(blocks: list[TarBlock], settings: DataSettings) -> tuple[str
         first = read_block(blocks[0])
         reason = first.reason if isinstance(first, Broken) else "it holds no pictures"
         raise UserError(f"Cannot use {blocks[0].file.name}: {reason}.")
-    samples = [sample for sample in block.samples() if any(map(_is_picture, sample))]
-    everywhere = [name for name in samples[0] if _is_picture(name) and all(name in sample for sample in samples)]
+    samples = [sample for sample in block.samples() if any(map(is_picture, sample))]
+    everywhere = [name for name in samples[0] if is_picture(name) and all(name in sample for sample in samples)]
     where, picture = block.file.name, None
     if settings.column:
         picture = find_column(list(samples[0]), settings.column, "data.column", where)
@@ -226,45 +101,9 @@ def _choose_columns(blocks: list[TarBlock], settings: DataSettings) -> tuple[str
         raise UserError(
             f"Each sample of {where} has several pictures. Set data.column to one of {listing(everywhere)}."
         )
-    return picture, choose_label_column(list(_fields(samples[0])), settings, where)
+    return picture, choose_label_column(list(label_fields(samples[0])), settings, where)
 
 
 def _has_pictures(block: TarBlock) -> bool:
     records = read_block(block)
     return not isinstance(records, Broken) and any(isinstance(record.content, bytes) for record in records)
-
-
-def _fields(sample: Sample) -> dict[str, Any]:
-    """What could be a label: the members that are not pictures, and the values of a JSON member."""
-    fields: dict[str, Any] = {}
-    for extension, (_, content) in sample.items():
-        if extension == "json" and isinstance(content, bytes):
-            try:
-                fields |= {key: value for key, value in json.loads(content).items() if isinstance(value, int | str)}
-            except (ValueError, AttributeError):
-                continue
-        elif not _is_picture(extension) and isinstance(content, bytes):
-            fields[extension] = content
-    return fields
-
-
-def _is_picture(extension: str) -> bool:
-    return suffix_of(f".{extension}") in pixels.SUFFIXES
-
-
-def _split(path: str) -> tuple[str, str]:
-    """A sample's key and a member's extension, which starts at the first dot that no number follows.
-
-    The `._name` that macOS adds stays with `name`.
-    """
-    folder, _, name = path.rpartition("/")
-    stem, *rest = re.split(r"\.(?!\d)", name.removeprefix("._"), maxsplit=1)
-    return f"{folder}/{stem}", "".join(rest).lower()
-
-
-def _key(path: str) -> str:
-    return _split(path)[0]
-
-
-def _extension(path: str) -> str:
-    return _split(path)[1]
