@@ -4,7 +4,7 @@ from setuptools import find_namespace_packages, setup
 
 ROOT = Path(__file__).parent
 CONFIGS = [f"hfgen.configs.{folder.name}" for folder in (ROOT / "configs").iterdir() if folder.is_dir()]
-EVAL = ["transformers>=5"]
+EXTRAS = {"eval": ["transformers>=5"], "fields": ["h5py>=3.10"], "motion": ["pybvh>=0.9,<0.10"]}
 
 setup(
     name="hfgen",
@@ -24,6 +24,7 @@ setup(
         "datasets>=5.2",
         "huggingface_hub>=1.33",
         "filelock>=3.13",
+        "matplotlib>=3.8",
         "numpy>=1.26",
         "pillow>=11",
         "psutil>=5.9",
@@ -31,14 +32,15 @@ setup(
         "pydantic>=2.9",
         "pyyaml>=6",
         "safetensors>=0.8",
+        "scipy>=1.13",
         "tensorboard>=2.18",
         "tqdm>=4.66",
     ],
     extras_require={
-        "eval": EVAL,
+        **EXTRAS,
         "inception": ["torch-fidelity>=0.4"],  # not in dev: it needs a torchvision built for the installed torch
         "dev": [
-            *EVAL,
+            *(requirement for extra in EXTRAS.values() for requirement in extra),
             "build",
             "hypothesis",
             "import-linter",
@@ -47,7 +49,6 @@ setup(
             "pytest",
             "pytest-xdist",
             "ruff",
-            "scipy",
             "setuptools>=77",
             "types-psutil",
             "types-PyYAML",

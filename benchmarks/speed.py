@@ -21,7 +21,9 @@ import numpy as np
 import torch
 from diffusers import EDMEulerScheduler, UNet2DModel
 from diffusers.training_utils import EMAModel
+from torch._subclasses import FakeTensorMode
 from torch.autograd import DeviceType
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import hfgen
@@ -172,7 +174,7 @@ def run_diffusers(shape: Shape, timer: Timer, compiles: bool) -> float:
 
 def training_flops(shape: Shape) -> float:
     """Of the convolutions and matrix products in one picture's forward and backward pass."""
-    with torch.device("meta"), FlopCounterMode(display=False) as counter:
+    with FakeTensorMode(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         unet = hfgen.EDMUNet(sample_size=shape.side, **shape.architecture())
         unet(torch.zeros(1, 3, shape.side, shape.side), torch.zeros(1)).sample.sum().backward()
     return counter.get_total_flops()

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from hfgen.data.kinds import Kind
     from hfgen.data.scan import Scan
 
 
@@ -19,6 +20,7 @@ def add_parser(commands: Any) -> None:
         if parser is pack:
             parser.add_argument("out", metavar="OUT", type=Path, help="a new folder, or a new file ending in .npz")
         parser.add_argument("settings", nargs="*", default=[], metavar="data.key=value", help="as for training")
+        parser.add_argument("--kind", choices=["pictures", "fields", "motion"], help="(default: told from the source)")
         parser.set_defaults(run=run)
     inspect.add_argument("--json", action="store_true", help="print one JSON object")
     inspect.add_argument("--all", action="store_true", help="read every picture, even of a large Hub dataset")
@@ -27,15 +29,18 @@ def add_parser(commands: Any) -> None:
 def run_inspect(options: argparse.Namespace) -> None:
     from hfgen.data.scan import inspect
 
-    report = inspect(_scan(options), options.all)
+    scan, kind = _scan(options)
+    report = inspect(scan, options.all)
     if options.json:
         print(json.dumps(report))
         return
     counts = report["class_counts"] or [None] * len(report["classes"])
     classes = [name if n is None else f"{name} ({n:,})" for name, n in zip(report["classes"], counts, strict=True)]
     print(f"count       {'' if report['exact'] else 'about '}{report['count']:,}")
-    print(f"shape       {'×'.join(map(str, report['shape']))} (channels × height × width)")
+    print(f"shape       {'×'.join(map(str, report['shape']))}{'' if kind else ' (channels × height × width)'}")
     print(f"classes     {', '.join(classes) or 'none'}")
+    for name, fact in scan.dataset.facts().items():
+        print(f"{name:<11} {', '.join(map(str, fact)) if isinstance(fact, list) else fact}")
     if report["validation"]:
         print(f"validation  {report['validation']:,}")
     print(f"skipped     {len(report['skipped']):,}{'' if report['read_all'] else ' so far; --all reads every picture'}")
@@ -47,20 +52,27 @@ def run_pack(options: argparse.Namespace) -> None:
     from hfgen.training.hardware import inference_world
     from hfgen.training.latents import pack_source
 
-    pack_source(scan := _scan(options), options.out.expanduser(), inference_world().device)
+    scan, kind = _scan(options)
+    if kind:
+        kind.pack(scan, options.out.expanduser())
+    else:
+        pack_source(scan, options.out.expanduser(), inference_world().device)
     for entry in scan.broken.values():
         print(f"warning: Skipped {entry.name}: {entry.reason}.", file=sys.stderr)
-    print(f"{options.out}: {scan.count:,} pictures")
+    print(f"{options.out}: {scan.count:,} {scan.dataset.noun}")
 
 
-def _scan(options: argparse.Namespace) -> "Scan":
-    from hfgen.config.schema import validate
-    from hfgen.config.settings import DataOnly
+def _scan(options: argparse.Namespace) -> "tuple[Scan, Kind | None]":
+    from hfgen.config.settings import DataSettings
     from hfgen.config.text import parse_overrides
     from hfgen.data.dataset import open_dataset
+    from hfgen.data.kinds import data_settings, find_kind
     from hfgen.data.scan import Scan
 
-    dataset = open_dataset(validate(DataOnly, parse_overrides(options.settings), {"data.source": options.source}).data)
+    stated = parse_overrides(options.settings) | {"data.source": options.source}
+    kind = find_kind(stated, options.kind)
+    settings = data_settings(kind.settings if kind else DataSettings, stated)
+    dataset = kind.open(settings) if kind else open_dataset(settings)
     for note in dataset.source.notes:
         print(note, file=sys.stderr)
-    return Scan(dataset)
+    return Scan(dataset), kind

@@ -40,7 +40,8 @@ def run(options: argparse.Namespace) -> None:
         refuse_to_overwrite(options.out.expanduser())
     reconstruction = Reconstruction(options.folder.expanduser(), stds, options.step)
     if options.data:
-        shape = reconstruction.pipeline.to(world.device).image_shape
+        if not (shape := getattr(reconstruction.pipeline.to(world.device), "image_shape", None)):
+            raise UserError("Only a model of pictures can be swept. Build each average with --out, and score that.")
         evaluator = make_evaluator(shape, **scoring_arguments(options), world=world)
         counts = {"num": options.num, "seed": options.seed, "batch_size": options.batch_size}
         results, best = reconstruction.sweep(stds, partial(score, evaluator, **counts, **sampling_arguments(options)))

@@ -13,7 +13,7 @@ def add_parser(commands: Any) -> None:
     description = "Score a model or its samples against data. Under accelerate launch, the processes share the work."
     parser = commands.add_parser("eval", help="score a model or its samples", description=description)
     parser.add_argument("model", metavar="MODEL_OR_SAMPLES", help=f"{MODEL_HELP}; or a folder or .npz of pictures")
-    add_scoring(parser, "fd,kid", required=True)
+    add_scoring(parser, None, required=True)
     picture = "where memorization draws the most suspect samples, each beside its nearest training picture"
     parser.add_argument("--neighbours", type=Path, default="neighbours.png", metavar="FILE", help=picture)
     parser.set_defaults(run=run)
@@ -31,9 +31,10 @@ def run(options: argparse.Namespace) -> None:
     if options.json:
         print(json.dumps(result.report()))
     else:
-        for name, score in result.scores.items():
-            print(f"{name:<14}{score:.5g}")
-        print(f"{'samples':<14}{result.count:,}, against {result.reference_count:,}\n{'features':<14}{result.features}")
+        rows = {name: f"{score:.5g}" for name, score in result.scores.items()}
+        rows |= {"samples": f"{result.count:,}, against {result.reference_count:,}", "features": result.features}
+        width = max(14, *(len(name) + 2 for name in rows))
+        print("\n".join(f"{name:<{width}}{text}" for name, text in rows.items() if text))
     if result.caveat:
         print(result.caveat, file=sys.stderr)
     if result.neighbours:

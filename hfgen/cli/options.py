@@ -37,15 +37,14 @@ def sampling_arguments(options: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if value is not None}
 
 
-def add_scoring(parser: argparse.ArgumentParser, default_metrics: str, required: bool) -> None:
+def add_scoring(parser: argparse.ArgumentParser, default_metrics: str | None, required: bool) -> None:
     group = parser.add_argument_group("scoring")
     metrics = "fd, kid, precision, recall, density, coverage, is, memorization"
     features = "dinov2-small (default), dinov2-large, inception, pixels, or a transformers vision model"
-    group.add_argument("--data", metavar="SOURCE", required=required, help="the pictures to compare with")
-    group.add_argument(
-        "--metrics", nargs="+", default=[default_metrics], help=f"{metrics} (default: {default_metrics})"
-    )
-    group.add_argument("--features", default="dinov2-small", help=features)
+    group.add_argument("--data", metavar="SOURCE", required=required, help="the data to compare with")
+    default = default_metrics or "fd and kid for pictures; all for fields and motion"
+    group.add_argument("--metrics", nargs="+", default=[default_metrics or ""], help=f"{metrics} (default: {default})")
+    group.add_argument("--features", help=features)
     group.add_argument("--num", type=positive, help="how many samples (default: 50,000 on a GPU, 1,000 on a CPU)")
     group.add_argument("--json", action="store_true", help="print JSON")
     group.add_argument("settings", nargs="*", default=[], metavar="data.key=value", help="how to read the data")

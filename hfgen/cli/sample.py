@@ -21,14 +21,17 @@ def add_parser(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> None:
     from hfgen.pipelines.auto import AutoPipeline
+    from hfgen.pipelines.image import ImagePipeline
     from hfgen.pipelines.sampling import sample_to
     from hfgen.training.hardware import inference_world
 
     world = inference_world(options.device)
     pipeline = AutoPipeline.from_pretrained(options.model).to(world.device)
-    classes, sampler = pipeline.parse_classes(options.classes), sampling_arguments(options)
-    sample_to(
-        options.out.expanduser(), pipeline, options.num, options.seed, classes, world, options.batch_size, **sampler
-    )
+    out, sampler = options.out.expanduser(), sampling_arguments(options)
+    if isinstance(pipeline, ImagePipeline):
+        classes = pipeline.parse_classes(options.classes)
+        sample_to(out, pipeline, options.num, options.seed, classes, world, options.batch_size, **sampler)
+    else:
+        world.on_main(lambda: pipeline.save_samples(out, options.num, options.seed, options.batch_size, **sampler))
     if world.is_main:
         print(options.out)

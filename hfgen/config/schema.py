@@ -45,7 +45,8 @@ def validate(schema: type[S], *layers: Values) -> S:
 
 def dump(settings: Section) -> Values:
     """Every key with its value, in JSON's types."""
-    return flatten(settings.model_dump(mode="json"))
+    omitted = settings.omitted_keys()
+    return {key: value for key, value in flatten(settings.model_dump(mode="json")).items() if key not in omitted}
 
 
 def show(value: Any) -> str:

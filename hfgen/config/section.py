@@ -59,6 +59,8 @@ class Section(BaseModel):
 
     alternatives: ClassVar[tuple[tuple[str, ...], ...]] = ()
     """Groups of keys that say one thing in different ways. Setting one replaces the others of its group."""
+    omitted: ClassVar[tuple[str, ...]] = ()
+    """Inherited keys that mean nothing here. They keep their defaults, and are neither listed nor accepted."""
 
     @model_validator(mode="before")
     @classmethod
@@ -91,8 +93,13 @@ class Section(BaseModel):
         for name, field in cls.model_fields.items():
             if name in sections:
                 yield from ((f"{name}.{key}", inner) for key, inner in sections[name].entries())
-            else:
+            elif name not in cls.omitted:
                 yield name, field
+
+    @classmethod
+    def omitted_keys(cls) -> set[str]:
+        below = {f"{name}.{key}" for name, section in cls.sections().items() for key in section.omitted_keys()}
+        return below | set(cls.omitted)
 
     @classmethod
     def rivals(cls, key: str) -> set[str]:

@@ -1,5 +1,6 @@
 """The settings that every method has."""
 
+from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -17,13 +18,14 @@ from hfgen.config.section import (
     Size,
     Switch,
 )
+from hfgen.errors import UserError, did_you_mean, listing
 
 Text = Annotated[str, Field(min_length=1)]
 Auto = Annotated[Literal["auto", True, False], Switch]
 
 RelativeWidth = Annotated[float, Field(ge=0.001, le=0.2886)]
-Metric = Annotated[Literal["fd", "kid", "precision", "recall", "density", "coverage", "is", "memorization"], AnyCase]
 
+PICTURE_METRICS = ("fd", "kid", "precision", "recall", "density", "coverage", "is", "memorization")
 DURATIONS = ("steps", "kimg", "epochs", "minutes")
 
 
@@ -38,6 +40,8 @@ class RunSettings(Section):
     """Use only deterministic kernels, and no autotuning."""
     init_from: Text | None = None
     """Start from the weights of this run folder, pipeline folder or Hub id."""
+    stage: Text | None = None
+    """For a method that trains in stages: train only this one."""
 
 
 class DataSettings(Section):
@@ -98,14 +102,20 @@ class OptimSettings(Section):
     """Adam's epsilon."""
     weight_decay: NonNegative = 0
     """Decoupled weight decay, as in AdamW."""
+    amsgrad: bool = False
+    """Divide by the largest second moment so far, as in AMSGrad."""
     warmup_kimg: NonNegative | None = None
     """Raise the rate from 0 over this many thousand samples."""
     warmup: Probability | None = None
     """Raise the rate from 0 over this fraction of the run."""
-    schedule: Annotated[Literal["constant", "linear", "cosine", "inverse_sqrt"], AnyCase] = "constant"
-    """How the rate decays: constant; linear or cosine, over the run; or inverse_sqrt, after `decay_steps`."""
+    schedule: Annotated[Literal["constant", "linear", "cosine", "inverse_sqrt", "step"], AnyCase] = "constant"
+    """How the rate decays: constant; linear or cosine, over the run; inverse_sqrt; or step."""
     decay_steps: PositiveCount = 70_000
     """The step at which an inverse_sqrt decay begins."""
+    decay_epochs: Positive = 100
+    """The epochs between two drops of a step decay."""
+    decay_factor: Annotated[Positive, Field(le=1)] = 0.9
+    """What each drop of a step decay multiplies the rate by."""
     final_ratio: Probability = 0.02
     """Where a linear or cosine decay ends, as a fraction of the peak rate."""
     clip_norm: Positive | None = None
@@ -141,9 +151,11 @@ class TrainSettings(Section):
     kimg: Positive | None = 200_000
     """Duration in thousands of samples."""
     epochs: Positive | None = None
-    """Duration in passes over the data."""
+    """Duration in epochs."""
     minutes: Positive | None = None
     """Duration in minutes of training, without start-up and compilation."""
+    epoch_samples: PositiveCount | None = None
+    """How many samples count as an epoch; by default one pass over the data."""
     batch_size: Annotated[PositiveCount, Field(le=2**20)] = 512
     """The global batch, over all processes."""
     micro_batch: PositiveCount | None = None
@@ -181,14 +193,18 @@ class CheckpointSettings(Section):
 
 
 class EvalSettings(Section):
-    every: Count = 0
+    alternatives = (("every", "per_epoch"),)
+
+    every: Count | None = 0
     """Steps between evaluations; 0 is off. When on, there is one at the end too."""
-    metrics: Annotated[list[Metric], Listed, Field(min_length=1)] = ["fd"]
-    """Any of fd, kid, precision, recall, density, coverage, is and memorization. The first decides what is best."""
+    per_epoch: NonNegative | None = None
+    """Evaluations in each epoch, instead of `every`; 0 is off."""
+    metrics: Annotated[list[Annotated[Text, AnyCase]], Listed, Field(min_length=1)] = ["fd"]
+    """Any of fd, kid, precision, recall, density, coverage, is, memorization and loss. The first decides the best."""
     features: Text = "dinov2-small"
     """dinov2-small, dinov2-large, inception, pixels, or a `transformers` vision model by id or folder."""
     samples: Annotated[PositiveCount, Field(ge=8)] = 1000
-    """How many samples each evaluation generates."""
+    """How many samples each evaluation generates, or takes from the validation data."""
     patience: Count = 0
     """Stop after this many evaluations in a row without a new best; 0 is off."""
     source: Text | None = None
@@ -196,8 +212,8 @@ class EvalSettings(Section):
 
     @model_validator(mode="after")
     def _has_evaluations(self) -> Self:
-        if self.patience and not self.every:
-            raise ValueError("patience needs eval.every")
+        if self.patience and not (self.every or self.per_epoch):
+            raise ValueError("patience needs eval.every or eval.per_epoch")
         return self
 
 
@@ -230,7 +246,7 @@ class Settings(Section):
     hub: HubSettings = HubSettings()
 
 
-class DataOnly(Section):
-    """The settings of the commands that read data without training."""
-
-    data: DataSettings = DataSettings()
+def check_metrics(wanted: Sequence[str], known: Sequence[str]) -> None:
+    for name in wanted:
+        if name not in known:
+            raise UserError(f"Unknown metric {name}.{did_you_mean(name, known)} Choose among {listing(known, 20)}.")

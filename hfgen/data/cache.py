@@ -22,7 +22,8 @@ class Cache:
 
     def __post_init__(self) -> None:
         info, blocks, choice = self.dataset.info, self.dataset.source.blocks, self.dataset.settings.cache
-        sample_bytes = 4 * prod(latents.shape) if (latents := self.dataset.source.latents) else prod(info.shape)
+        latents = self.dataset.source.latents
+        sample_bytes = prod(latents.shape if latents else info.shape) * (1 if self.dataset.holds_pixels else 4)
         self.enabled = info.count * sample_bytes <= AUTO_BYTES if choice == "auto" else choice
         self.samples: defaultdict[int, dict[int, Sample | Broken]] = defaultdict(dict)
         """By block and row. Broken ones are kept even when the cache is off."""

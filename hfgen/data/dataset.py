@@ -2,9 +2,10 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from hfgen.data import selection
 from hfgen.data.labels import class_ids
 from hfgen.data.latents import PackedLatents
 from hfgen.data.pixels import Decoder, natural_shape
-from hfgen.data.records import Block, Broken, Label, Record, Source, fetch, read_block
+from hfgen.data.records import Block, Broken, Decodes, Label, Record, Source, fetch, read_block
 from hfgen.data.selection import Part
 from hfgen.data.sources import list_source, open_source
 from hfgen.data.storage.local import LocalFile
@@ -24,7 +25,7 @@ MIXED_SIDE = 64
 """The largest default resolution for pictures of many sizes."""
 
 Sample = tuple[np.ndarray, int]
-"""uint8 [H, W, C] and the class id, which is 0 when training is unconditional."""
+"""What the decoder gave, and the class id, which is 0 when training is unconditional."""
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,8 @@ class DataInfo:
     """What a method needs to know of its data."""
 
     count: int
-    shape: tuple[int, int, int]
-    """Channels, height, width."""
+    shape: tuple[int, ...]
+    """Of one sample. For pictures: channels, height, width."""
     class_names: tuple[str, ...]
     """Empty when training is unconditional."""
 
@@ -44,18 +45,51 @@ class DataInfo:
 
 @dataclass
 class Dataset:
+    """Pictures. Another kind of data subclasses it, for its own `noun`, `info`, `describe` and `facts`."""
+
+    noun: ClassVar[str] = "pictures"
+
     settings: DataSettings
     """With the revision, resolution, channel count and conditioning that were chosen."""
     source: Source
     parts: list[Part]
-    decoder: Decoder
+    decoder: Decodes
     hub_id: str | None
     validation: "Dataset | None" = field(default=None, repr=False)
 
+    def select(self, open_split: Callable[[str], Source] | None = None) -> Self:
+        """Apply `data.validation`, `data.subset` and `data.mirror`. `open_split` serves a validation split's name."""
+        settings = self.settings
+        plain = replace(self, settings=settings.model_copy(update={"mirror": False}))
+        chosen = replace(self)
+        if isinstance(settings.validation, str):
+            if open_split is None:
+                raise UserError(f"{settings.source} has no split {settings.validation}. Give a fraction or a count.")
+            other = _relabelled(open_split(settings.validation), self.source, settings)
+            renamed = plain.settings.model_copy(update={"split": settings.validation})
+            chosen.validation = replace(plain, settings=renamed, source=other, parts=whole(other.blocks))
+        elif settings.validation:
+            total = sum(map(len, self.parts))
+            count = max(1, round(settings.validation * total)) if settings.validation < 1 else int(settings.validation)
+            if count >= total:
+                raise UserError(
+                    f"data.validation={settings.validation} leaves none of the {total} samples to train on."
+                )
+            held_out, chosen.parts = selection.take(self.parts, count)
+            chosen.validation = replace(plain, parts=held_out)
+        if settings.subset:
+            chosen.parts, _ = selection.take(chosen.parts, settings.subset)
+        if settings.mirror:
+            chosen.parts = selection.mirrored(chosen.parts)
+        return chosen
+
+    @property
+    def holds_pixels(self) -> bool:
+        return isinstance(self.decoder, Decoder) and not self.source.latents
+
     @cached_property
     def info(self) -> DataInfo:
-        shape = (self.decoder.channels, self.decoder.height, self.decoder.width)
-        return DataInfo(sum(map(len, self.parts)), shape, tuple(self.source.classes))
+        return DataInfo(sum(map(len, self.parts)), self.decoder.shape, tuple(self.source.classes))
 
     @cached_property
     def _ids(self) -> dict[Label, int]:
@@ -81,6 +115,10 @@ class Dataset:
         held_out = f", {self.validation.info.count:,} more for validation" if self.validation else ""
         latents = ", as latents" if self.settings.vae else ""
         return f"{count} pictures of {height}×{width}×{channels}{latents}, {classes}{held_out}"
+
+    def facts(self) -> dict[str, Any]:
+        """What `hfgen data inspect` reports of this kind of data besides, in JSON's types."""
+        return {}
 
     def fingerprint(self) -> str:
         """Text that changes with the samples: with their files, the choice among them, or how they are decoded."""
@@ -121,28 +159,11 @@ def open_dataset(settings: DataSettings, leave_out: Sequence[str] = ()) -> Datas
     settings = settings.model_copy(update=chosen | ({"revision": found.repository.commit} if found.repository else {}))
     decoder = Decoder(channels, *resolution, settings.background, source.latents)
     hub_id = found.repository.id if found.repository else None
-    dataset = Dataset(settings, source, _whole(source.blocks), decoder, hub_id)
-
-    plain = replace(dataset, settings=settings.model_copy(update={"mirror": False}))
-    if isinstance(settings.validation, str):
-        other = open_source(found, settings.model_copy(update={"split": settings.validation}))
-        dataset.validation = replace(plain, source=_relabelled(other, source, settings), parts=_whole(other.blocks))
-        dataset.validation.settings = plain.settings.model_copy(update={"split": settings.validation})
-    elif settings.validation:
-        total = sum(map(len, dataset.parts))
-        count = max(1, round(settings.validation * total)) if settings.validation < 1 else int(settings.validation)
-        if count >= total:
-            raise UserError(f"data.validation={settings.validation} leaves none of the {total} samples to train on.")
-        held_out, dataset.parts = selection.take(dataset.parts, count)
-        dataset.validation = replace(plain, parts=held_out)
-    if settings.subset:
-        dataset.parts, _ = selection.take(dataset.parts, settings.subset)
-    if settings.mirror:
-        dataset.parts = selection.mirrored(dataset.parts)
-    return dataset
+    dataset = Dataset(settings, source, whole(source.blocks), decoder, hub_id)
+    return dataset.select(lambda split: open_source(found, settings.model_copy(update={"split": split})))
 
 
-def _whole(blocks: list[Block]) -> list[Part]:
+def whole(blocks: list[Block]) -> list[Part]:
     return [Part(index, block.rows, 0, block.rows) for index, block in enumerate(blocks)]
 
 
@@ -167,7 +188,8 @@ def _relabelled(other: Source, training: Source, settings: DataSettings) -> Sour
 def _probe(source: Source, settings: DataSettings, remote: bool) -> tuple[int, tuple[int, int]]:
     """Look at records from all over the source, and return the channel count and the resolution to use."""
     if source.latents:
-        return source.latents.picture_shape[0], source.latents.picture_shape[1:]
+        channels, height, width = source.latents.picture_shape
+        return channels, (height, width)
     blocks = source.blocks[:: -(-len(source.blocks) // (2 if remote else 8))]
     each = (32 if remote and not source.streamed else 256) // len(blocks)
     records: list[Record] = []

@@ -20,7 +20,7 @@ class PackedLatents:
 
     vae: str
     unit_range: bool
-    picture_shape: tuple[int, int, int]
+    picture_shape: tuple[int, ...]
     shape: tuple[int, int, int]
     """2C, h and w."""
 

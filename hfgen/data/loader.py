@@ -26,7 +26,7 @@ class Share(NamedTuple):
     """One process's part of one step's batch."""
 
     images: np.ndarray
-    """uint8 [N, H, W, C]"""
+    """uint8 [N, H, W, C] for pictures; float32 for anything else."""
     labels: np.ndarray
     positions: np.ndarray
     """Each sample's number in the run."""

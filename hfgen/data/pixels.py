@@ -85,6 +85,10 @@ class Decoder:
     background: int = 255
     latents: PackedLatents | None = None
 
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.channels, self.height, self.width
+
     def __call__(self, record: Record) -> np.ndarray | Broken:
         """uint8 [H, W, C], or packed latents as they are."""
         content = record.content

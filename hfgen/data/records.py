@@ -50,6 +50,16 @@ class Block(Protocol):
     def read(self) -> Sequence[Record]: ...
 
 
+class Decodes(Protocol):
+    """Turns a fetched record into a sample: uint8 [H, W, C] for a picture, else float32 of `shape`. It must pickle."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of a sample as a method sees it."""
+
+    def __call__(self, record: Record) -> np.ndarray | Broken: ...
+
+
 @dataclass
 class Source:
     blocks: list[Block]

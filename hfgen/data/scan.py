@@ -39,7 +39,7 @@ class Scan:
         if count is None:
             is_quick = dataset.source.decoded or dataset.info.count < 1000
             count = 0 if is_quick else min(16, usable_cores() // self.processes)
-        progress = tqdm(total=dataset.info.count, unit=" pictures", disable=self.rank > 0 or None, leave=False)
+        progress = tqdm(total=dataset.info.count, unit=f" {dataset.noun}", disable=self.rank > 0 or None, leave=False)
         with Workers(dataset.decoder, count) as workers, progress:
             for place, records, decoded in self._jobs(workers):
                 samples = list(map(dataset.sample, records, decoded.result()))
@@ -82,6 +82,7 @@ def inspect(scan: Scan, everything: bool) -> dict[str, Any]:
         "shape": list(dataset.info.shape),
         "classes": list(dataset.info.class_names),
         "class_counts": [counts[index] for index in range(dataset.info.num_classes)] if reads else None,
+        **dataset.facts(),
         "validation": dataset.validation.info.count if dataset.validation else 0,
         "skipped": [{"file": entry.name, "reason": entry.reason} for entry in scan.broken.values()],
     }

@@ -14,8 +14,7 @@ from typing import Self
 
 import numpy as np
 
-from hfgen.data.pixels import Decoder
-from hfgen.data.records import Broken, Record, fetch
+from hfgen.data.records import Broken, Decodes, Record, fetch
 from hfgen.data.storage.files import File
 from hfgen.data.storage.local import LocalFile
 from hfgen.data.threads import thread_map
@@ -36,7 +35,7 @@ def usable_cores() -> int:
 class Workers:
     """With a count of 0, records are decoded by the thread that submits them."""
 
-    def __init__(self, decoder: Decoder, count: int) -> None:
+    def __init__(self, decoder: Decodes, count: int) -> None:
         self.decoder, self.count = decoder, count
         self._pool = None
         if count:
@@ -68,7 +67,7 @@ class Workers:
             raise HfgenError("A decoding process died, most likely for lack of memory. Lower data.workers.") from None
 
 
-def _decode(decoder: Decoder, records: list[Record]) -> Decoded:
+def _decode(decoder: Decodes, records: list[Record]) -> Decoded:
     return [decoder(fetch(record)) for record in records]
 
 

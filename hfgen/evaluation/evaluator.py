@@ -21,21 +21,23 @@ from hfgen.pipelines.image import ImagePipeline
 from hfgen.pipelines.pictures import grid
 from hfgen.world import World
 
-LOWER_IS_BETTER = ("fd", "kid", "memorization")
 PAPER_COUNT = 50_000
 COPY_RATIO = 1 / 3
 """A sample whose `copy_ratios` lies below this counts as a copy of a training picture."""
 
 _MANIFOLD = ("precision", "recall", "density", "coverage")
+_HIGHER_IS_BETTER = (*_MANIFOLD, "is")
 
 
 @dataclass
 class Result:
+    """Scores of pictures. For other data, a subclass states its own `caveat`."""
+
     scores: dict[str, float]
     count: int
     reference_count: int
     features: str
-    neighbours: Image.Image | None
+    neighbours: Image.Image | None = None
     """With `memorization`: in each pair, one of the most suspect samples and its nearest training picture."""
 
     @property
@@ -50,7 +52,7 @@ class Result:
 
 
 def is_better(metric: str, score: float, than: float) -> bool:
-    return score < than if metric in LOWER_IS_BETTER else score > than
+    return score > than if metric in _HIGHER_IS_BETTER else score < than
 
 
 class Evaluator:

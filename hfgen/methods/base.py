@@ -1,6 +1,6 @@
 """What a method tells the loop. It never deals with processes, accumulation, precision or files."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -8,9 +8,9 @@ from diffusers import DiffusionPipeline
 from PIL import Image
 from torch import Tensor, nn
 
-from hfgen.config.settings import OptimSettings, Settings
+from hfgen.config.settings import PICTURE_METRICS, OptimSettings, Settings
 from hfgen.config.text import Values
-from hfgen.data.dataset import DataInfo
+from hfgen.data.dataset import DataInfo, Dataset, open_dataset
 from hfgen.pipelines import sampling
 from hfgen.pipelines.image import ImagePipeline
 from hfgen.randomness import SampleRandom
@@ -23,7 +23,7 @@ class Batch(NamedTuple):
     """One micro-batch, on the device."""
 
     samples: Tensor
-    """float32 [N, C, H, W]: pictures in [−1, 1] or, under `data.vae`, latents with a standard deviation of 0.5."""
+    """float32 [N, *data.shape]. Pictures lie in [−1, 1]; under `data.vae`, latents have a deviation of 0.5."""
     labels: Tensor | None
     """One-hot float32 [N, classes]; None when training is unconditional."""
     random: SampleRandom
@@ -37,6 +37,7 @@ class Progress(NamedTuple):
     samples: int
     fraction: float
     """From 0 to 1, in whatever unit the duration has. It never goes back, even when the run is extended."""
+    epoch: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +62,17 @@ class Phase:
     processes exchange gradients while that pass runs."""
 
 
+class Stage(NamedTuple):
+    """A run of its own that comes before a method's, in `stages/<name>/`. Weights are handed on by their names."""
+
+    name: str
+    method: "type[Method]"
+    settings: Values
+    """Laid over those that it shares with the run: the seed, `data.*`, `train.*`, `log.*` and `checkpoint.*`."""
+    needs: tuple[str, ...] = ()
+    """The stages whose exported weights it starts from. The method's own run starts from those of all."""
+
+
 class Method(nn.Module):
     """Networks are attributes, and any other state is a buffer; checkpoints hold both."""
 
@@ -70,6 +82,14 @@ class Method(nn.Module):
     """The networks of which the loop keeps a moving average."""
     frozen: ClassVar[tuple[str, ...]] = ()
     """The networks that are never trained, and stay out of checkpoints."""
+    metrics: ClassVar[tuple[str, ...]] = (*PICTURE_METRICS, "loss")
+    """What `eval.metrics` may name. Any beyond these come from `score`."""
+    calibration_samples: int = 0
+    """At most how many samples `calibrate` is given."""
+    last_stage: ClassVar[str] = "final"
+    """The name of the method's own run among its `stages`."""
+    next_command: ClassVar[str] = "hfgen sample {} --out samples --num 100"
+    """What to suggest for the run folder, once training has ended."""
 
     mean_across_processes: Callable[[Tensor], Tensor]
     """Lent by the loop, for statistics that must agree everywhere."""
@@ -92,11 +112,32 @@ class Method(nn.Module):
             return sampling.preview(pipeline, self.settings.run.seed, max_batch)
         return None
 
+    def calibrate(self, batches: Iterator[Batch]) -> None:
+        """Measure the training data into buffers. It runs once, before step 0, alike in all processes."""
+
+    def validation_loss(self, batch: Batch) -> Loss:
+        """The metric `loss`. It runs in eval mode, without gradients, on the averaged weights."""
+        return self.phases()[0].loss(batch)
+
+    def score(self, pipeline: DiffusionPipeline, batch: Batch) -> dict[str, Tensor]:
+        """The method's own metrics on some validation samples, each a mean over them. Lower is better."""
+        return {}
+
     def before_step(self, progress: Progress) -> None:
         """For a curriculum."""
 
     def after_step(self, progress: Progress) -> None:
         """For a controller. It runs after the phases and before the averages are updated."""
+
+    @classmethod
+    def open_data(cls, settings: Any) -> Dataset:
+        """`settings` is the schema's `data` section. What the dataset adds to its copy of them is recorded."""
+        return open_dataset(settings)
+
+    @classmethod
+    def stages(cls, settings: Any) -> list[Stage]:
+        """The runs that come first, in order. A run with `run.init_from` has none."""
+        return []
 
     @classmethod
     def suggest(cls, data: DataInfo, gpu_memory: int | None) -> Values:

@@ -11,6 +11,11 @@ if TYPE_CHECKING:
 METHODS = {
     "edm": "EDM",
     "edm2": "EDM2",
+    "flow": "Flow",
+    "tbsm": "TBSM",
+    "stylegan2": "StyleGAN2",
+    "diffusionpde": "DiffusionPDE",
+    "belfusion": "BeLFusion",
 }
 
 

@@ -26,6 +26,10 @@ class Pipeline(DiffusionPipeline):
         """Python that shows what to do with the loaded `pipe`, for the model card."""
         return "output = pipe()"
 
+    def save_samples(self, out: Path, count: int, seed: int, batch_size: int | None, **sampling: Any) -> None:
+        """What `hfgen sample` does with a pipeline that makes no pictures."""
+        raise UserError(f"A {type(self).__name__} does not make samples from noise alone. Its README.md shows its use.")
+
     def save_pretrained(self, save_directory: str | Path, push_to_hub: bool = False, **kwargs: Any) -> None:
         folder = Path(save_directory)
         pushing = {key: kwargs.pop(key) for key in ("commit_message", "private", "token", "create_pr") if key in kwargs}

@@ -1,6 +1,8 @@
 """Moving averages of weights: exponential ones, and the power-function ones of EDM2."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import numpy as np
@@ -53,3 +55,17 @@ class Averages:
         torch._foreach_lerp_(*self._parameters, 1 - decay)  # type: ignore[arg-type]
         if buffers := list(self.networks.buffers()):
             torch._foreach_copy_(buffers, list(self.live.buffers()))
+
+    @contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        """Lend the averaged parameters to the live networks."""
+
+        def swap() -> None:
+            for average, live in zip(*self._parameters, strict=True):
+                average.data, live.data = live.data, average.data
+
+        swap()
+        try:
+            yield
+        finally:
+            swap()

@@ -2,20 +2,20 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
-import numpy as np
 import torch
 from diffusers import DiffusionPipeline
 from torch import Tensor, nn
 
 from hfgen.config.settings import Settings
+from hfgen.data.dataset import Dataset
 from hfgen.data.loader import Share
 from hfgen.methods.base import Batch, Loss, Method, Optimizer, Phase, Progress
-from hfgen.pipelines.pictures import from_bytes
 from hfgen.randomness import SampleRandom, derive_seed
 from hfgen.training import hardware
 from hfgen.training.averaging import Averages, ema_decay, power_decay
+from hfgen.training.batches import Batches
 from hfgen.training.compilation import Compiler
 from hfgen.training.latents import Latents
 from hfgen.training.schedule import learning_rate
@@ -23,6 +23,8 @@ from hfgen.training.updater import Guard, Tensors, Updater
 from hfgen.world import World
 
 State = dict[str, Tensors]
+
+_CALIBRATION_BATCH = 50
 
 
 def micro_batch_size(settings: Settings, processes: int) -> int:
@@ -50,12 +52,12 @@ class Engine:
         self.latents = latents
         self.method, self.settings, self.world, self.precision = method, settings, world, precision
         self.micro_batch = micro_batch_size(settings, world.size)
-        self.layout = hardware.memory_format(world.device)
+        self.batches = Batches(method.data, world.device, precision, self.micro_batch, latents)
         method.mean_across_processes = world.mean
         method.to(world.device).train()
         for weight in method.parameters():
             if weight.ndim == 4:
-                weight.data = weight.data.contiguous(memory_format=self.layout)
+                weight.data = weight.data.contiguous(memory_format=hardware.memory_format(world.device))
         for name in method.frozen:
             method.get_submodule(name).eval().requires_grad_(False)
         averaged, ema = {name: method.get_submodule(name) for name in method.averaged}, settings.ema
@@ -79,9 +81,10 @@ class Engine:
         slots = torch.from_numpy(share.positions - progress.samples)
 
         def keys(*purpose: str) -> Tensor:
-            return self._upload(SampleRandom.at(derive_seed(seed, *purpose, progress.step), slots).keys)
+            return self.batches.upload(SampleRandom.at(derive_seed(seed, *purpose, progress.step), slots).keys)
 
-        samples, labels = self._samples(share, keys), self._labels(share)
+        samples = self.batches.samples(self.batches.upload(share.images), SampleRandom(keys("latents")))
+        labels = self.batches.labels(self.batches.upload(share.labels))
         metrics: dict[str, Tensor | float] = {}
         self.method.before_step(progress)
         for phase in self.phases:
@@ -97,6 +100,13 @@ class Engine:
             average.update(power_decay(std, progress.step + 1))
         return metrics
 
+    def calibrate(self, dataset: Dataset) -> None:
+        if self.method.calibration_samples:
+            with self._resting():
+                self.method.calibrate(self.batches.fixed(dataset, self.method.calibration_samples, _CALIBRATION_BATCH))
+            for average in (self.averages, *self._extra_profiles.values()):
+                average.update(0)
+
     def skipped_updates(self) -> tuple[int, int]:
         """How many in all, and how many in a row in the worst phase. This waits for the device."""
         guards = [guard for guard in self.guards.values() if isinstance(guard, Guard)]
@@ -105,14 +115,20 @@ class Engine:
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[DiffusionPipeline]:
         """The method's pipeline, on the averaged weights, ready to sample."""
+        networks = dict(self.method.named_children()) | dict(self.averages.networks.items())
+        with self._resting(), hardware.autocast(self.world.device, self.precision):
+            pipeline = self.method.pipeline(networks)
+            if self.latents:
+                pipeline.use_latents(self.latents.space, self.latents.encoder.vae)
+            yield pipeline
+
+    @contextlib.contextmanager
+    def _resting(self) -> Iterator[None]:
         modes = {module: module.training for module in self.method.modules()}
-        networks = dict(self.method.eval().named_children()) | dict(self.averages.networks.items())
+        self.method.eval()
         try:
-            with torch.no_grad(), hardware.autocast(self.world.device, self.precision):
-                pipeline = self.method.pipeline(networks)
-                if self.latents:
-                    pipeline.use_latents(self.latents.space, self.latents.encoder.vae)
-                yield pipeline
+            with torch.no_grad():
+                yield
         finally:
             for module, mode in modes.items():
                 module.training = mode
@@ -193,26 +209,6 @@ class Engine:
         guard = self.guards[phase.name]
         assert isinstance(guard, Guard)
         return guard
-
-    def _samples(self, share: Share, keys: Callable[[str], Tensor]) -> Tensor:
-        stored = self._upload(torch.from_numpy(share.images))
-        if self.latents is None:
-            return from_bytes(stored).contiguous(memory_format=self.layout)
-        # Some autoencoders overflow in fp16.
-        with hardware.autocast(self.world.device, self.precision.replace("fp16", "fp32")):
-            samples = self.latents(stored, SampleRandom(keys("latents")), self.micro_batch)
-        return samples.contiguous(memory_format=self.layout)
-
-    def _labels(self, share: Share) -> Tensor | None:
-        if not (classes := self.method.data.num_classes):
-            return None
-        ids = self._upload(torch.from_numpy(share.labels.astype(np.int64)))
-        return (ids[:, None] == torch.arange(classes, device=ids.device)).float()
-
-    def _upload(self, tensor: Tensor) -> Tensor:
-        if self.world.device.type == "cuda":
-            return tensor.pin_memory().to(self.world.device, non_blocking=True)
-        return tensor.to(self.world.device)
 
     def _seed_dropout(self, seed: int) -> None:
         """Seeded afresh at each step, PyTorch's own generators have no state that a checkpoint must keep."""

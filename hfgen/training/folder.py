@@ -15,8 +15,8 @@ from hfgen.files import FORMAT_VERSION, check_version, safe_name, write_text
 from hfgen.training.checkpoints import Checkpoints
 
 _FREE = (
-    *("run.dir", "run.name", "run.deterministic", "data.workers", "data.cache", "data.retry_minutes"),
-    *("train.", "sampler.", "log.", "checkpoint.", "eval.", "hub.", "ema.snapshot_every"),
+    *("run.dir", "run.name", "run.stage", "run.deterministic", "data.workers", "data.cache"),
+    *("data.retry_minutes", "train.", "sampler.", "log.", "checkpoint.", "eval.", "hub.", "ema.snapshot_every"),
 )
 
 
@@ -75,6 +75,9 @@ class RunFolder:
         digest = hashlib.sha256(json.dumps(requested, sort_keys=True).encode()).hexdigest()[:8]
         return cls(Path("runs", f"{safe_name(method)}-{safe_name(Path(data).name, 32)}-{digest}"))
 
+    def stage(self, name: str) -> "RunFolder":
+        return RunFolder(self.path / "stages" / name)
+
     def lock(self) -> None:
         """The operating system holds the lock, so it ends with its process, however that ends."""
         try:
@@ -95,7 +98,7 @@ class RunFolder:
             for path in filter(Path.exists, (*ours, self.checkpoints.folder)):
                 raise UserError(f"{self.path} is not a run folder, and a run would overwrite {path}. Choose another.")
             return None
-        if not self.checkpoints.paths():
+        if not self.checkpoints.paths() and not any(self.path.glob("stages/*/checkpoints/step-*")):
             if self.pipeline.exists():
                 raise UserError(
                     f"{self.path} has a trained pipeline but no checkpoint to resume from. "

@@ -1,6 +1,7 @@
 """`hfgen.train`: from a method and its settings to a finished run folder."""
 
 import logging
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -21,8 +22,10 @@ from hfgen.training.loop import Loop
 from hfgen.training.publisher import catch_up
 from hfgen.training.request import Overrides, Request, Setup
 from hfgen.training.run import Run
+from hfgen.training.stages import Stages
 from hfgen.training.summary import Choices, summary
-from hfgen.training.transfer import adopt
+from hfgen.training.transfer import Weights, adopt, hand_on
+from hfgen.training.validation import check_validation
 from hfgen.world import World
 
 log = logging.getLogger(__name__)
@@ -43,33 +46,52 @@ def train(
     check_trackers(request.settings.log.trackers)
     world, console = World(), Console()
     folder = RunFolder.choose(request.settings.run.dir, request.method.name, request.defining)
-    settings = request.settings
     with console.attached(verbose=world.is_main):
-        try:
-            setup = world.on_main(lambda: _set_up(request, folder, world, dry_run))
-            settings, choices = setup.settings, Choices.make(setup, world)
-            if dry_run:
-                with torch.device("meta"):
-                    outline = request.method(setup.settings, setup.info)
-                log.info(f"{to_yaml(setup.record.settings)}\n{summary(outline, setup, choices, world, folder)}")
-                return folder.path
-            console.file = folder.log if world.is_main else None
-            with hardware.tuned(world.device, choices.precision, choices.threads, setup.settings.run.deterministic):
-                _run(request.method, setup, choices, world, folder, console)
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-            size = micro_batch_size(settings, world.size)
-            smaller = f"train.micro_batch={size // 2}" if size > 1 else "a smaller model or data.resolution"
-            raise UserError(
-                f"The GPU ran out of memory with a train.micro_batch of {size}. Run the same command with {smaller}."
-            ) from None
-        except HfgenError as error:
-            console.record(str(error))
-            raise
-        finally:
-            folder.unlock()
+        _launch(request, folder, world, console, dry_run)
     return folder.path
+
+
+def _launch(
+    request: Request, folder: RunFolder, world: World, console: Console, dry_run: bool, handed: Weights | None = None
+) -> None:
+    """One run, after its earlier stages. If it is a stage itself, `handed` holds the weights that it needs."""
+    settings = request.settings
+    try:
+        setup = world.on_main(lambda: _set_up(request, folder, world, dry_run))
+        settings, choices = setup.settings, Choices.make(setup, world)
+        stages = Stages(request.method, settings, folder)
+        if dry_run:
+            with torch.device("meta"):
+                outline = request.method(setup.settings, setup.info)
+            log.info(
+                f"{to_yaml(setup.record.settings)}\n{summary(outline, setup, choices, world, folder, stages.names)}"
+            )
+            return
+        for stage in world.on_main(stages.due):
+            log.info(f"Stage {stage.name}")
+            needed = world.on_main(partial(stages.weights, stage.needs))
+            _launch(stages.requests[stage.name], folder.stage(stage.name), world, console, False, needed)
+        if not stages.reaches_last:
+            return
+        console.file = folder.log if world.is_main else None
+        if stages.names:
+            log.info(f"Stage {stages.last}")
+            handed = world.on_main(lambda: None if folder.checkpoints.paths() else stages.weights(stages.names))
+        with hardware.tuned(world.device, choices.precision, choices.threads, setup.settings.run.deterministic):
+            _run(request.method, setup, choices, world, folder, console, handed)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        size = micro_batch_size(settings, world.size)
+        smaller = f"train.micro_batch={size // 2}" if size > 1 else "a smaller model or data.resolution"
+        raise UserError(
+            f"The GPU ran out of memory with a train.micro_batch of {size}. Run the same command with {smaller}."
+        ) from None
+    except HfgenError as error:
+        console.record(str(error))
+        raise
+    finally:
+        folder.unlock()
 
 
 def _set_up(request: Request, folder: RunFolder, world: World, dry_run: bool) -> Setup:
@@ -82,6 +104,8 @@ def _set_up(request: Request, folder: RunFolder, world: World, dry_run: bool) ->
         catch_up(folder, pushing.repo_id, name, request.defining)
         record = folder.recall(name, request.defining)
     setup = request.start(world) if record is None else request.resume(record, world)
+    check_validation(setup.settings, setup.dataset)
+    Stages(request.method, setup.settings, folder)  # for its checks
     if dry_run:
         return setup
     repo_id = pushing.repo_id and hub.prepare_repository(pushing.repo_id, pushing.private)
@@ -90,7 +114,15 @@ def _set_up(request: Request, folder: RunFolder, world: World, dry_run: bool) ->
     return setup._replace(repo_id=repo_id)
 
 
-def _run(kind: type[Method], setup: Setup, choices: Choices, world: World, folder: RunFolder, console: Console) -> None:
+def _run(
+    kind: type[Method],
+    setup: Setup,
+    choices: Choices,
+    world: World,
+    folder: RunFolder,
+    console: Console,
+    handed: Weights | None,
+) -> None:
     settings, dataset = setup.settings, setup.dataset
     torch.manual_seed(derive_seed(settings.run.seed, "weights"))
     method = kind(settings, setup.info)
@@ -98,14 +130,16 @@ def _run(kind: type[Method], setup: Setup, choices: Choices, world: World, folde
     hardware.warn_of_idle_gpus(world.device, world.local_size)
     if setup.initial_weights:
         adopt(method, setup.initial_weights)
+    if handed:
+        hand_on(method, handed)
     latents = Latents(dataset, world.device) if settings.data.vae else None
     engine = Engine(method, settings, world, choices.precision, choices.compiles, latents)
     run = Run(engine, setup, folder)
     run.restore()
     Loop(run, console).train(choices.workers)
 
-    if previews := sorted(folder.previews.glob("step-*.png")):
+    if previews := sorted(folder.previews.glob("step-*")):
         log.info(f"Pictures: {previews[-1]}")
     if folder.best.exists():
         log.info(f"Best model: {folder.best}")
-    log.info(f"Model: {folder.pipeline}\nFor more pictures: hfgen sample {folder.path} --out samples --num 100")
+    log.info(f"Model: {folder.pipeline}\nNext: {kind.next_command.format(folder.path)}")

@@ -81,7 +81,7 @@ class Loop:
 
         if due(_CHECK_EVERY):
             self._check_health()
-        scores = self._evaluate() if due(settings.eval.every) else {}
+        scores = self._evaluate() if due(run.eval_every) else {}
         if scores or due(settings.log.every):
             self._report(scores, len(feed.broken))
         slot, self._snapshot_slot = self._snapshot_slot, self._current_slot()
@@ -131,13 +131,13 @@ class Loop:
         validation, step = self.run.validation, self.clock.step
         assert validation is not None
         with self.watch.paused():  # or evaluating would shorten a run that is measured in minutes
-            result = validation.run(self.engine, step)
-            if self.journal and result.neighbours:
-                self.journal.preview(step, result.neighbours, "neighbours")
+            scores, neighbours = validation.run(self.engine, step)
+            if self.journal and neighbours:
+                self.journal.preview(step, neighbours, "neighbours")
             if validation.standing.best_step == step:
                 with self._going_on():
                     self.run.export(self.run.folder.best)
-        return {f"eval/{name}": score for name, score in result.scores.items()}
+        return {f"eval/{name}": score for name, score in scores.items()}
 
     def _checkpoint(self) -> None:
         _, streak = self._check_health()

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hfgen.config.schema import dump, merge, validate
-from hfgen.config.settings import DURATIONS, DataSettings, Settings
+from hfgen.config.settings import DURATIONS, DataSettings, Settings, check_metrics
 from hfgen.config.text import Values, find_config, flatten, parse_overrides, read_config
-from hfgen.data.dataset import DataInfo, Dataset, open_dataset
+from hfgen.data.dataset import DataInfo, Dataset
 from hfgen.data.sources import canonical
 from hfgen.errors import UserError
 from hfgen.methods.base import Method
@@ -59,6 +59,7 @@ class Request:
     def __post_init__(self) -> None:
         self.given = merge(self.method.schema, self.quickstart, self.stated)
         self.settings = validate(self.method.schema, self.given)
+        check_metrics(self.settings.eval.metrics, self.method.metrics)
         given = self.stated if self.settings.run.init_from else self.given  # inherited settings beat the quickstart's
         self.defining = {key: value for key, value in dump(self.settings).items() if key in given and defines_run(key)}
         self.defining["data.source"] = self.settings.data.source
@@ -73,7 +74,7 @@ class Request:
             {k: v for k, v in self.given.items() if not defines_run(k)},
         )
         check_batch(settings, world.size)
-        dataset, info = _open(settings.data, world)
+        dataset, info = _open(self.method, settings.data, world)
         return Setup(settings, dataset, info, record._replace(settings=dump(settings)), None)
 
     def start(self, world: World) -> Setup:
@@ -87,7 +88,7 @@ class Request:
                 inherited["ema.rampup"] = None
             weights, license = pipeline_weights(pipeline), pipeline.card and pipeline.card.license
         given = merge(schema, self.quickstart, inherited, self.stated)
-        dataset, info = _open(validate(schema, given).data, world)
+        dataset, info = _open(self.method, validate(schema, given).data, world)
         sized = self.method.suggest(info, hardware.gpu_memory(world.device)) if self.sizes_itself else {}
         sized = {key: value for key, value in sized.items() if not ({key} | schema.rivals(key)) & given.keys()}
         if "train.batch_size" in sized:
@@ -99,9 +100,9 @@ class Request:
         return Setup(settings, dataset, info, record, weights)
 
 
-def _open(settings: DataSettings, world: World) -> tuple[Dataset, DataInfo]:
-    dataset = open_dataset(settings)
-    if not settings.resolution and max(dataset.info.shape[1:]) > MAX_DEFAULT_SIDE:
+def _open(method: type[Method], settings: DataSettings, world: World) -> tuple[Dataset, DataInfo]:
+    dataset = method.open_data(settings)
+    if dataset.holds_pixels and not settings.resolution and max(dataset.info.shape[1:]) > MAX_DEFAULT_SIDE:
         raise UserError(
             f"The pictures are {'×'.join(map(str, dataset.info.shape[1:]))}, too large to train on unasked. "
             "Set data.resolution, for example to 64."

@@ -30,7 +30,9 @@ class Run:
         self.clock = Clock.start(self.settings.train, self.dataset.info.count)
         self.cursors: dict[int, Cursor] = {}
         self.snapshots = Snapshots(folder.snapshots)
-        self.validation = Validation(self.settings, self.dataset, self.world) if self.settings.eval.every else None
+        per_epoch = self.settings.eval.per_epoch
+        self.eval_every = self.clock.steps_in(1 / per_epoch) if per_epoch else self.settings.eval.every or 0
+        self.validation = Validation(self.settings, self.dataset, self.world) if self.eval_every else None
         repo_id = setup.repo_id if self.world.is_main else None
         self.publisher = Publisher(folder, repo_id, self.settings.hub.training_state) if repo_id else None
         self.saved_at = 0.0
@@ -51,6 +53,8 @@ class Run:
             if self.validation and self._standing:
                 self.validation.restore(Standing(**self._standing))
             self._announce()
+        else:
+            self.engine.calibrate(self.dataset)
         if self.world.is_main:
             self.snapshots.forget_after(self.clock.step)
 

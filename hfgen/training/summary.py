@@ -1,5 +1,6 @@
 """What a launch decides from the machine it finds, and the summary that it prints before training."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from hfgen.config.schema import show
@@ -35,13 +36,16 @@ class Choices(NamedTuple):
         )
 
 
-def summary(method: Method, setup: Setup, choices: Choices, world: World, folder: RunFolder) -> str:
+def summary(
+    method: Method, setup: Setup, choices: Choices, world: World, folder: RunFolder, stages: Sequence[str] = ()
+) -> str:
     settings, dataset = setup.settings, setup.dataset
     batch, micro = settings.train.batch_size, micro_batch_size(settings, world.size)
     counts = {name: sum(p.numel() for p in network.parameters()) for name, network in method.named_children()}
     rows = {
         "method": method.name,
         "run": str(folder.path),
+        "stages": ", ".join([*stages, method.last_stage]) if stages else "",
         "device": f"{hardware.device_name(world.device)}, {choices.threads} threads, {choices.workers} data workers",
         "processes": str(world.size),
         "parameters": ", ".join(f"{count:,} ({name})" for name, count in counts.items()),

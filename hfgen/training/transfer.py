@@ -41,6 +41,11 @@ def data_settings(pipeline: Pipeline, model: str, stated: Values) -> Values:
     }
 
 
+def hand_on(method: nn.Module, weights: Weights) -> None:
+    """Take an earlier stage's weights, of which a later one may need only some."""
+    method.load_state_dict(weights, strict=False)
+
+
 @torch.no_grad()
 def adopt(method: nn.Module, weights: Weights) -> None:
     """Copy every tensor whose name and shape fit, and report the others."""

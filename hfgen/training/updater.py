@@ -7,14 +7,14 @@ from hfgen.config.settings import OptimSettings
 
 Tensors = dict[str, Tensor]
 
+_ADAM_KEYS = {"lr", "betas", "eps", "weight_decay", "amsgrad"}
+
 
 class Updater:
     def __init__(self, parameters: dict[str, nn.Parameter], settings: OptimSettings, device: torch.device) -> None:
         self.parameters, self.settings = parameters, settings
         self.fused = device.type in ("cuda", "cpu")
-        self.adam = torch.optim.AdamW(
-            parameters.values(), settings.lr, settings.betas, settings.eps, settings.weight_decay, fused=self.fused
-        )
+        self.adam = torch.optim.AdamW(parameters.values(), **settings.model_dump(include=_ADAM_KEYS), fused=self.fused)
 
     def gradient_norm(self) -> Tensor:
         return nn.utils.get_total_norm(self._gradients())

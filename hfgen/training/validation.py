@@ -1,16 +1,24 @@
 """Evaluation during a run: scores, the best model so far, and when to give up."""
 
 import logging
+import math
+from collections import defaultdict
 from dataclasses import dataclass
 
-from hfgen.config.settings import DataSettings, Settings
+import torch
+from diffusers import DiffusionPipeline
+from PIL import Image
+
+from hfgen.config.settings import PICTURE_METRICS, DataSettings, Settings
 from hfgen.data.dataset import Dataset
 from hfgen.errors import UserError
 from hfgen.evaluation.evaluating import open_pictures
-from hfgen.evaluation.evaluator import Evaluator, Result, is_better
+from hfgen.evaluation.evaluator import Evaluator, is_better
 from hfgen.evaluation.features import load_features
+from hfgen.methods.base import Batch
 from hfgen.pipelines.image import ImagePipeline
 from hfgen.pipelines.sampling import default_batch_size
+from hfgen.randomness import SampleRandom
 from hfgen.training.engine import Engine
 from hfgen.world import World
 
@@ -28,6 +36,12 @@ class Standing:
     misses: int = 0
 
 
+def check_validation(settings: Settings, dataset: Dataset) -> None:
+    held_out = [name for name in settings.eval.metrics if name not in PICTURE_METRICS]
+    if held_out and (settings.eval.every or settings.eval.per_epoch) and dataset.validation is None:
+        raise UserError(f"The metric {held_out[0]} needs held-out data. Set data.validation, for example to 0.1.")
+
+
 class Validation:
     def __init__(self, settings: Settings, dataset: Dataset, world: World) -> None:
         self.settings, self.seed = settings.eval, settings.run.seed
@@ -35,12 +49,15 @@ class Validation:
         measure = f"{self.metric} of {self.settings.samples} in {self.settings.features} on {self.settings.source}"
         self.standing = Standing(measure)
         self._warned = False
+        self.held_out, self.evaluator = dataset.validation, None
+        if not (of_pictures := [name for name in self.settings.metrics if name in PICTURE_METRICS]):
+            return
         if self.settings.source or dataset.source.latents:
             pictures = dataset.settings.model_dump(include={"resolution", "channels", "background", "workers"})
             source = self.settings.source or dataset.settings.source
             dataset = world.on_main(lambda: open_pictures(DataSettings(source=source, **pictures)))
         network = load_features(self.settings.features)
-        self.evaluator = Evaluator(self.settings.metrics, network, dataset.validation or dataset, world, dataset)
+        self.evaluator = Evaluator(of_pictures, network, dataset.validation or dataset, world, dataset)
 
     @property
     def out_of_patience(self) -> bool:
@@ -52,21 +69,47 @@ class Validation:
         else:
             log.warning("The evaluation's settings have changed, so the search for the best model starts again.")
 
-    def run(self, engine: Engine, step: int) -> Result:
-        """Always from the same noise, so that scores differ only by the model."""
+    def run(self, engine: Engine, step: int) -> tuple[dict[str, float], Image.Image | None]:
+        """The scores, and the picture of neighbours. The noise is always the same, so they differ only by the model."""
         with engine.evaluating() as pipeline:
-            if not isinstance(pipeline, ImagePipeline):
-                raise UserError(f"A {type(pipeline).__name__} cannot be scored. Set eval.every=0.")
-            batch_size = min(default_batch_size(pipeline), 4 * engine.micro_batch)
-            result = self.evaluator.score_model(pipeline, self.settings.samples, self.seed, batch_size)
-        standing, score = self.standing, result.scores[self.metric]
-        if standing.best is None or is_better(self.metric, score, standing.best):
+            found, result = self._score_held_out(engine, pipeline), None
+            if self.evaluator:
+                if not isinstance(pipeline, ImagePipeline):
+                    raise UserError(f"A {type(pipeline).__name__} makes no pictures to score. Set eval.metrics=loss.")
+                batch_size = min(default_batch_size(pipeline), 4 * engine.micro_batch)
+                result = self.evaluator.score_model(pipeline, self.settings.samples, self.seed, batch_size)
+                found |= result.scores
+        scores = {name: found[name] for name in self.settings.metrics}
+        standing, score = self.standing, scores[self.metric]
+        if math.isfinite(score) and (standing.best is None or is_better(self.metric, score, standing.best)):
             standing.best, standing.best_step, standing.misses = score, step, 0
         else:
             standing.misses += 1
-        scores = "  ".join(f"{name} {value:.4g}" for name, value in result.scores.items())
-        log.info(f"      step {step:,}  {scores}  (best {standing.best:.4g}, at step {standing.best_step:,})")
-        if result.caveat and not self._warned:
+        shown = "  ".join(f"{name} {value:.4g}" for name, value in scores.items())
+        best = "" if standing.best is None else f"  (best {standing.best:.4g}, at step {standing.best_step:,})"
+        log.info(f"      step {step:,}  {shown}{best}")
+        if result and result.caveat and not self._warned:
             log.info(f"      {result.caveat}")
         self._warned = True
-        return result
+        return scores, result.neighbours if result else None
+
+    def _score_held_out(self, engine: Engine, pipeline: DiffusionPipeline) -> dict[str, float]:
+        wanted, world, method = set(self.settings.metrics) - set(PICTURE_METRICS), engine.world, engine.method
+        if not wanted or self.held_out is None:
+            return {}
+        values = defaultdict(list)
+        size, micro = engine.settings.train.batch_size, engine.micro_batch
+        for samples, labels, random in engine.batches.fixed(
+            self.held_out, self.settings.samples, size, world.rank, world.size
+        ):
+            for part in (slice(start, start + micro) for start in range(0, len(samples), micro)):
+                inputs = samples[part], None if labels is None else labels[part]
+                if "loss" in wanted:
+                    with engine.averages.swapped_in():
+                        loss = method.validation_loss(Batch(*inputs, SampleRandom(random.keys[part])))
+                    values["loss"].append(loss[1].get("loss", loss[0]) if isinstance(loss, tuple) else loss)
+                if wanted - {"loss"}:
+                    for name, value in method.score(pipeline, Batch(*inputs, SampleRandom(random.keys[part]))).items():
+                        values[name].append(value)
+        means = torch.stack([torch.stack(series).float().mean().to(world.device) for series in values.values()])
+        return dict(zip(values, world.mean(means).tolist(), strict=True))

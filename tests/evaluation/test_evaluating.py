@@ -122,7 +122,7 @@ def test_two_processes_score_and_sample_as_one_does(model, capsys, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"metrics": "fid"}, "should be 'fd', 'kid'"),
+        ({"metrics": "fid"}, "Did you mean fd"),
         ({"metrics": "is"}, "needs a classifier"),
         ({"features": "nobody/nothing"}, "Cannot find the feature network"),
         ({"num": 4}, "at least 8 samples"),

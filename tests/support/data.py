@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import tarfile
 from itertools import islice
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 from PIL import Image
 
 from hfgen.config.settings import DataSettings
@@ -17,6 +19,14 @@ from hfgen.data.loader import Loader
 from hfgen.data.scan import Scan
 
 NAMES = ["ant", "bee", "cat"]
+
+
+def shared_data(name):
+    """A file of third-party data, which the repository does not hold."""
+    path = Path(os.environ.get("HFGEN_TEST_DATA", "/nonexistent"), name)
+    if not path.exists():
+        pytest.skip(f"needs {name} in the folder that HFGEN_TEST_DATA names")
+    return path.resolve()
 
 
 def picture(number, side=8):

@@ -12,19 +12,25 @@ from hfgen.training.schedule import Clock, learning_rate
     ("duration", "steps"), [({"steps": 7}, 7), ({"kimg": 1}, 16), ({"kimg": 0.064}, 1), ({"epochs": 2.5}, 20)]
 )
 def test_a_run_ends_with_the_first_step_that_reaches_its_duration(duration, steps):
-    assert Clock.start(TrainSettings(batch_size=64, **duration), epoch_samples=500).total == steps
+    assert Clock.start(TrainSettings(batch_size=64, **duration), 500).total == steps
+
+
+def test_an_epoch_can_be_given_a_length():
+    clock = Clock.start(TrainSettings(batch_size=10, epochs=3, epoch_samples=40), 500)
+    clock.step = 6
+    assert (clock.total, clock.progress.epoch, clock.steps_in(0.5)) == (12, 1.5, 2)
 
 
 def test_a_longer_duration_never_rewinds_the_schedule():
-    saved = Clock(timed=False, total=100, batch_size=1, step=50, seconds=30)
-    longer = Clock(False, 250, 1).continuing(saved)
+    saved = Clock(timed=False, total=100, batch_size=1, epoch_samples=9, step=50, seconds=30)
+    longer = Clock(False, 250, 1, 9).continuing(saved)
     assert longer.fraction == 0.5
     longer.step = 150
-    assert longer.fraction == Clock(False, 250, 1).continuing(longer).fraction == 0.75
-    timed = Clock(True, 90, 1).continuing(longer)
+    assert longer.fraction == Clock(False, 250, 1, 9).continuing(longer).fraction == 0.75
+    timed = Clock(True, 90, 1, 9).continuing(longer)
     timed.seconds = 60
     assert (timed.step, timed.fraction, timed.done) == (150, 0.875, False)
-    assert Clock(False, 20, 1).continuing(saved).done
+    assert Clock(False, 20, 1, 9).continuing(saved).done
 
 
 @pytest.mark.parametrize(
@@ -35,11 +41,14 @@ def test_a_longer_duration_never_rewinds_the_schedule():
         ({"warmup": 0.5}, [0, 1, 2, 2]),
         ({"schedule": "linear", "final_ratio": 0.5}, [2, 1.75, 1.5, 1]),
         ({"schedule": "cosine", "final_ratio": 0}, [2, 1 + 0.5**0.5, 1, 0]),
+        ({"schedule": "step", "decay_epochs": 2, "decay_factor": 0.5}, [2, 2, 1, 0.5]),
     ],
 )
 def test_learning_rates(options, rates):
     optim = OptimSettings(lr=2, **options)
-    assert [learning_rate(optim, Progress(n, 10 * n, n / 100)) for n in (0, 25, 50, 100)] == pytest.approx(rates)
+    assert [learning_rate(optim, Progress(n, 10 * n, n / 100, n / 25)) for n in (0, 25, 50, 100)] == pytest.approx(
+        rates
+    )
 
 
 @pytest.mark.parametrize("every", [1, 5])

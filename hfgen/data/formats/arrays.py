@@ -56,7 +56,7 @@ class Stack:
 
     def read(self) -> Sequence[Record]:
         if self.loaded is None:
-            self.loaded = _load(self.file, self.key)
+            self.loaded = load_array(self.file, self.key)
         return LazyRecords(self.rows, self._record)
 
     def _record(self, row: int) -> Record:
@@ -98,22 +98,22 @@ def read(files: list[File], companions: list[File], settings: DataSettings) -> S
 def _read_stack(file: File, companions: dict[str, File], settings: DataSettings, source: Source) -> Stack:
     key, labels = None, None
     if suffix_of(file.name) == "npz":
-        shapes = _shapes(file)
+        shapes = npz_shapes(file)
         if MARK in shapes:
-            source.latents = PackedLatents.from_json(str(_load(file, MARK)[0]), file.name)
+            source.latents = PackedLatents.from_json(str(load_array(file, MARK)[0]), file.name)
         key = _image_key(shapes, settings, file.name)
         if label_key := _label_key(shapes, key, settings, file.name):
-            labels = _load(file, label_key)
+            labels = load_array(file, label_key)
             if "class_names" in shapes:
-                names = [str(name) for name in _load(file, "class_names")]
+                names = [str(name) for name in load_array(file, "class_names")]
                 source.classes = same_classes(source.classes, names, file.name)
     elif settings.conditional is not False:
         name = re.sub(r"images(?=[^/]*$)([-.]idx)?3?", lambda m: f"labels{m[1]}1" if m[1] else "labels", file.name)
         name = re.sub(r"(^|/)[xX](?=[_.-][^/]*$)", r"\1y", name)
         spellings = (name, name.removesuffix(".gz"), f"{name}.gz") if name != file.name else ()
-        labels = next((_load(companions[name], None) for name in spellings if name in companions), None)
+        labels = next((load_array(companions[name], None) for name in spellings if name in companions), None)
 
-    images = _load(file, key)
+    images = load_array(file, key)
     if source.latents:
         return Stack(file, key, _as_labels(labels, len(images)), False, None, images)
     if images.ndim not in (3, 4) or not images.size or images.dtype.kind not in "buif" or images.shape[2] < 4:
@@ -173,7 +173,7 @@ def _value_range(images: np.ndarray) -> tuple[float, float]:
     raise ValueError(f"its values run from {least:g} to {most:g}; scale them to [0, 1], [-1, 1] or [0, 255]")
 
 
-def _shapes(file: File) -> dict[str, tuple[int, ...]]:
+def npz_shapes(file: File) -> dict[str, tuple[int, ...]]:
     with file.buffered(2**22) as stream, zipfile.ZipFile(stream) as archive:
         names = [name for name in archive.namelist() if name.endswith(".npy")]
         return {name.removesuffix(".npy"): _header(archive.open(name))[0] for name in names}
@@ -184,7 +184,7 @@ def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
     return (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(stream)
 
 
-def _load(file: File, key: str | None) -> np.ndarray:
+def load_array(file: File, key: str | None) -> np.ndarray:
     with file.buffered(2**22) as stream:
         if key is not None:
             with zipfile.ZipFile(stream) as archive:

@@ -1,0 +1,45 @@
+"""The kinds of data, for the commands that are given a source and no method. Pictures are the default.
+
+Each other kind is a module of `hfgen.data` that has a `KIND`.
+"""
+
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import create_model
+
+from hfgen.config.schema import validate
+from hfgen.config.section import Section
+from hfgen.config.settings import DataSettings
+from hfgen.config.text import Values
+from hfgen.data.dataset import Dataset
+from hfgen.data.scan import Scan
+
+OTHER_KINDS: tuple[str, ...] = ()
+
+
+class Kind(NamedTuple):
+    settings: type[DataSettings]
+    recognises: Callable[[str], bool]
+    """Whether a source is plainly of this kind, told cheaply and without the network. It never raises."""
+    open: Callable[[Any], Dataset]
+    pack: Callable[[Scan, Path], None]
+
+
+def find_kind(stated: Values, name: str | None = None) -> Kind | None:
+    """The kind that is named, or whose own keys are stated, or that knows the source. None stands for pictures."""
+    kinds = {name: import_module(f"hfgen.data.{name}").KIND for name in OTHER_KINDS}
+    if name:
+        return kinds.get(name)
+    shared = dict(DataSettings.entries()).keys()
+    keys = {key.removeprefix("data.") for key in stated} - shared
+    by_keys = [kind for kind in kinds.values() if keys & dict(kind.settings.entries()).keys()]
+    by_source = [kind for kind in by_keys or kinds.values() if kind.recognises(stated["data.source"])]
+    return next(iter(by_source or by_keys), None)
+
+
+def data_settings(kind: type[DataSettings], *layers: Values) -> Any:
+    """The `data.*` keys of `layers`, checked as `kind`."""
+    return validate(create_model("DataOnly", __base__=Section, data=(kind, kind())), *layers).data  # type: ignore[attr-defined]

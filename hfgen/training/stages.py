@@ -1,0 +1,55 @@
+"""The runs that come before a method's own, and the weights that they hand on."""
+
+from collections.abc import Iterable
+
+from hfgen.config.schema import dump, merge
+from hfgen.config.settings import Settings
+from hfgen.errors import UserError, did_you_mean, listing
+from hfgen.methods.base import Method, Stage
+from hfgen.pipelines.auto import AutoPipeline
+from hfgen.training.folder import RunFolder
+from hfgen.training.request import Request
+from hfgen.training.transfer import Weights, pipeline_weights
+
+_SHARED = ("run.seed", "run.deterministic", "data.", "train.", "log.", "checkpoint.")
+
+
+class Stages:
+    def __init__(self, method: type[Method], settings: Settings, folder: RunFolder) -> None:
+        self.settings, self.folder, self.last = settings, folder, method.last_stage
+        self.earlier = [] if settings.run.init_from else method.stages(settings)
+        self.names = [stage.name for stage in self.earlier]
+        self.alone = settings.run.stage
+        if self.alone and self.alone not in (known := [*self.names, self.last]):
+            rest = f"{did_you_mean(self.alone, known)} The stages are {listing(known)}." if self.earlier else ""
+            raise UserError(f"run.stage={self.alone}: this run has no such stage.{rest or ' Leave it out.'}")
+        self.requests = {stage.name: self._request(stage) for stage in self.earlier}
+
+    @property
+    def reaches_last(self) -> bool:
+        return self.alone in (None, self.last)
+
+    def due(self) -> list[Stage]:
+        """Those to train, or to resume. A stage is closed once a run that started from it has a checkpoint."""
+        begun = [stage for stage in self.earlier if self.folder.stage(stage.name).checkpoints.paths()]
+        closed = self.names if self.folder.checkpoints.paths() else [name for stage in begun for name in stage.needs]
+        if self.alone in closed:
+            raise UserError(f"A later stage has started from {self.alone}, so it cannot go on. Use a new run.dir.")
+        return [stage for stage in self.earlier if stage.name not in closed and self.alone in (None, stage.name)]
+
+    def weights(self, names: Iterable[str]) -> Weights:
+        """Those of each stage's best model, or else of its last. A later stage's replace an earlier one's."""
+        weights: Weights = {}
+        for name in names:
+            folder = self.folder.stage(name)
+            if not folder.pipeline.exists():
+                raise UserError(f"The stage {name} has to be trained first. Leave run.stage out, or set it to {name}.")
+            weights |= pipeline_weights(
+                AutoPipeline.from_pretrained(folder.best if folder.best.exists() else folder.path)
+            )
+        return weights
+
+    def _request(self, stage: Stage) -> Request:
+        known = dict(stage.method.schema.entries())
+        shared = {key: value for key, value in dump(self.settings).items() if key.startswith(_SHARED) and key in known}
+        return Request(stage.method, {}, merge(stage.method.schema, shared, stage.settings), sizes_itself=False)
