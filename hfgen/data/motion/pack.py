@@ -1,0 +1,43 @@
+"""`hfgen data pack` for motion: whole clips on one skeleton, in metres with y up, in a form that reads back quickly."""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from hfgen.data.motion.dataset import MotionDataset
+from hfgen.data.scan import Scan
+from hfgen.files import refuse_to_overwrite, replacing
+
+_SHARD_FRAMES = 1_000_000
+
+
+def pack(scan: Scan, out: Path) -> None:
+    dataset = scan.dataset
+    assert isinstance(dataset, MotionDataset)
+    refuse_to_overwrite(out)
+    dataset.check_broken(dataset.source.broken)
+    clips, form = dataset.clips, dataset.format
+    shared = {"joint_names": form.joint_names, "parents": form.parents, "fps": form.fps, "unit": "m", "up_axis": "y"}
+    each = {
+        "clip_names": [clip.name.rpartition(", ")[2] for clip in clips],
+        "subjects": [clip.subject for clip in clips],
+        **({"labels": [clip.label or "" for clip in clips]} if any(clip.label for clip in clips) else {}),
+    }
+    offsets = np.cumsum([0, *dataset.lengths])
+    with replacing(out.resolve()) as draft:
+        if out.suffix.lower() == ".npz":
+            arrays = {key: np.array(value) for key, value in (shared | each).items()}
+            with draft.open("wb") as file:
+                np.savez(file, allow_pickle=False, positions=dataset.windows.positions, clip_offsets=offsets, **arrays)
+        else:
+            points = pa.FixedSizeListArray.from_arrays(dataset.windows.positions.ravel(), 3)
+            frames = pa.FixedSizeListArray.from_arrays(points, len(form.joint_names))
+            repeated = {key: [value] * len(clips) for key, value in shared.items()}
+            table = pa.table({"positions": pa.LargeListArray.from_arrays(offsets, frames), **each, **repeated})
+            draft.mkdir()
+            rows = max(1, _SHARD_FRAMES * len(clips) // int(offsets[-1]))
+            for shard, start in enumerate(range(0, len(clips), rows)):
+                pq.write_table(table.slice(start, rows), draft / f"train-{shard:05d}.parquet", row_group_size=16)
+    scan.count = dataset.info.count

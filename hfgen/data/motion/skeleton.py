@@ -1,0 +1,166 @@
+"""Trees of named joints, and what follows from the tree alone."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from hfgen.errors import listing
+
+MAX_JOINTS = 2048
+
+_LEFT = re.compile(r"left|Left|LEFT|(?<![A-Za-z])[lL](?![a-z])|^l(?=[a-z])")
+_RIGHT = {"left": "right", "Left": "Right", "LEFT": "RIGHT", "l": "r", "L": "R"}
+
+
+def plain_name(joint: str) -> str:
+    """A joint's name without case or an exporter's namespace, as in `mixamorig:Hips`."""
+    return joint.rpartition(":")[2].casefold()
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    """Invalid trees raise a ValueError that continues a sentence about their file."""
+
+    names: tuple[str, ...]
+    parents: tuple[int, ...]
+    """The root's is −1."""
+
+    @classmethod
+    def of(cls, parents: Sequence[int], names: Sequence[str] | None = None) -> Self:
+        count = len(parents)
+        names = [f"joint{index}" for index in range(count)] if names is None else names
+        if len(names) != count or not 2 <= count <= MAX_JOINTS:
+            raise ValueError(f"it has {len(names)} joint names and {count} parents; each should be 2 to {MAX_JOINTS}")
+        seen: Counter[str] = Counter()
+        unique = []
+        for name in names:
+            seen[plain_name(name)] += 1
+            unique.append(name if seen[plain_name(name)] == 1 else f"{name}_{seen[plain_name(name)]}")
+        skeleton = cls(tuple(unique), tuple(int(parent) if 0 <= parent < count else -1 for parent in parents))
+        if skeleton.parents.count(-1) != 1 or len(skeleton.order) != count:
+            raise ValueError(f"the parents {listing(parents, 30)} are not a tree with one root, whose parent is -1")
+        return skeleton
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @cached_property
+    def children(self) -> list[list[int]]:
+        children: list[list[int]] = [[] for _ in self.parents]
+        for joint, parent in enumerate(self.parents):
+            if parent >= 0:
+                children[parent].append(joint)
+        return children
+
+    @cached_property
+    def order(self) -> list[int]:
+        """The joints, the root first and none before its parent."""
+        order = [self.parents.index(-1)]
+        for joint in order:
+            order += self.children[joint]
+        return order
+
+    def select(self, names: Sequence[str]) -> tuple["Skeleton", list[int]]:
+        """The skeleton of these joints, its root first, and their indices. Each hangs from the nearest one above."""
+        indices = {plain_name(name): index for index, name in enumerate(self.names)}
+        if missing := [name for name in names if plain_name(name) not in indices]:
+            raise ValueError(f"it lacks the joints {listing(missing, 12)}; it has {listing(self.names, 12)}")
+        kept = list(dict.fromkeys(indices[plain_name(name)] for name in names))
+        above: dict[int, int] = {}
+        for joint in self.order:
+            parent = self.parents[joint]
+            above[joint] = parent if parent < 0 or parent in kept else above[parent]
+        if len(roots := [joint for joint in kept if above[joint] < 0]) > 1:
+            raise ValueError(f"no chosen joint connects {listing(self.names[joint] for joint in roots)}")
+        kept.sort(key=lambda joint: above[joint] >= 0)
+        parents = [-1, *(kept.index(above[joint]) for joint in kept[1:])]
+        return Skeleton.of(parents, [self.names[joint] for joint in kept]), kept
+
+    def first_fork(self, joint: int) -> int:
+        """The nearest joint, from `joint` on, that has several children or none."""
+        while len(self.children[joint]) == 1:
+            joint = self.children[joint][0]
+        return joint
+
+    @cached_property
+    def trunk(self) -> tuple[int, int]:
+        """The hips and the chest: the first fork, and the next one in its largest branch."""
+        sizes = [1] * len(self)
+        for joint in self.order[:0:-1]:
+            sizes[self.parents[joint]] += sizes[joint]
+        hips = self.first_fork(self.order[0])
+        if not self.children[hips]:
+            return self.order[0], hips
+        return hips, self.first_fork(max(self.children[hips], key=sizes.__getitem__))
+
+    @cached_property
+    def sides(self) -> list[tuple[int, int]]:
+        """Pairs of a left and a right joint, told from their names, those nearest to the root first."""
+        indices = {name: index for index, name in enumerate(self.names)}
+        twins = {joint: _LEFT.sub(lambda left: _RIGHT[left[0]], self.names[joint], count=1) for joint in self.order}
+        return [(joint, indices[twin]) for joint, twin in twins.items() if indices.get(twin, joint) != joint]
+
+    @property
+    def limbs(self) -> list[tuple[int, int]]:
+        """Bones as indices among the joints without the root. The root's own give way to a ring of its children."""
+        ring = self.children[0]
+        across = {(min(pair), max(pair)) for pair in zip(ring, ring[1:] + ring[:1], strict=True) if len(ring) > 1}
+        bones = [(parent, joint) for joint, parent in enumerate(self.parents) if parent > 0]
+        return [(first - 1, second - 1) for first, second in sorted(across) + bones]
+
+    def bone_lengths(self, positions: np.ndarray) -> np.ndarray:
+        """Each joint's median distance from its parent in [frames, joints, 3], which may have gaps."""
+        some = positions[:: 1 + len(positions) // 200]
+        lengths = np.linalg.norm(some - some[:, np.maximum(self.parents, 0)], axis=2)
+        lengths[:, self.order[0]] = 0
+        return np.ma.median(np.ma.masked_invalid(lengths), axis=0).filled(0)
+
+    def reach(self, bone_lengths: Sequence[float] | np.ndarray) -> float:
+        """The longest way along the bones. In a person it runs from a hand to a foot, and is about 2 m."""
+        below, longest = [0.0] * len(self), 0.0
+        for joint in self.order[:0:-1]:
+            parent, way = self.parents[joint], below[joint] + float(bone_lengths[joint])
+            longest, below[parent] = max(longest, below[parent] + way), max(below[parent], way)
+        return longest
+
+
+SKELETONS = {
+    "h36m": Skeleton.of(
+        [-1, 0, 1, 2, 0, 4, 5, 0, 7, 8, 9, 8, 11, 12, 8, 14, 15],
+        (
+            "pelvis right_hip right_knee right_ankle left_hip left_knee left_ankle torso neck nose head left_shoulder "
+            "left_elbow left_wrist right_shoulder right_elbow right_wrist"
+        ).split(),
+    ),
+    "smpl": Skeleton.of(
+        [-1, 0, 0, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 9, 9, 12, 13, 14, 16, 17, 18, 19],
+        (
+            "pelvis left_hip right_hip spine1 left_knee right_knee spine2 left_ankle right_ankle spine3 left_foot "
+            "right_foot neck left_collar right_collar head left_shoulder right_shoulder left_elbow right_elbow "
+            "left_wrist right_wrist"
+        ).split(),
+    ),
+    "cmu": Skeleton.of(
+        [-1, 0, 1, 2, 3, 0, 5, 6, 7, 0, 9, 10, 11, 12, 10, 14, 15, 10, 17, 18],
+        (
+            "Hips LeftUpLeg LeftLeg LeftFoot LeftToeBase RightUpLeg RightLeg RightFoot RightToeBase Spine Spine1 Neck1 "
+            "Head Head_End LeftArm LeftForeArm LeftHand RightArm RightForeArm RightHand"
+        ).split(),
+    ),
+}
+
+_H36M_KEPT = [0, 1, 2, 3, 6, 7, 8, 12, 13, 14, 15, 17, 18, 19, 25, 26, 27]
+
+
+def columns_of(skeleton: Skeleton, count: int) -> list[int]:
+    """Where the joints of `skeleton` lie in an array of `count` unnamed ones."""
+    if skeleton == SKELETONS["h36m"] and count == 32:
+        return _H36M_KEPT
+    if count == len(skeleton) or (skeleton == SKELETONS["smpl"] and count > len(skeleton)):
+        return list(range(len(skeleton)))
+    raise ValueError(f"it has {count} joints, but the skeleton has {len(skeleton)}: {listing(skeleton.names, 12)}")
