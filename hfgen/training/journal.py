@@ -1,6 +1,7 @@
 """What a run records as it goes: `metrics.jsonl`, previews and trackers. No failure of these ends a run."""
 
 import contextlib
+import io
 import json
 import logging
 import math
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
-from PIL import Image
+from PIL import Image, ImageSequence
 
 from hfgen.config.schema import dump, show
 from hfgen.config.settings import Settings
@@ -30,6 +31,16 @@ def check_trackers(names: list[str]) -> None:
             )
         if name not in installed:
             raise UserError(f"log.trackers: {name} is not installed. Run `pip install {name}`.")
+
+
+def _log_animation(writer: Any, tag: str, picture: Image.Image, step: int) -> None:
+    """TensorBoard plays a GIF in its Images tab. PyTorch's own `add_video` would need MoviePy to make one."""
+    from tensorboard.compat.proto.summary_pb2 import Summary  # type: ignore[import-untyped]
+
+    picture.save(gif := io.BytesIO(), "gif", save_all=True, loop=0)
+    picture.seek(0)
+    image = Summary.Image(height=picture.height, width=picture.width, colorspace=3, encoded_image_string=gif.getvalue())
+    writer.file_writer.add_summary(Summary(value=[Summary.Value(tag=tag, image=image)]), step)
 
 
 class Journal:
@@ -54,11 +65,20 @@ class Journal:
 
     def preview(self, step: int, picture: Image.Image, kind: str = "preview") -> None:
         folder = self.folder.previews if kind == "preview" else self.folder.previews / kind
+        is_animated = getattr(picture, "is_animated", False)
         with self._tolerating("previews"), replacing(folder / f"step-{step:08d}.png") as draft:
-            picture.save(draft, "png")
+            if is_animated:  # a viewer that knows no animated PNG shows the first frame
+                first, *rest = (frame.convert("RGB") for frame in ImageSequence.Iterator(picture))
+                durations = [frame.info.get("duration", 100) for frame in (first, *rest)]
+                first.save(draft, "png", save_all=True, append_images=rest, duration=durations, compress_level=3)
+                picture.seek(0)
+            else:
+                picture.save(draft, "png")
         for name, tracker in self.trackers.items():
             with self._tolerating(name):
-                if name == "tensorboard":
+                if name == "tensorboard" and is_animated:
+                    _log_animation(tracker.writer, kind, picture, step)
+                elif name == "tensorboard":
                     tracker.log_images({kind: np.array(picture.convert("RGB"))[None]}, step, dataformats="NHWC")
                 elif hasattr(tracker, "log_images"):
                     tracker.log_images({kind: [picture]}, step=step)
