@@ -6,9 +6,11 @@ from typing import Any
 
 
 def add_parser(commands: Any) -> None:
-    description = "Turn a snapshot of NVlabs/edm or NVlabs/edm2 into a pipeline, without running the code inside it."
+    description = "Turn a snapshot of EDM, EDM2 or StyleGAN2-ADA into a pipeline, without running the code inside it."
     parser = commands.add_parser("convert", help="turn an NVIDIA snapshot into a pipeline", description=description)
-    parser.add_argument("snapshot", metavar="SNAPSHOT", help="the path or the URL of a .pkl file")
+    parser.add_argument(
+        "snapshot", metavar="SNAPSHOT", help="the path or the URL of a .pkl file, or a name such as ffhq256"
+    )
     parser.add_argument("out", metavar="OUT", type=Path, help="a new folder")
     parser.set_defaults(run=run)
 

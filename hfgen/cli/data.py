@@ -23,7 +23,7 @@ def add_parser(commands: Any) -> None:
         parser.add_argument("--kind", choices=["pictures", "fields", "motion"], help="(default: told from the source)")
         parser.set_defaults(run=run)
     inspect.add_argument("--json", action="store_true", help="print one JSON object")
-    inspect.add_argument("--all", action="store_true", help="read every picture, even of a large Hub dataset")
+    inspect.add_argument("--all", action="store_true", help="read every sample, even of a large Hub dataset")
 
 
 def run_inspect(options: argparse.Namespace) -> None:
@@ -39,11 +39,13 @@ def run_inspect(options: argparse.Namespace) -> None:
     print(f"count       {'' if report['exact'] else 'about '}{report['count']:,}")
     print(f"shape       {'×'.join(map(str, report['shape']))}{'' if kind else ' (channels × height × width)'}")
     print(f"classes     {', '.join(classes) or 'none'}")
+    if report["label_dim"]:
+        print(f"labels      vectors of {report['label_dim']}")
     for name, fact in scan.dataset.facts().items():
         print(f"{name:<11} {', '.join(map(str, fact)) if isinstance(fact, list) else fact}")
     if report["validation"]:
         print(f"validation  {report['validation']:,}")
-    print(f"skipped     {len(report['skipped']):,}{'' if report['read_all'] else ' so far; --all reads every picture'}")
+    print(f"skipped     {len(report['skipped']):,}{'' if report['read_all'] else ' so far; --all reads everything'}")
     for entry in report["skipped"]:
         print(f"  {entry['file']}: {entry['reason']}")
 

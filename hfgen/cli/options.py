@@ -23,6 +23,8 @@ def add_sampling(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--guidance", type=float, metavar="W", help="the guidance scale (default: 1, none)")
     group.add_argument("--guide", metavar="MODEL", help="guide by this model, and not by withholding the class")
     group.add_argument("--guidance-interval", type=numbers, metavar="LOW,HIGH", help="guide only at these noise levels")
+    group.add_argument("--truncation", type=float, metavar="PSI", help="for a GAN: below 1, more typical pictures")
+    group.add_argument("--noise-mode", choices=["const", "random", "none"], help="for a GAN (default: const)")
     group.add_argument("--batch-size", type=positive, help="(default: by the picture's size and the device)")
 
 
@@ -33,13 +35,15 @@ def sampling_arguments(options: argparse.Namespace) -> dict[str, Any]:
         "guidance_scale": options.guidance,
         "guide": options.guide,
         "guidance_interval": options.guidance_interval,
+        "truncation_psi": options.truncation,
+        "noise_mode": options.noise_mode,
     }
     return {name: value for name, value in arguments.items() if value is not None}
 
 
 def add_scoring(parser: argparse.ArgumentParser, default_metrics: str | None, required: bool) -> None:
     group = parser.add_argument_group("scoring")
-    metrics = "fd, kid, precision, recall, density, coverage, is, memorization"
+    metrics = "fd, kid, precision, recall, density, coverage, is, memorization, ppl"
     features = "dinov2-small (default), dinov2-large, inception, pixels, or a transformers vision model"
     group.add_argument("--data", metavar="SOURCE", required=required, help="the data to compare with")
     default = default_metrics or "fd and kid for pictures; all for fields and motion"

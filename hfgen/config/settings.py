@@ -25,7 +25,8 @@ Auto = Annotated[Literal["auto", True, False], Switch]
 
 RelativeWidth = Annotated[float, Field(ge=0.001, le=0.2886)]
 
-PICTURE_METRICS = ("fd", "kid", "precision", "recall", "density", "coverage", "is", "memorization")
+PATH_METRICS = ("ppl", "ppl_zfull", "ppl_wfull", "ppl_zend", "ppl_wend")
+PICTURE_METRICS = ("fd", "kid", "precision", "recall", "density", "coverage", "is", "memorization", *PATH_METRICS)
 DURATIONS = ("steps", "kimg", "epochs", "minutes")
 
 
@@ -39,7 +40,9 @@ class RunSettings(Section):
     deterministic: bool = False
     """Use only deterministic kernels, and no autotuning."""
     init_from: Text | None = None
-    """Start from the weights of this run folder, pipeline folder or Hub id."""
+    """Start from the weights of this run folder, pipeline folder, Hub id, or NVIDIA snapshot (path, URL or name)."""
+    size_for: Annotated[Literal["cpu", "gpu"], AnyCase] | None = None
+    """Choose what is not set from the data, for this device. Without a config, the default is the one at hand."""
     stage: Text | None = None
     """For a method that trains in stages: train only this one."""
 
@@ -200,7 +203,7 @@ class EvalSettings(Section):
     per_epoch: NonNegative | None = None
     """Evaluations in each epoch, instead of `every`; 0 is off."""
     metrics: Annotated[list[Annotated[Text, AnyCase]], Listed, Field(min_length=1)] = ["fd"]
-    """Any of fd, kid, precision, recall, density, coverage, is, memorization and loss. The first decides the best."""
+    """Of fd, kid, precision, recall, density, coverage, is, memorization, ppl, loss. The first decides the best."""
     features: Text = "dinov2-small"
     """dinov2-small, dinov2-large, inception, pixels, or a `transformers` vision model by id or folder."""
     samples: Annotated[PositiveCount, Field(ge=8)] = 1000

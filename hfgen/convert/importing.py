@@ -1,5 +1,6 @@
 """`hfgen convert`: from a snapshot's path or URL to a saved pipeline."""
 
+import hashlib
 import shutil
 import tempfile
 import urllib.request
@@ -10,30 +11,40 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+from huggingface_hub import constants
 from tqdm import tqdm
 
 from hfgen.convert.edm import convert_edm, convert_edm2
 from hfgen.convert.snapshot import Stored, read_snapshot
+from hfgen.convert.stylegan2 import convert_stylegan2
 from hfgen.errors import UserError, first_line
 from hfgen.files import refuse_to_overwrite, replacing
 from hfgen.pipelines.base import Pipeline
 from hfgen.pipelines.card import model_card
 
-LICENSE = "cc-by-nc-sa-4.0"
+TRANSFER_NETS = "https://nvlabs-fi-cdn.nvidia.com/stylegan2-ada-pytorch/pretrained/transfer-learning-source-nets/"
+ALIASES = {
+    "ffhq256": "ffhq-res256-mirror-paper256-noaug.pkl",
+    "ffhq512": "ffhq-res512-mirror-stylegan2-noaug.pkl",
+    "ffhq1024": "ffhq-res1024-mirror-stylegan2-noaug.pkl",
+    "celebahq256": "celebahq-res256-mirror-paper256-kimg100000-ada-target0.5.pkl",
+    "lsundog256": "lsundog-res256-paper256-kimg100000-noaug.pkl",
+}
 
 _CONVERTERS: dict[str, tuple[str, Callable[[dict[str, Any]], Pipeline]]] = {
     **dict.fromkeys(("VPPrecond", "VEPrecond", "EDMPrecond", "iDDPMPrecond"), ("edm", convert_edm)),
     "Precond": ("edm2", convert_edm2),
+    "Generator": ("stylegan2", convert_stylegan2),
 }
 
 
 def convert(source: str | Path) -> Pipeline:
-    """The averaged network of an EDM or EDM2 snapshot. Nothing in the file runs."""
-    with _local_copy(str(source)) as path:
+    """An EDM, EDM2 or StyleGAN2-ADA snapshot, by path, URL or alias. Nothing in the file runs."""
+    with _local_copy(_address(str(source))) as path:
         snapshot = read_snapshot(path)
-    network = snapshot.get("ema")
+    network = next((snapshot[key] for key in ("ema", "G_ema", "G") if snapshot.get(key)), None)
     if not isinstance(network, Stored) or str(network.class_name) not in _CONVERTERS:
-        raise UserError(f"{source} is not a snapshot of EDM or EDM2: it has no network of theirs under `ema`.")
+        raise UserError(f"{source} is not a snapshot of EDM, EDM2 or StyleGAN2-ADA: it holds none of their networks.")
     method, converter = _CONVERTERS[network.class_name]
     try:
         pipeline = converter(snapshot)
@@ -41,8 +52,9 @@ def convert(source: str | Path) -> Pipeline:
         raise
     except (LookupError, AttributeError, TypeError, ValueError, ArithmeticError, RuntimeError) as error:
         raise UserError(f"The network in {source} is not laid out as {method}'s are: {first_line(error)}.") from None
-    facts = {"Converted from": f"{path.name}, a snapshot in the format of NVlabs/{method}"}
-    pipeline.card = model_card(path.stem, pipeline.usage(), method=method, facts=facts, license=LICENSE)
+    project, license = ("stylegan2-ada-pytorch", "other") if method == "stylegan2" else (method, "cc-by-nc-sa-4.0")
+    facts = {"Converted from": f"{path.name}, a snapshot in the format of NVlabs/{project}"}
+    pipeline.card = model_card(path.stem, pipeline.usage(), method=method, facts=facts, license=license)
     return pipeline
 
 
@@ -51,6 +63,21 @@ def convert_to(source: str, out: Path) -> None:
     pipeline = convert(source)
     with replacing(out.resolve()) as draft:
         pipeline.save_pretrained(draft)
+
+
+def load_any(model: str) -> Pipeline:
+    """What `AutoPipeline` loads, or a snapshot. One that has to be downloaded is converted once, and then cached."""
+    address = _address(model)
+    if urlsplit(address).scheme in ("http", "https"):
+        name = f"snapshot-{hashlib.sha256(address.encode()).hexdigest()[:32]}"
+        if not (cached := Path(constants.HF_ASSETS_CACHE, "hfgen", name)).exists():
+            convert_to(address, cached)
+        return Pipeline.from_pretrained(cached)
+    return convert(model) if model.lower().endswith(".pkl") else Pipeline.from_pretrained(model)
+
+
+def _address(source: str) -> str:
+    return TRANSFER_NETS + ALIASES[source] if source in ALIASES and not Path(source).exists() else source
 
 
 @contextmanager

@@ -79,6 +79,7 @@ def _tensor(storage: Any, offset: int, shape: tuple[int, ...], stride: tuple[int
 
 
 _ALLOWED: dict[str, Any] = {
+    "builtins.set": set,
     "collections.OrderedDict": OrderedDict,
     "dnnlib.util.EasyDict": _Mapping,
     "numpy.core.multiarray._reconstruct": _Array,
@@ -99,6 +100,8 @@ class _Unpickler(pickle.Unpickler):
         for package in ("torch_utils.persistence", "dnnlib.util"):  # forks keep these inside a package of their own
             if known.endswith(f".{package}"):
                 known = package
+        if f"{module}.{name}" == "dnnlib.tflib.network.Network":
+            raise pickle.UnpicklingError("it is a TensorFlow snapshot, and only PyTorch ones can be converted")
         if f"{known}.{name}" not in _ALLOWED:
             raise pickle.UnpicklingError(f"it refers to {module}.{name}, which is not allowed")
         return _ALLOWED[f"{known}.{name}"]

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from hfgen.data.warp import warp
+from hfgen.data.warp import rotation, warp
 from hfgen.randomness import SampleRandom
 
 LABEL_DIM = 9
@@ -30,12 +30,12 @@ class Augmentation(NamedTuple):
         flips, zooms, rotates, stretches, shifts = random.chance(probability, 5).T
         column_coin, row_coin, angle_coin = random.chance(0.5, 3).T
         zoom, stretch, shift_x, shift_y = random.normal(4).T
-        rotation, stretch_angle = math.pi * (2 * random.uniform(2).T - 1)
+        angle, stretch_angle = math.pi * (2 * random.uniform(2).T - 1)
         return cls(
             mirror_columns=column_coin,
             mirror_rows=flips * row_coin,
             zoom=zooms * zoom,
-            rotation=rotates * rotation,
+            rotation=rotates * angle,
             stretch=stretches * stretch,
             stretch_angle=stretches * angle_coin * stretch_angle,
             shift_x=shifts * shift_x,
@@ -45,10 +45,10 @@ class Augmentation(NamedTuple):
     @property
     def labels(self) -> Tensor:
         """[N, 9], all zero for a sample that is left as it was."""
-        rotation = (self.rotation.cos() - 1, self.rotation.sin())
+        turn = (self.rotation.cos() - 1, self.rotation.sin())
         stretch = (self.stretch * self.stretch_angle.cos(), self.stretch * self.stretch_angle.sin())
         mirrors = (self.mirror_columns, self.mirror_rows)
-        return torch.stack([*mirrors, self.zoom, *rotation, *stretch, self.shift_x, self.shift_y], dim=1)
+        return torch.stack([*mirrors, self.zoom, *turn, *stretch, self.shift_x, self.shift_y], dim=1)
 
     def __call__(self, images: Tensor) -> Tensor:
         height, width = images.shape[2:]
@@ -56,10 +56,6 @@ class Augmentation(NamedTuple):
             images = torch.where(self.mirror_columns.bool()[:, None, None, None], images.flip(3), images)
             images = torch.where(self.mirror_rows.bool()[:, None, None, None], images.flip(2), images)
             scales = 2 ** (0.2 * torch.stack([-self.zoom - self.stretch, -self.zoom + self.stretch], dim=1))
-            matrix = _rotation(self.rotation - self.stretch_angle) @ scales.diag_embed() @ _rotation(self.stretch_angle)
+            matrix = rotation(self.rotation - self.stretch_angle) @ scales.diag_embed() @ rotation(self.stretch_angle)
             shift = torch.stack([width * self.shift_x, height * self.shift_y], dim=1) / 8
             return warp(images, matrix, -(matrix * shift[:, None]).sum(2))
-
-
-def _rotation(angle: Tensor) -> Tensor:
-    return torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], dim=1).reshape(-1, 2, 2)

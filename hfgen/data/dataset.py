@@ -11,6 +11,7 @@ import numpy as np
 
 from hfgen.config.settings import DataSettings
 from hfgen.data import selection
+from hfgen.data.formats.tars import SMALL_DOWNLOAD
 from hfgen.data.labels import class_ids
 from hfgen.data.latents import PackedLatents
 from hfgen.data.pixels import Decoder, natural_shape
@@ -24,8 +25,8 @@ from hfgen.errors import UserError, first_line, listing
 MIXED_SIDE = 64
 """The largest default resolution for pictures of many sizes."""
 
-Sample = tuple[np.ndarray, int]
-"""What the decoder gave, and the class id, which is 0 when training is unconditional."""
+Sample = tuple[np.ndarray, Any]
+"""What the decoder gave, and the label vector or the class id, which is 0 when training is unconditional."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class DataInfo:
     """Of one sample. For pictures: channels, height, width."""
     class_names: tuple[str, ...]
     """Empty when training is unconditional."""
+    label_dim: int = field(default=0, kw_only=True)
+    """The length of the labels, where they are vectors and not classes."""
 
     @property
     def num_classes(self) -> int:
@@ -87,9 +90,17 @@ class Dataset:
     def holds_pixels(self) -> bool:
         return isinstance(self.decoder, Decoder) and not self.source.latents
 
+    @property
+    def is_costly(self) -> bool:
+        """Whether reading all of it is too much to do unasked."""
+        download = sum(block.size for block in self.source.blocks) or self.info.count * 2**18
+        return self.hub_id is not None and download > SMALL_DOWNLOAD
+
     @cached_property
     def info(self) -> DataInfo:
-        return DataInfo(sum(map(len, self.parts)), self.decoder.shape, tuple(self.source.classes))
+        return DataInfo(
+            sum(map(len, self.parts)), self.decoder.shape, tuple(self.source.classes), label_dim=self.source.label_dim
+        )
 
     @cached_property
     def _ids(self) -> dict[Label, int]:
@@ -99,9 +110,12 @@ class Dataset:
         """A record's decoded pixels with its class id."""
         if isinstance(pixels, Broken):
             return pixels
+        label = record.label
+        if width := self.source.label_dim:
+            fits = isinstance(label, tuple) and len(label) == width
+            return (pixels, label) if fits else Broken(record.name, f"its label is not {width} finite numbers")
         if not self.source.classes:
             return pixels, 0
-        label = record.label
         index = self._ids.get(label if label in self._ids or not isinstance(label, str) else label.casefold())
         if index is None:
             reason = "it has no label" if label is None else f"its label {label} is not one of the classes"
@@ -112,6 +126,7 @@ class Dataset:
         channels, height, width = self.info.shape
         count = f"{'' if self.source.exact else 'about '}{self.info.count:,}"
         classes = f"{self.info.num_classes} classes" if self.info.num_classes else "no labels"
+        classes = f"label vectors of {self.info.label_dim}" if self.info.label_dim else classes
         held_out = f", {self.validation.info.count:,} more for validation" if self.validation else ""
         latents = ", as latents" if self.settings.vae else ""
         return f"{count} pictures of {height}×{width}×{channels}{latents}, {classes}{held_out}"
@@ -143,19 +158,19 @@ def open_dataset(settings: DataSettings, leave_out: Sequence[str] = ()) -> Datas
     """`leave_out` names files at the source's root that are not part of it."""
     found = list_source(settings, leave_out)
     source = open_source(found, settings)
-    if settings.conditional is False:
-        source.classes = []
-    elif (settings.conditional or settings.label_column) and not source.classes:
-        raise UserError(
-            f"{settings.source} has no labels, but data.conditional or data.label_column asks for them. Put the "
-            "pictures in class folders, add a metadata.csv, name another data.label_column, or leave these keys out."
-        )
     if source.latents:
         settings = _as_packed(settings, source.latents)
     elif settings.vae and not settings.channels:  # autoencoders are for colour, nearly always
         settings = settings.model_copy(update={"channels": 3})
     channels, resolution = _probe(source, settings, remote=found.repository is not None)
-    chosen = {"resolution": resolution, "channels": channels, "conditional": bool(source.classes)}
+    if settings.conditional is False:
+        source.classes, source.label_dim = [], 0
+    elif (settings.conditional or settings.label_column) and not (source.classes or source.label_dim):
+        raise UserError(
+            f"{settings.source} has no labels, but data.conditional or data.label_column asks for them. Put the "
+            "pictures in class folders, add a metadata.csv, name another data.label_column, or leave these keys out."
+        )
+    chosen = {"resolution": resolution, "channels": channels, "conditional": bool(source.classes or source.label_dim)}
     settings = settings.model_copy(update=chosen | ({"revision": found.repository.commit} if found.repository else {}))
     decoder = Decoder(channels, *resolution, settings.background, source.latents)
     hub_id = found.repository.id if found.repository else None
@@ -182,11 +197,14 @@ def _relabelled(other: Source, training: Source, settings: DataSettings) -> Sour
         raise UserError(f"data.validation={settings.validation} is the split that is trained on. Name another.")
     if training.classes and other.classes != training.classes[: len(other.classes)]:
         raise UserError(f"The split {settings.validation} has other classes than the training split.")
-    return replace(other, classes=training.classes)
+    return replace(other, classes=training.classes, label_dim=training.label_dim)
 
 
 def _probe(source: Source, settings: DataSettings, remote: bool) -> tuple[int, tuple[int, int]]:
-    """Look at records from all over the source, and return the channel count and the resolution to use."""
+    """Look at records from all over the source, and return the channel count and the resolution to use.
+
+    What it finds broken, and whether the labels are vectors, it notes in `source`.
+    """
     if source.latents:
         channels, height, width = source.latents.picture_shape
         return channels, (height, width)
@@ -198,6 +216,8 @@ def _probe(source: Source, settings: DataSettings, remote: bool) -> tuple[int, t
             source.broken.append(block)
         elif block:
             records += [block[row] for row in range(0, len(block), -(-len(block) // each))]
+    if lengths := [len(record.label) for record in records if isinstance(record.label, tuple)]:
+        source.classes, source.label_dim = [], statistics.mode(lengths)
     results = thread_map(_shape, records, threads=16 if remote else 1)
     found = [*source.broken, *(result for result in results if isinstance(result, Broken))]
     source.broken = list({entry.name: entry for entry in found}.values())

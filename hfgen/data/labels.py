@@ -1,5 +1,6 @@
 """Finding the label column, and turning the values in it into classes."""
 
+import math
 import re
 import unicodedata
 from collections import Counter
@@ -48,7 +49,9 @@ def choose_label_column(
 
 
 def as_label(value: Any) -> Label:
-    """A class id, a class name, or None for the marks of a missing label: nothing, NaN, −1 and spreadsheet errors."""
+    """A class id or name, a vector, or None for the marks of a missing label: nothing, NaN, −1, spreadsheet errors."""
+    if isinstance(value, list) and value and all(isinstance(item, int | float) for item in value):
+        return tuple(map(float, value)) if all(map(math.isfinite, value)) else None
     if isinstance(value, bytes):
         value = value.decode(errors="replace")
     if isinstance(value, str):
@@ -64,7 +67,7 @@ def as_label(value: Any) -> Label:
     if isinstance(value, int | float) and value % 1 == 0:
         return int(value) if value >= 0 else None
     raise UserError(
-        f"The label {str(value)[:40]} is neither a class id nor a class name. "
+        f"The label {str(value)[:40]} is not a class id, a class name or a list of numbers. "
         "Choose another data.label_column, or set data.conditional=false."
     )
 
@@ -74,7 +77,7 @@ def classes_of(labels: Iterable[Label]) -> list[str]:
 
     Among names, a number is a name like any other.
     """
-    counts = Counter(label for label in labels if label is not None)
+    counts = Counter(label for label in labels if isinstance(label, int | str))
     if all(map(_is_id, counts)):
         return numbered(max((int(label) for label in counts), default=-1) + 1)
     spellings: dict[str, str] = {}

@@ -132,7 +132,9 @@ class Loader:
                 piece, sample = self._stand_in(slot, sample)
             images.append(sample[0][:, ::-1] if piece.part.flipped else sample[0])
             labels.append(sample[1])
-        return Share(np.stack(images), np.array(labels), np.array([slot.position for slot in job.slots]), job.cursors)
+        kind = np.float32 if self.dataset.source.label_dim else np.int64
+        positions = np.array([slot.position for slot in job.slots])
+        return Share(np.stack(images), np.array(labels, kind), positions, job.cursors)
 
     def _find(self, piece: Loaded, row: int) -> Sample | Broken | Record:
         return self._cache.samples[piece.part.block].get(row) or piece.records[row]

@@ -5,6 +5,7 @@ import tempfile
 import zipfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -18,9 +19,9 @@ def write_npz(
     class_names: Sequence[str],
     latents: PackedLatents | None = None,
 ) -> None:
-    """Write `images` ([N, H, W, C]) or `latents` and, when there are classes, `labels` and `class_names`."""
+    """Write `images` ([N, H, W, C]) or `latents` and, where there are some, `labels` and `class_names`."""
     count, shape = 0, (0, 0, 0)
-    labels: list[int] = []
+    labels: list[Any] = []
     with replacing(path) as draft, tempfile.TemporaryFile(dir=path.parent) as pixels:
         for images, batch_labels in batches:  # the header needs the count, which is known only afterwards
             pixels.write(images.tobytes())
@@ -28,6 +29,8 @@ def write_npz(
             labels += batch_labels or []
         pixels.seek(0)
         extras = {"labels": np.array(labels, np.int64), "class_names": np.array(class_names)} if class_names else {}
+        if labels and isinstance(labels[0], tuple):
+            extras = {"labels": np.array(labels, np.float32)}
         with zipfile.ZipFile(draft, "w") as archive:
             with archive.open("latents.npy" if latents else "images.npy", "w", force_zip64=True) as member:
                 header = {"descr": "<f4" if latents else "|u1", "fortran_order": False, "shape": (count, *shape)}

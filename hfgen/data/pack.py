@@ -49,6 +49,8 @@ def _write_parquet(
         raise UserError(f"Parquet shards hold pictures of up to 4 channels, not {info.shape[0]}. Pack to a .npz file.")
     column, feature, cell = ("latent", datasets.Value("binary"), _npy) if latents else ("image", datasets.Image(), _png)
     labelled = {"label": datasets.ClassLabel(names=list(info.class_names))} if info.class_names else {}
+    if info.label_dim:
+        labelled = {"label": datasets.List(datasets.Value("float32"), info.label_dim)}
     schema = datasets.Features({column: feature, **labelled}).arrow_schema
     schema = schema.with_metadata(schema.metadata | ({MARK: latents.to_json()} if latents else {}))
     group_rows = min(100, max(1, _GROUP_BYTES // (4 * prod(latents.shape) if latents else prod(info.shape))))

@@ -10,7 +10,7 @@ from hfgen.data.latents import PackedLatents
 from hfgen.data.storage.files import File
 from hfgen.errors import HfgenError, first_line
 
-Label = int | str | None
+Label = int | str | tuple[float, ...] | None
 
 
 class Broken(NamedTuple):
@@ -64,6 +64,8 @@ class Decodes(Protocol):
 class Source:
     blocks: list[Block]
     classes: list[str] = field(default_factory=list)
+    label_dim: int = 0
+    """The length of the labels, where they are vectors and not classes."""
     streamed: bool = False
     """Whether records are cheap only block by block. Otherwise any record can be fetched on its own."""
     exact: bool = True

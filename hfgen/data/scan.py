@@ -9,7 +9,6 @@ import numpy as np
 from tqdm import tqdm
 
 from hfgen.data.dataset import Dataset
-from hfgen.data.formats.tars import SMALL_DOWNLOAD
 from hfgen.data.records import Broken, Record, read_block
 from hfgen.data.workers import Decoded, Workers, usable_cores
 
@@ -72,9 +71,8 @@ class Scan:
 def inspect(scan: Scan, everything: bool) -> dict[str, Any]:
     """What training will see. A large Hub dataset is described from its index, unless `everything` is asked for."""
     dataset = scan.dataset
-    download = sum(block.size for block in dataset.source.blocks) or dataset.info.count * 2**18
-    reads = everything or dataset.hub_id is None or download <= SMALL_DOWNLOAD
-    counts = Counter(label for _, labels in scan for label in labels) if reads else Counter()
+    reads = everything or not dataset.is_costly
+    counts = Counter(label for _, labels in scan for label in labels if isinstance(label, int)) if reads else Counter()
     return {
         "count": scan.count if reads else dataset.info.count,
         "exact": reads or dataset.source.exact,
@@ -82,6 +80,7 @@ def inspect(scan: Scan, everything: bool) -> dict[str, Any]:
         "shape": list(dataset.info.shape),
         "classes": list(dataset.info.class_names),
         "class_counts": [counts[index] for index in range(dataset.info.num_classes)] if reads else None,
+        "label_dim": dataset.info.label_dim,
         **dataset.facts(),
         "validation": dataset.validation.info.count if dataset.validation else 0,
         "skipped": [{"file": entry.name, "reason": entry.reason} for entry in scan.broken.values()],

@@ -9,10 +9,12 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from hfgen.config.settings import PATH_METRICS
 from hfgen.data.dataset import Dataset
 from hfgen.data.selection import shuffled
 from hfgen.errors import UserError
 from hfgen.evaluation.features import STANDARD, FeatureNetwork, Features, Thumbnails
+from hfgen.evaluation.path_length import path_length
 from hfgen.evaluation.reference import load_reference
 from hfgen.metrics.distributions import Moments, frechet_distance, inception_score, kernel_distance
 from hfgen.metrics.neighbours import copy_ratios, manifold_scores
@@ -44,6 +46,7 @@ class Result:
     def caveat(self) -> str | None:
         reasons = [f"{self.count:,} samples, not {PAPER_COUNT:,}"] if self.count < PAPER_COUNT else []
         reasons += [f"features from {self.features}, not inception or dinov2-large"] * (self.features not in STANDARD)
+        reasons += ["path lengths in these features, not in LPIPS"] * any(name in PATH_METRICS for name in self.scores)
         return f"These scores do not compare with papers: {'; '.join(reasons)}." if reasons else None
 
     def report(self) -> dict[str, Any]:
@@ -77,11 +80,19 @@ class Evaluator:
     def score_model(self, pipeline: ImagePipeline, count: int, seed: int, batch_size: int, **options: Any) -> Result:
         classes = self._classes(pipeline.num_classes, count)
         share = self.world.rank, self.world.size
+        paths = {
+            name: path_length(name, pipeline, self.network.name, classes, count, seed, batch_size, self.world)
+            for name in self.metrics
+            if name in PATH_METRICS
+        }
+        options = pipeline.scoring_options | options
         batches = sampling.generate(pipeline, count, seed, classes, batch_size, share, progress=True, **options)
-        return self.score_batches((batch.start, batch.images) for batch in batches)
+        return self.score_batches(((batch.start, batch.images) for batch in batches), paths)
 
-    def score_batches(self, batches: Iterable[tuple[Any, np.ndarray]]) -> Result:
+    def score_batches(self, batches: Iterable[tuple[Any, np.ndarray]], paths: dict[str, float] | None = None) -> Result:
         """`batches` are this process's pictures, each with a key that puts all processes' batches in order."""
+        if paths is None and set(self.metrics) & set(PATH_METRICS):
+            raise UserError("A path length is a score of a generator. Give the model, and not its samples.")
         device, mine = self.world.device, []
         for key, images in batches:
             if images.shape[1:] != (*self.shape[1:], self.shape[0]):
@@ -90,9 +101,9 @@ class Evaluator:
             mine.append((key, self.network.extract(images, device), small))
         found = sorted((batch for share in self.world.collect(mine) for batch in share), key=lambda batch: batch[0])
         mine.clear()
-        return self.world.on_main(lambda: self._score(found))
+        return self.world.on_main(lambda: self._score(found, paths or {}))
 
-    def _score(self, found: list[tuple[Any, Features, Tensor | None]]) -> Result:
+    def _score(self, found: list[tuple[Any, Features, Tensor | None]], scores: dict[str, float]) -> Result:
         reference, wanted, device = self.reference, set(self.metrics), self.world.device
         assert reference is not None and reference.moments is not None
         if (count := sum(len(features.vectors) for _, features, _ in found)) < 8:
@@ -105,7 +116,7 @@ class Evaluator:
         if len(real) > PAPER_COUNT:
             real = real[torch.linspace(0, len(real) - 1, PAPER_COUNT).long()]
 
-        scores, picture = {}, None
+        picture = None
         if "fd" in wanted:
             scores["fd"] = frechet_distance(reference.moments, Moments.of(fake))
         if "kid" in wanted:

@@ -59,7 +59,7 @@ def _compute(dataset: Dataset, network: FeatureNetwork, world: World) -> Referen
         if vectors.is_floating_point():
             moments = moments or Moments.of(vectors[:0])
             moments.add(vectors)
-        counts += torch.tensor(labels).bincount(minlength=len(counts))
+        counts += torch.tensor([0] * len(labels) if dataset.info.label_dim else labels).bincount(minlength=len(counts))
         stride = -(-dataset.info.count * vectors[0].nbytes // KEPT_BYTES)
         kept.append((place, vectors[-place[1] % stride :: stride].clone()))
     shares = world.collect((kept, moments, counts, scan.broken))

@@ -1,6 +1,6 @@
 """What a method tells the loop. It never deals with processes, accumulation, precision or files."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -25,7 +25,7 @@ class Batch(NamedTuple):
     samples: Tensor
     """float32 [N, *data.shape]. Pictures lie in [−1, 1]; under `data.vae`, latents have a deviation of 0.5."""
     labels: Tensor | None
-    """One-hot float32 [N, classes]; None when training is unconditional."""
+    """One-hot float32 [N, classes], or label vectors; None when training is unconditional."""
     random: SampleRandom
     """Draw all noise from this, and the run will not depend on how its batches are split."""
 
@@ -60,6 +60,9 @@ class Phase:
     dense: bool = False
     """A promise that each of those parameters gets a gradient from one plain backward pass, every time. It lets
     processes exchange gradients while that pass runs."""
+    static: bool = False
+    """A promise that the loss always runs the same kernels: it reads no value back from the device, changes state only
+    in place, and depends on no Python value that changes. It lets a GPU replay the phase as a CUDA graph."""
 
 
 class Stage(NamedTuple):
@@ -84,6 +87,8 @@ class Method(nn.Module):
     """The networks that are never trained, and stay out of checkpoints."""
     metrics: ClassVar[tuple[str, ...]] = (*PICTURE_METRICS, "loss")
     """What `eval.metrics` may name. Any beyond these come from `score`."""
+    takes_label_vectors: ClassVar[bool] = False
+    """Whether labels may be float vectors, of length `data.label_dim`."""
     calibration_samples: int = 0
     """At most how many samples `calibrate` is given."""
     last_stage: ClassVar[str] = "final"
@@ -123,6 +128,10 @@ class Method(nn.Module):
         """The method's own metrics on some validation samples, each a mean over them. Lower is better."""
         return {}
 
+    def diagnose(self, pipeline: DiffusionPipeline) -> Iterable[str]:
+        """Warnings about the run's health. It is asked now and then, and each is printed once."""
+        return ()
+
     def before_step(self, progress: Progress) -> None:
         """For a curriculum."""
 
@@ -133,6 +142,10 @@ class Method(nn.Module):
     def open_data(cls, settings: Any) -> Dataset:
         """`settings` is the schema's `data` section. What the dataset adds to its copy of them is recorded."""
         return open_dataset(settings)
+
+    @classmethod
+    def check(cls, settings: Any, data: DataInfo, micro_batch: int) -> None:
+        """Refuse what cannot work, before anything is written."""
 
     @classmethod
     def stages(cls, settings: Any) -> list[Stage]:

@@ -3,7 +3,7 @@
 import inspect
 import tempfile
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from diffusers import DiffusionPipeline, ModelMixin, SchedulerMixin
@@ -21,6 +21,12 @@ _DOWNLOAD_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_
 class Pipeline(DiffusionPipeline):
     card: Card | None = None
     """The model card that is saved and pushed with the pipeline. Without one, a short card is written."""
+    dispensable: ClassVar[tuple[str, ...]] = ()
+    """The components that sampling does not need, and whose folders may be missing."""
+    not_inherited: ClassVar[tuple[str, ...]] = ("vae",)
+    """The components whose weights `run.init_from` leaves behind."""
+    scoring_options: ClassVar[dict[str, Any]] = {}
+    """The arguments under which its samples are scored, where those differ from its defaults."""
 
     def usage(self) -> str:
         """Python that shows what to do with the loaded `pipe`, for the model card."""
@@ -87,7 +93,9 @@ class Pipeline(DiffusionPipeline):
 
         components, _ = kind._get_signature_keys(kind)
         for name in parameters:
-            if name in components and name not in kwargs:
+            if name in kind.dispensable and not (folder / name).is_dir():
+                kwargs.setdefault(name, None)
+            elif name in components and name not in kwargs:
                 options = {"torch_dtype": dtype or torch_dtype, "variant": variant}
                 kwargs[name] = _load_component(folder / name, index.get(name), options)
             elif name in index:

@@ -71,6 +71,11 @@ def model_card(
             "These weights come from a snapshot made with NVIDIA's code. NVIDIA publishes that code and its networks "
             "under CC BY-NC-SA 4.0: non-commercial use only, with attribution, and derivatives under the same terms."
         )
+    elif license == "other" and method == "stylegan2":
+        parts.append(
+            "These weights come from a snapshot made with NVIDIA's code. NVIDIA publishes that code and its networks "
+            "under the NVIDIA Source Code License: non-commercial use only, for research or evaluation."
+        )
     png = None
     if preview is not None:
         preview.save(buffer := io.BytesIO(), "png")

@@ -1,5 +1,6 @@
 """Numbered samples from any image pipeline, and writing them to disk."""
 
+import inspect
 import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -34,7 +35,7 @@ class Samples(NamedTuple):
 
 
 def default_batch_size(pipeline: ImagePipeline) -> int:
-    pixels = math.prod(pipeline.latent_shape[1:])
+    pixels = math.prod(pipeline.latent_shape[1:] or pipeline.image_shape[1:])
     return min(256, max(1, (2**14 if pipeline.device.type == "cpu" else 2**18) // pixels))
 
 
@@ -53,6 +54,8 @@ def generate(
     With a `share` of (r, n), only every n-th batch from the r-th on. The last batch is computed whole, so that not
     even rounding depends on `count`.
     """
+    for name in options.keys() - inspect.signature(pipeline.__call__).parameters.keys():
+        raise UserError(f"A {type(pipeline).__name__} has no {name}. Leave that option out.")
     pipeline.set_progress_bar_config(disable=True)
     if isinstance(options.get("guide"), str | Path):  # load it once, and not for every batch
         options["guide"] = Pipeline.from_pretrained(options["guide"]).to(pipeline.device)

@@ -35,6 +35,8 @@ class Batches:
         return stored.contiguous(memory_format=hardware.memory_format(self.device)) if stored.ndim == 4 else stored
 
     def labels(self, stored: Tensor) -> Tensor | None:
+        if self.data.label_dim:
+            return stored
         if not self.data.num_classes:
             return None
         return (stored[:, None] == torch.arange(self.data.num_classes, device=stored.device)).float()

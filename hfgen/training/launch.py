@@ -104,6 +104,7 @@ def _set_up(request: Request, folder: RunFolder, world: World, dry_run: bool) ->
         catch_up(folder, pushing.repo_id, name, request.defining)
         record = folder.recall(name, request.defining)
     setup = request.start(world) if record is None else request.resume(record, world)
+    request.method.check(setup.settings, setup.info, micro_batch_size(setup.settings, world.size))
     check_validation(setup.settings, setup.dataset)
     Stages(request.method, setup.settings, folder)  # for its checks
     if dry_run:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from hfgen.data.loader import Loader, Share
 from hfgen.errors import HfgenError
+from hfgen.methods.base import Method
 from hfgen.training import hardware
 from hfgen.training.console import Console
 from hfgen.training.feed import Feed
@@ -32,6 +33,7 @@ class Loop:
         self.signals = StopSignals()
         self.journal: Journal | None = None
         self._saved_step, self._snapshot_slot = self.clock.step, self._current_slot()
+        self._warnings: set[str] = set()
 
     def train(self, workers: int) -> None:
         run, clock, world = self.run, self.clock, self.world
@@ -81,6 +83,7 @@ class Loop:
 
         if due(_CHECK_EVERY):
             self._check_health()
+            self._diagnose()
         scores = self._evaluate() if due(run.eval_every) else {}
         if scores or due(settings.log.every):
             self._report(scores, len(feed.broken))
@@ -118,6 +121,13 @@ class Loop:
                 "warm-up or optim.clip_norm; run.init_from takes any checkpoint of this one."
             )
         return skipped, streak
+
+    def _diagnose(self) -> None:
+        if self.world.is_main and type(self.engine.method).diagnose is not Method.diagnose:
+            with self.engine.evaluating() as pipeline:
+                for warning in set(self.engine.method.diagnose(pipeline)) - self._warnings:
+                    log.warning(f"At step {self.clock.step:,}: {warning}")
+                    self._warnings.add(warning)
 
     def _preview(self) -> None:
         if self.journal and self.settings.log.preview_every and not self.signals.received:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from hfgen.config.schema import dump, merge, validate
 from hfgen.config.settings import DURATIONS, DataSettings, Settings, check_metrics
 from hfgen.config.text import Values, find_config, flatten, parse_overrides, read_config
+from hfgen.convert.importing import load_any
 from hfgen.data.dataset import DataInfo, Dataset
 from hfgen.data.sources import canonical
 from hfgen.errors import UserError
 from hfgen.methods.base import Method
-from hfgen.pipelines.auto import AutoPipeline
 from hfgen.training import hardware
 from hfgen.training.folder import Record, defines_run
 from hfgen.training.latents import Encoder
@@ -22,6 +22,8 @@ from hfgen.world import World
 Overrides = Mapping[str, Any] | Sequence[str]
 
 MAX_DEFAULT_SIDE = 1024
+_SOME_GPU = 2**34
+"""The memory that is assumed when a run is sized for a GPU on a machine without one."""
 
 
 class Setup(NamedTuple):
@@ -59,6 +61,7 @@ class Request:
     def __post_init__(self) -> None:
         self.given = merge(self.method.schema, self.quickstart, self.stated)
         self.settings = validate(self.method.schema, self.given)
+        self.sizes_itself = self.sizes_itself or self.settings.run.size_for is not None
         check_metrics(self.settings.eval.metrics, self.method.metrics)
         given = self.stated if self.settings.run.init_from else self.given  # inherited settings beat the quickstart's
         self.defining = {key: value for key, value in dump(self.settings).items() if key in given and defines_run(key)}
@@ -82,14 +85,16 @@ class Request:
         if not self.sizes_itself or "train.batch_size" in self.given:
             check_batch(self.settings, world.size)
         if model := self.settings.run.init_from:
-            pipeline = AutoPipeline.from_pretrained(model)
+            pipeline = load_any(model)
             inherited = self.method.inherit(pipeline) | data_settings(pipeline, model, self.stated)
             if not (self.sizes_itself or self.quickstart):  # those runs are short, and need a short average
                 inherited["ema.rampup"] = None
             weights, license = pipeline_weights(pipeline), pipeline.card and pipeline.card.license
         given = merge(schema, self.quickstart, inherited, self.stated)
         dataset, info = _open(self.method, validate(schema, given).data, world)
-        sized = self.method.suggest(info, hardware.gpu_memory(world.device)) if self.sizes_itself else {}
+        memory = hardware.gpu_memory(world.device)
+        memory = {"cpu": None, "gpu": memory or _SOME_GPU, None: memory}[self.settings.run.size_for]
+        sized = self.method.suggest(info, memory) if self.sizes_itself else {}
         sized = {key: value for key, value in sized.items() if not ({key} | schema.rivals(key)) & given.keys()}
         if "train.batch_size" in sized:
             sized["train.batch_size"] += -sized["train.batch_size"] % world.size
@@ -106,6 +111,11 @@ def _open(method: type[Method], settings: DataSettings, world: World) -> tuple[D
         raise UserError(
             f"The pictures are {'×'.join(map(str, dataset.info.shape[1:]))}, too large to train on unasked. "
             "Set data.resolution, for example to 64."
+        )
+    if dataset.info.label_dim and not method.takes_label_vectors:
+        raise UserError(
+            f"The labels of {settings.source} are vectors, and {method.name} takes only classes. "
+            "Choose another data.label_column, or set data.conditional=false."
         )
     dataset.check_broken(dataset.source.broken)
     if not dataset.settings.vae:

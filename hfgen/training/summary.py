@@ -48,7 +48,7 @@ def summary(
         "stages": ", ".join([*stages, method.last_stage]) if stages else "",
         "device": f"{hardware.device_name(world.device)}, {choices.threads} threads, {choices.workers} data workers",
         "processes": str(world.size),
-        "parameters": ", ".join(f"{count:,} ({name})" for name, count in counts.items()),
+        "parameters": ", ".join(f"{count:,} ({name})" for name, count in counts.items() if count),
         "data": "\n            ".join([f"{settings.data.source}: {dataset.describe()}", *dataset.source.notes]),
         "batch": f"{batch} = {world.size} × {batch // world.size // micro} × {micro} (processes × passes × samples)",
         "duration": Clock.start(settings.train, dataset.info.count).describe(),

@@ -19,14 +19,18 @@ Weights = dict[str, Tensor]
 
 
 def pipeline_weights(pipeline: Pipeline) -> Weights:
-    return {name: tensor for name, tensor in pipeline.networks().state_dict().items() if not name.startswith("vae.")}
+    left = tuple(f"{name}." for name in pipeline.not_inherited)
+    return {name: tensor for name, tensor in pipeline.networks().state_dict().items() if not name.startswith(left)}
 
 
 def data_settings(pipeline: Pipeline, model: str, stated: Values) -> Values:
     """The settings under which new data is read as the data of `pipeline`, loaded from `model`, was."""
     if not isinstance(pipeline, ImagePipeline):
         return {}
-    space, (channels, *size) = pipeline.latent_space, pipeline.latent_shape
+    space, (channels, *size) = (
+        pipeline.latent_space,
+        pipeline.latent_shape if pipeline.latent_space else pipeline.image_shape,
+    )
     vae = space and stated.get("data.vae", space.vae or canonical(str(layout.earlier_weights(model)[0])))
     if not (space and vae):
         return {"data.channels": channels, "data.resolution": size}
@@ -51,7 +55,9 @@ def adopt(method: nn.Module, weights: Weights) -> None:
     """Copy every tensor whose name and shape fit, and report the others."""
     own = method.state_dict()
     fitting = [name for name, tensor in own.items() if name in weights and weights[name].shape == tensor.shape]
-    fresh, unused = own.keys() - fitting, weights.keys() - own.keys()
+    networks = {name.partition(".")[0] for name in (*weights, *dict(method.named_parameters()))}
+    fresh = {name for name in own.keys() - fitting if name.partition(".")[0] in networks}
+    unused = weights.keys() - own.keys()
     if 2 * sum(weights[name].numel() for name in fitting) < sum(tensor.numel() for tensor in weights.values()):
         raise UserError("Most weights of run.init_from do not fit this network. Leave the model.* settings out.")
     for name in fitting:

@@ -154,7 +154,7 @@ def _as_labels(labels: np.ndarray | None, count: int) -> list[Label]:
         return [None] * count
     if labels.shape[:1] != (count,):
         raise ValueError(f"it has {count} pictures but labels of shape {list(labels.shape)}")
-    if labels.ndim == 2 and labels.shape[1] == 1:
+    if labels.ndim == 2 and labels.shape[1] == 1 and (labels.dtype.kind != "f" or not (labels % 1 > 0).any()):
         labels = labels[:, 0]
     elif labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
         labels = labels.argmax(1)

@@ -1,0 +1,82 @@
+"""Perceptual path length (Karras et al. 2019, arXiv 1812.04948): how far a picture moves for a small step in z or w."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from tqdm import tqdm
+
+from hfgen.errors import UserError
+from hfgen.models.perceptual import Perceptual
+from hfgen.pipelines.image import ImagePipeline
+from hfgen.pipelines.stylegan2 import StyleGAN2Pipeline
+from hfgen.randomness import SampleRandom, derive_seed
+from hfgen.world import World
+
+EPSILON = 1e-4
+
+
+def path_length(
+    metric: str,
+    pipeline: ImagePipeline,
+    features: str,
+    classes: Sequence[int],
+    count: int,
+    seed: int,
+    batch_size: int,
+    world: World,
+) -> float:
+    """`ppl` steps from a w towards another. The others name their space and place, and crop to a face."""
+    if not isinstance(pipeline, StyleGAN2Pipeline):
+        raise UserError(f"{metric} needs a generator with a latent space, which a {type(pipeline).__name__} lacks.")
+    if features in ("inception", "custom"):
+        raise UserError(f"{metric} cannot be taken in {features} features. Use pixels or a transformers vision model.")
+    channels, side, _ = pipeline.image_shape
+    window = (
+        (slice(None),) * 2
+        if metric == "ppl"
+        else (slice(3 * side // 8, 7 * side // 8), slice(side // 4, 3 * side // 4))
+    )
+    perceive = Perceptual(features, (channels, *torch.empty(side, side)[window].shape)).to(world.device)
+    starts, found = range(0, count, batch_size)[world.rank :: world.size], []
+    for start in tqdm(
+        starts, unit=" paths", unit_scale=batch_size * world.size, disable=world.rank > 0 or None, leave=False
+    ):
+        indices = torch.arange(start, min(count, start + batch_size), device=world.device)
+        random, pool = SampleRandom.at(derive_seed(seed, "paths"), indices), pipeline.generator.labels
+        labels = pipeline.label_rows([classes[index] for index in indices.tolist()]) if classes else None
+        labels = labels if pool is None else pool[indices % len(pool)]
+        with torch.no_grad(), torch.autocast(world.device.type, enabled=False):
+            found.append(_squared_speeds(metric, pipeline, lambda x: perceive(x[:, :, *window]), labels, random).cpu())
+    speeds = torch.cat([part for share in world.gather(found) for part in share]).double()
+    low, high = speeds.quantile(0.01, interpolation="lower"), speeds.quantile(0.99, interpolation="higher")
+    return float(speeds[(low <= speeds) & (speeds <= high)].mean())
+
+
+def _squared_speeds(
+    metric: str,
+    pipeline: StyleGAN2Pipeline,
+    perceive: Callable[[Tensor], Tensor],
+    labels: Tensor | None,
+    random: SampleRandom,
+) -> Tensor:
+    network = pipeline.generator
+    first, second = random.normal(2, *pipeline.latent_shape).unbind(1)
+    t = random.uniform(1) * metric.endswith("full")
+    noise = random.normal(network.noise_size) if network.noise_size else None
+
+    def at(t: Tensor) -> Tensor:
+        if metric.startswith("ppl_z"):
+            return perceive(network(network.styles(slerp(first, second, t), labels), noise))
+        return perceive(network(network.styles(first, labels).lerp(network.styles(second, labels), t[:, None]), noise))
+
+    return (at(t + EPSILON) - at(t)).square().sum(1) / EPSILON**2
+
+
+def slerp(a: Tensor, b: Tensor, t: Tensor) -> Tensor:
+    """The point a fraction t of the way along the unit sphere from the direction of a to that of b."""
+    a, b = F.normalize(a), F.normalize(b)
+    cosine = (a * b).sum(1, keepdim=True)
+    angle = t * cosine.clamp(-1, 1).acos()
+    return a * angle.cos() + F.normalize(b - cosine * a) * angle.sin()

@@ -1,0 +1,60 @@
+"""The augmentation of the discriminator's input, and the controller that adapts its strength."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from hfgen.data.ada import PIPELINES, Augmentation
+from hfgen.methods.stylegan2.settings import AdversarialSettings
+from hfgen.randomness import SampleRandom
+
+INTERVAL = 4
+"""Steps between two adjustments."""
+
+
+class Tally(nn.Module):
+    """The mean of what a step's micro-batches report, over all processes. It is empty between steps."""
+
+    sums: Tensor
+
+    def __init__(self, size: int = 1) -> None:
+        super().__init__()
+        self.register_buffer("sums", torch.zeros(size + 1), persistent=False)
+
+    def add(self, value: Tensor) -> None:
+        if torch.is_grad_enabled():  # validation leaves no trace
+            row = torch.cat([value.detach().flatten(), self.sums.new_ones(1)])
+            self.sums += torch.where(row.isfinite().all(), row, 0)
+
+    def take(self, mean_across_processes: Callable[[Tensor], Tensor], otherwise: Tensor) -> Tensor:
+        sums = mean_across_processes(self.sums.clone())
+        self.sums.zero_()
+        return torch.where(sums[-1] > 0, sums[:-1] / sums[-1], otherwise).reshape(otherwise.shape)
+
+
+class AdaptiveAugmentation(nn.Module):
+    p: Tensor
+    overfitting: Tensor
+    """The sum, over the steps since the last adjustment, of the real pictures' mean sign of the logit."""
+
+    def __init__(self, settings: AdversarialSettings, batch_size: int) -> None:
+        super().__init__()
+        self.transforms = () if settings.aug == "noaug" else PIPELINES[settings.augpipe or "bgc"]
+        self.target = 0.6 if settings.target is None else settings.target
+        self.stride = INTERVAL * batch_size / (1000 * settings.ada_kimg) if settings.aug == "ada" else 0
+        self.signs = Tally()
+        self.register_buffer("p", torch.tensor(float(settings.p or 0)))
+        self.register_buffer("overfitting", torch.zeros(()))
+
+    def forward(self, images: Tensor, random: SampleRandom) -> Tensor:
+        return (
+            Augmentation.draw(random, self.p, self.transforms, images.shape[1:])(images) if self.transforms else images
+        )
+
+    def adapt(self, step: int, mean_across_processes: Callable[[Tensor], Tensor]) -> None:
+        """p rises while the discriminator is surer of the real pictures than the target, and falls otherwise."""
+        self.overfitting += self.signs.take(mean_across_processes, torch.full_like(self.p, self.target))
+        if (step + 1) % INTERVAL == 0:
+            self.p.add_((self.overfitting / INTERVAL - self.target).sign(), alpha=self.stride).clamp_(0, 1)
+            self.overfitting.zero_()

@@ -1,0 +1,147 @@
+import json
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import hfgen
+from hfgen.cli import main
+from hfgen.config.schema import validate
+from hfgen.config.text import find_config, read_config
+from hfgen.data.dataset import DataInfo
+from hfgen.methods.stylegan2 import StyleGAN2
+from hfgen.methods.stylegan2.controller import AdaptiveAugmentation
+from hfgen.methods.stylegan2.settings import AdversarialSettings
+from support import data, runs
+from support.gradients import record
+
+TINY = runs.ROOT / "tests/support/tiny/stylegan2.yaml"
+QUIET = {"run.dir": "run", "train.batch_size": 8, "train.threads": 1, "log.preview_every": 0, "log.trackers": []}
+
+
+def changed(changes):
+    return QUIET | {"train.steps": 2} | {key.replace("__", "."): value for key, value in changes.items()}
+
+
+def train(**changes):
+    return hfgen.train("stylegan2", TINY, changed(changes))
+
+
+@pytest.mark.parametrize(
+    ("preset", "side", "classes", "counts"),
+    [
+        ("cifar", 32, 0, (19_947_539, 20_720_641)),
+        ("cifar", 32, 10, (20_215_315, 23_089_664)),
+        ("auto", 128, 0, (22_949_277, 23_882_369)),
+        ("auto", 256, 0, (23_191_522, 24_001_089)),
+        ("paper256", 256, 0, (24_767_458, 24_001_089)),
+        ("paper512", 512, 0, (30_276_583, 28_982_849)),
+        ("paper1024", 1024, 0, (30_370_060, 29_012_513)),
+        ("stylegan2", 1024, 0, (30_370_060, 29_012_513)),
+    ],
+)
+def test_presets_have_the_published_sizes(preset, side, classes, counts):
+    info = DataInfo(1000, (3, side, side), tuple(map(str, range(classes))))
+    sized = StyleGAN2.suggest(info, 2**34, 1) if preset == "auto" else {}
+    with torch.device("meta"):
+        method = StyleGAN2(validate(StyleGAN2.schema, sized, read_config(find_config(preset, "stylegan2"))), info)
+    assert (method.generator.num_parameters(), method.discriminator.num_parameters()) == counts
+
+
+def test_lazy_regularisation_rescales_adam():
+    with torch.device("meta"):
+        phases = StyleGAN2(StyleGAN2.schema(), DataInfo(1, (3, 8, 8), ())).phases()
+    assert [(phase.name, phase.every) for phase in phases][1::2] == [("path_length", 4), ("r1", 16)]
+    g, d = (phase.optimizers[0].settings for phase in phases[::2])
+    assert (g.lr, g.betas[1], d.lr, d.betas[1]) == pytest.approx((0.002, 0.99199, 0.0025 * 0.94118, 0.99059), rel=1e-5)
+
+
+def test_the_controller_steers_to_its_target_and_is_capped():
+    augment, history = AdaptiveAugmentation(AdversarialSettings(ada_kimg=0.1), batch_size=10), []
+    for step, sign in enumerate([0.2] * 4 + [0.9] * 16 + [0.9, 0.5, 0.5, 0.4]):
+        augment.signs.add(torch.tensor(sign))
+        augment.adapt(step, lambda value: value)
+        history.append(float(augment.p))
+    assert history[3::4] == pytest.approx([0, 0.4, 0.8, 1, 1, 0.6])
+
+
+def test_each_phase_has_the_same_gradient_on_two_processes():
+    script = runs.ROOT / "tests/support/gradients.py"
+    settings = [f"{key}={value}" for key, value in QUIET.items() if key != "run.dir"]
+    settings += ["train.steps=1", "train.micro_batch=2", "method.aug=fixed", "method.p=0.7", "method.target=null"]
+    runs.run([*runs.launcher(2), script, "stylegan2", TINY, "two.pt", "run.dir=two", *settings])
+    one = record("stylegan2", TINY, ["run.dir=one", *settings])
+    assert len(one) == 4
+    assert all(gradient.norm() > 0.01 for gradient in one)
+    torch.testing.assert_close(torch.load("two.pt"), one, rtol=1e-4, atol=1e-5)
+
+
+def test_it_learns_from_label_vectors_in_nvidias_archive(capsys):
+    levels = np.linspace(-0.8, 0.8, 40)
+    with zipfile.ZipFile("set.zip", "w") as archive:
+        for index, level in enumerate(levels):
+            archive.writestr(f"00000/{index}.png", data.encode(Image.new("L", (4, 4), round(128 + 127 * level))))
+        labels = [[f"00000/{index}.png", [level, 1]] for index, level in enumerate(levels)]
+        archive.writestr("dataset.json", json.dumps({"labels": labels}))
+    quick = {"method__aug": "noaug", "method__augpipe": None, "method__target": None, "method__pl_weight": 0}
+    quick |= {"method__gamma": 0.1, "method__r1_every": 8, "optim__lr": 0.01, "optim__schedule": "linear"}
+    train(data__source="set.zip", data__resolution=4, train__steps=300, **quick)
+    pipe = hfgen.AutoPipeline.from_pretrained("run")
+    pictures = pipe(
+        class_labels=[[-0.6, 1], [0, 1], [0.6, 1]], generator=torch.manual_seed(0), output_type="raw"
+    ).images
+    assert pictures.mean((1, 2, 3)).tolist() == pytest.approx([-0.6, 0, 0.6], abs=0.2)
+    assert sorted(pipe.generator.labels[:, 0].tolist()) == pytest.approx(levels.tolist())
+    assert pipe(64, generator=torch.manual_seed(0), output_type="raw").images.mean((1, 2, 3)).std() > 0.3
+
+    for packed in ("set.npz", "shards"):
+        main(["data", "pack", "set.zip", packed])
+        capsys.readouterr()
+        main(["data", "inspect", packed, "--json"])
+        assert json.loads(capsys.readouterr().out)["label_dim"] == 2
+    with pytest.raises(hfgen.HfgenError, match="are vectors"):
+        runs.train(data__source="set.zip", run__dir="edm")
+
+
+def test_a_collapse_and_a_probability_near_its_cap_are_reported():
+    class Collapsed(StyleGAN2):
+        def before_step(self, progress):
+            self.generator.mapping.layers[0].weight.data.zero_()
+            self.augment.p.fill_(0.9)
+
+    train(run__dir="healthy")
+    hfgen.train(Collapsed, TINY, changed({"ema__halflife_kimg": 0}))
+    for words in ("is collapsing", "may leak"):
+        assert words in Path("run/log.txt").read_text()
+        assert words not in Path("healthy/log.txt").read_text()
+
+
+def test_commands(capsys):
+    train(train__precision="bf16", eval__every=2, eval__metrics="ppl,fd", eval__features="pixels", eval__samples=8)
+    assert runs.metrics()[-1]["eval/ppl"] > 0
+    main(["sample", "run", "--out", "same.npz", "--num", "4", "--truncation", "0", "--noise-mode", "none"])
+    assert np.ptp(np.load("same.npz")["images"], axis=0).max() == 0
+    with pytest.raises(SystemExit):
+        main(["sample", "run", "--out", "more", "--steps", "3"])
+    assert "has no num_inference_steps" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("changes", "remedy"),
+    [
+        ({"method__p": 0.2}, "Add method.aug=fixed"),
+        ({"method__aug": "fixed"}, "method.p=0.2"),
+        ({"method__aug": "noaug"}, "Add method.aug=ada"),
+        ({"data__source": "plain.npy", "data__conditional": True}, "has no labels"),
+        ({"train__batch_size": 6, "discriminator__mbstd_group": 4}, "mbstd_group=2"),
+        ({"data__resolution": 28}, "data.resolution=32"),
+    ],
+)
+def test_what_cannot_work_is_refused(changes, remedy):
+    np.save("plain.npy", np.zeros((9, 8, 8), np.uint8))
+    with pytest.raises(hfgen.HfgenError, match=remedy):
+        train(**changes)
+    assert not Path("run").exists()
