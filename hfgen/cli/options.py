@@ -43,13 +43,15 @@ def sampling_arguments(options: argparse.Namespace) -> dict[str, Any]:
 
 def add_scoring(parser: argparse.ArgumentParser, default_metrics: str | None, required: bool) -> None:
     group = parser.add_argument_group("scoring")
-    metrics = "fd, kid, precision, recall, density, coverage, is, memorization, ppl"
+    metrics = "fd, kid, precision, recall, density, coverage, is, memorization, ppl; fields and motion have their own"
     features = "dinov2-small (default), dinov2-large, inception, pixels, or a transformers vision model"
+    features += "; for motion: kinetic (default), behaviour, or another motion model"
     group.add_argument("--data", metavar="SOURCE", required=required, help="the data to compare with")
     default = default_metrics or "fd and kid for pictures; all for fields and motion"
     group.add_argument("--metrics", nargs="+", default=[default_metrics or ""], help=f"{metrics} (default: {default})")
     group.add_argument("--features", help=features)
-    group.add_argument("--num", type=positive, help="how many samples (default: 50,000 on a GPU, 1,000 on a CPU)")
+    count = "how many pictures (default: 50,000 on a GPU, 1,000 on a CPU), or fields or futures for each case"
+    group.add_argument("--num", type=positive, help=count)
     group.add_argument("--json", action="store_true", help="print JSON")
     group.add_argument("settings", nargs="*", default=[], metavar="data.key=value", help="how to read the data")
     add_sampling(parser)

@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from hfgen.data.unpickling import NUMERIC_ARRAYS, Unpickler
 from hfgen.errors import UserError, first_line
 
 
@@ -46,27 +46,6 @@ class _Mapping(dict[str, Any]):
     """A dict that, like the class it stands for, accepts attributes."""
 
 
-class _Dtype:
-    """A numeric dtype. NumPy's own would accept a state that turns it into one that holds objects."""
-
-    def __init__(self, code: str, *_flags: bool) -> None:
-        self.dtype = np.dtype(code)
-        if self.dtype.kind not in "biuf":
-            raise pickle.UnpicklingError(f"it holds NumPy data of type {self.dtype}")
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.dtype = self.dtype.newbyteorder(state[1])
-
-
-class _Array:
-    def __init__(self, *_placeholders: Any) -> None:
-        self.value = np.empty(0)
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        _version, shape, kind, fortran, raw = state
-        self.value = np.frombuffer(raw, kind.dtype).reshape(shape, order="F" if fortran else "C")
-
-
 def _persistent(record: dict[str, Any]) -> Stored:
     stored = Stored()
     stored.class_name, stored.state = record["class_name"], record["state"]
@@ -78,14 +57,10 @@ def _tensor(storage: Any, offset: int, shape: tuple[int, ...], stride: tuple[int
     return torch.empty(0, dtype=storage.dtype).set_(storage.untyped()).as_strided(shape, stride, offset)
 
 
-_ALLOWED: dict[str, Any] = {
+_ALLOWED: dict[str, Any] = NUMERIC_ARRAYS | {
     "builtins.set": set,
     "collections.OrderedDict": OrderedDict,
     "dnnlib.util.EasyDict": _Mapping,
-    "numpy.core.multiarray._reconstruct": _Array,
-    "numpy.core.multiarray.scalar": lambda kind, raw: np.frombuffer(raw, kind.dtype)[0].item(),
-    "numpy.dtype": _Dtype,
-    "numpy.ndarray": _Array,
     "torch._utils._rebuild_parameter": lambda tensor, *_autograd: tensor,
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch.nn.modules.container.ModuleDict": Stored,
@@ -94,24 +69,19 @@ _ALLOWED: dict[str, Any] = {
 }
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        known = module.replace("numpy._core", "numpy.core")
-        for package in ("torch_utils.persistence", "dnnlib.util"):  # forks keep these inside a package of their own
-            if known.endswith(f".{package}"):
-                known = package
         if f"{module}.{name}" == "dnnlib.tflib.network.Network":
             raise pickle.UnpicklingError("it is a TensorFlow snapshot, and only PyTorch ones can be converted")
-        if f"{known}.{name}" not in _ALLOWED:
-            raise pickle.UnpicklingError(f"it refers to {module}.{name}, which is not allowed")
-        return _ALLOWED[f"{known}.{name}"]
+        packages = ("torch_utils.persistence", "dnnlib.util")  # forks keep these inside a package of their own
+        return super().find_class(next((known for known in packages if module.endswith(f".{known}")), module), name)
 
 
 def read_snapshot(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "TypedStorage is deprecated")
-            snapshot = _Unpickler(file).load()
+            snapshot = _Unpickler(file, _ALLOWED).load()
     except Exception as error:  # a damaged pickle can fail in any way
         raise UserError(f"Cannot read {path} as a network snapshot: {first_line(error)}. Nothing in it ran.") from None
     if not isinstance(snapshot, dict):

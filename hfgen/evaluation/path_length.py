@@ -8,7 +8,6 @@ from torch import Tensor
 from tqdm import tqdm
 
 from hfgen.errors import UserError
-from hfgen.models.perceptual import Perceptual
 from hfgen.pipelines.image import ImagePipeline
 from hfgen.pipelines.stylegan2 import StyleGAN2Pipeline
 from hfgen.randomness import SampleRandom, derive_seed
@@ -32,6 +31,8 @@ def path_length(
         raise UserError(f"{metric} needs a generator with a latent space, which a {type(pipeline).__name__} lacks.")
     if features in ("inception", "custom"):
         raise UserError(f"{metric} cannot be taken in {features} features. Use pixels or a transformers vision model.")
+    from hfgen.models.perceptual import Perceptual
+
     channels, side, _ = pipeline.image_shape
     window = (
         (slice(None),) * 2

@@ -48,6 +48,8 @@ def train(
     folder = RunFolder.choose(request.settings.run.dir, request.method.name, request.defining)
     with console.attached(verbose=world.is_main):
         _launch(request, folder, world, console, dry_run)
+        if not dry_run and request.settings.run.stage in (None, request.method.last_stage):
+            log.info(f"Next: {request.method.next_command.format(folder.path)}")
     return folder.path
 
 
@@ -143,4 +145,4 @@ def _run(
         log.info(f"Pictures: {previews[-1]}")
     if folder.best.exists():
         log.info(f"Best model: {folder.best}")
-    log.info(f"Model: {folder.pipeline}\nNext: {kind.next_command.format(folder.path)}")
+    log.info(f"Model: {folder.pipeline}")

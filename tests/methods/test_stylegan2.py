@@ -88,6 +88,7 @@ def test_it_learns_from_label_vectors_in_nvidias_archive(capsys):
         archive.writestr("dataset.json", json.dumps({"labels": labels}))
     quick = {"method__aug": "noaug", "method__augpipe": None, "method__target": None, "method__pl_weight": 0}
     quick |= {"method__gamma": 0.1, "method__r1_every": 8, "optim__lr": 0.01, "optim__schedule": "linear"}
+    quick |= {"optim__eps": 1e-8, "model__mapping_rate": 0.3, "discriminator__mapping_layers": 0}
     train(data__source="set.zip", data__resolution=4, train__steps=300, **quick)
     pipe = hfgen.AutoPipeline.from_pretrained("run")
     pictures = pipe(
