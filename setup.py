@@ -51,6 +51,7 @@ setup(
             "pytest-xdist",
             "ruff",
             "setuptools>=77",
+            "triton>=3.6; sys_platform == 'linux'",  # a GPU build of torch brings its own
             "types-psutil",
             "types-PyYAML",
             "types-tqdm",

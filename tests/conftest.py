@@ -28,6 +28,7 @@ os.environ.update(
     HF_UPDATE_DOWNLOAD_COUNTS="0",
     CUDA_VISIBLE_DEVICES="",
     OMP_NUM_THREADS="1",
+    TRITON_INTERPRET="1",
 )
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)

@@ -166,7 +166,11 @@ class TrainSettings(Section):
     precision: Annotated[Literal["auto", "bf16", "fp16", "tf32", "fp32"], AnyCase] = "auto"
     """auto, bf16, fp16, tf32 or fp32. `auto` follows --mixed_precision, or else takes the fastest safe one."""
     compile: Auto = "auto"
-    """Compile the networks: auto (on a CUDA GPU), true or false."""
+    """Compile the networks: true, false, or auto, which does so on a CUDA GPU if the run is long enough to gain."""
+    graphs: Auto = "auto"
+    """Replay forward and backward passes as CUDA graphs: true, false, or auto, which does so on a single machine."""
+    kernels: bool = True
+    """Use hfgen's fused Triton kernels on a CUDA GPU."""
     threads: PositiveCount | None = None
     """CPU threads for each process; by default its share of the cores."""
 

@@ -97,7 +97,8 @@ def score(
     evaluator: Evaluator, pipeline: ImagePipeline, num: int | None, seed: int, batch_size: int | None, **sampling: Any
 ) -> Result:
     count = num or (PAPER_COUNT if pipeline.device.type == "cuda" else 1000)
-    return evaluator.score_model(pipeline, count, seed, batch_size or default_batch_size(pipeline), **sampling)
+    with pipeline.accelerated():
+        return evaluator.score_model(pipeline, count, seed, batch_size or default_batch_size(pipeline), **sampling)
 
 
 def open_pictures(settings: DataSettings) -> Dataset:

@@ -100,11 +100,10 @@ class Block(nn.Module):
         super().__init__()
         self.style = style
         self.resample = resample or nn.Identity()
-        self.norm0 = GroupNorm(inputs, style.norm_eps)
+        self.norm0 = GroupNorm(inputs, style.norm_eps, silu=True)
         self.conv0 = nn.Conv2d(inputs, outputs, 3, padding=1)
         self.affine = nn.Linear(embed_dim, outputs * (2 if style.modulates else 1))
-        self.norm1 = GroupNorm(outputs, style.norm_eps)
-        self.dropout = nn.Dropout(dropout)
+        self.norm1 = GroupNorm(outputs, style.norm_eps, silu=True, dropout=dropout)
         self.conv1 = nn.Conv2d(outputs, outputs, 3, padding=1)
         projects = inputs != outputs or (resample is not None and style.projects_resampled_skip)
         self.skip = nn.Conv2d(inputs, outputs, 1) if projects else nn.Identity()
@@ -112,11 +111,12 @@ class Block(nn.Module):
         self.attention = Attention(outputs, heads, style) if attention and heads else nn.Identity()
 
     def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
-        h = self.conv0(self.resample(F.silu(self.norm0(x))))
+        h = self.conv0(self.resample(self.norm0(x)))
         condition = self.affine(embedding)
         h = self.norm1(h, None, *condition.chunk(2, dim=1)) if self.style.modulates else self.norm1(h, condition)
-        h = self.conv1(self.dropout(F.silu(h)))
-        return self.attention((h + self.skip(self.resample(x))) * self.style.skip_scale)
+        h = self.conv1(h)
+        x = h + self.skip(self.resample(x))
+        return self.attention(x if self.style.skip_scale == 1 else x * self.style.skip_scale)
 
 
 class SidePath(nn.Module):

@@ -77,6 +77,7 @@ class EDM2UNet(StrictModel, ConfigMixin):
     """
 
     _keep_in_fp32_modules = ["emb_fourier", "logvar_fourier"]
+    _repeated_blocks = ["MPBlock"]
 
     @register_to_config
     def __init__(

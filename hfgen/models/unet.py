@@ -67,6 +67,7 @@ class EDMUNet(StrictModel, ConfigMixin):
     """
 
     _keep_in_fp32_modules = ["embedding"]
+    _repeated_blocks = ["Block"]
 
     @register_to_config
     def __init__(
@@ -132,7 +133,7 @@ class EDMUNet(StrictModel, ConfigMixin):
                 )
                 width = level_width
 
-        self.head_norm = GroupNorm(width, style.norm_eps)
+        self.head_norm = GroupNorm(width, style.norm_eps, silu=True)
         self.head = nn.Conv2d(width, in_channels, 3, padding=1)
         self._initialise(adm)
 
@@ -161,7 +162,7 @@ class EDMUNet(StrictModel, ConfigMixin):
             for block in blocks.children():
                 skips.append(x := block(x, embedding))
         x = run_decoder(self, skips, embedding, lambda x, skip: torch.cat([x, skip], dim=1))
-        output = self.head(F.silu(self.head_norm(x)))[:, :, :height, :width]
+        output = self.head(self.head_norm(x))[:, :, :height, :width]
         return UNet2DOutput(sample=output) if return_dict else (output,)
 
     @torch.no_grad()

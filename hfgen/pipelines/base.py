@@ -2,6 +2,7 @@
 
 import inspect
 import tempfile
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -13,6 +14,7 @@ from hfgen import hub
 from hfgen.errors import UserError, did_you_mean, first_line
 from hfgen.models.base import load_strictly
 from hfgen.pipelines import layout
+from hfgen.pipelines.acceleration import accelerated
 from hfgen.pipelines.card import Card, model_card
 
 _DOWNLOAD_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
@@ -31,6 +33,14 @@ class Pipeline(DiffusionPipeline):
     def usage(self) -> str:
         """Python that shows what to do with the loaded `pipe`, for the model card."""
         return "output = pipe()"
+
+    def accelerated(self, precision: str = "auto") -> AbstractContextManager[None]:
+        """A context in which, on a GPU, the networks run in half precision and are replayed as CUDA graphs.
+
+        It pays from a few calls with the same batch size on. Do not move the pipeline or replace its parts inside.
+        """
+        networks = [network for name, network in self.networks().items() if name != "vae"]
+        return accelerated(networks, self.device, precision)
 
     def save_samples(self, out: Path, count: int, seed: int, batch_size: int | None, **sampling: Any) -> None:
         """What `hfgen sample` does with a pipeline that makes no pictures."""

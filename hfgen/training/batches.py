@@ -13,7 +13,7 @@ from hfgen.data.loader import Loader, Share
 from hfgen.methods.base import Batch
 from hfgen.pipelines.pictures import from_bytes
 from hfgen.randomness import SampleRandom, derive_seed
-from hfgen.training import hardware
+from hfgen.precision import autocast, memory_format
 from hfgen.training.latents import Latents
 
 
@@ -28,11 +28,11 @@ class Batches:
     def samples(self, stored: Tensor, random: SampleRandom) -> Tensor:
         if self.latents:
             # Some autoencoders overflow in fp16.
-            with hardware.autocast(self.device, self.precision.replace("fp16", "fp32")):
+            with autocast(self.device, self.precision.replace("fp16", "fp32")):
                 stored = self.latents(stored, random, self.micro_batch)
         elif stored.dtype == torch.uint8:
             stored = from_bytes(stored)
-        return stored.contiguous(memory_format=hardware.memory_format(self.device)) if stored.ndim == 4 else stored
+        return stored.contiguous(memory_format=memory_format(self.device)) if stored.ndim == 4 else stored
 
     def labels(self, stored: Tensor) -> Tensor | None:
         if self.data.label_dim:

@@ -71,19 +71,20 @@ class Checkpoints:
         return None
 
 
-def save_tensors(tensors: Tensors, path: Path, metadata: dict[str, str] | None = None) -> None:
+def host_copy(tensors: Tensors) -> Tensors:
+    """A copy to save, which training no longer changes."""
     copies = {key: value.detach().to("cpu", copy=True).contiguous() for key, value in tensors.items()}
     for key, value in copies.items():
         if not value.isfinite().all():
             raise HfgenError(f"Not saving, because {key} is not finite. Lower optim.lr.")
-    save_file(copies, path, metadata)
+    return copies
 
 
 def _write(folder: Path, checkpoint: Checkpoint) -> None:
     folder.mkdir()
     checksums = {}
     for part, tensors in checkpoint.tensors.items():
-        save_tensors(tensors, file := folder / f"{part}.safetensors")
+        save_file(tensors, file := folder / f"{part}.safetensors")
         checksums[part] = _checksum(file)
     content = {**checkpoint.facts, "crc32": checksums}
     manifest = {"format_version": FORMAT_VERSION, **content, "own_crc32": zlib.crc32(json.dumps(content).encode())}

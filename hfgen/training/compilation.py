@@ -1,24 +1,66 @@
-"""Compiling networks from outside, with eager mode to fall back on."""
+"""Compiling networks from outside, block by block and within a budget, with eager mode to fall back on."""
 
 import logging
-from collections.abc import Callable, Iterable
+import math
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import constants
 from torch import nn
 
 from hfgen.errors import first_line
 
 log = logging.getLogger(__name__)
 
+BUDGET_SHARE, LEAST_BUDGET = 0.05, 60
+"""Under `train.compile=auto`, compiling may take this share of the run. With fewer seconds, it does not start."""
+_RECOMPILATIONS = 256
+
+
+def auto_budget(seconds_left: float) -> float:
+    budget = BUDGET_SHARE * seconds_left
+    return budget if budget >= LEAST_BUDGET else 0
+
+
+def units(network: nn.Module) -> list[nn.Module]:
+    """The blocks that a network names in `_repeated_blocks`, as in Diffusers, or else itself. Equal ones share code."""
+    names = getattr(network, "_repeated_blocks", ())
+    return [module for module in network.modules() if type(module).__name__ in names] or [network]
+
 
 class Compiler:
-    """Compiles networks in place, so that their weights keep their names. The first failure ends all compiling."""
+    """Compiles in place, so that weights keep their names. The first failure ends all compiling.
 
-    def __init__(self, networks: Iterable[nn.Module]) -> None:
-        self.failed = False
-        for network in networks:
-            network.forward = self._guarded(network.forward)
+    Once the blocks' first calls have taken `budget` seconds, those that have not been called yet stay eager.
+    """
+
+    def __init__(self, networks: Iterable[nn.Module], budget: float = math.inf) -> None:
+        self.budget, self.failed, self.active = budget, False, False
+        if os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_").rpartition(os.sep)[2].startswith("torchinductor_"):
+            # The compiler's own choice is a temporary folder, which a restart empties.
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(constants.HF_ASSETS_CACHE, "hfgen", "compiled"))
+        for unit in (unit for network in networks for unit in units(network)):
+            unit.forward = self._guarded(unit.forward)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Only training steps run compiled. Previews are too rare to repay it."""
+        from torch._dynamo import config as dynamo
+        from torch._functorch import config as autograd
+
+        limits = dynamo.patch(recompile_limit=_RECOMPILATIONS, accumulated_recompile_limit=4 * _RECOMPILATIONS)
+        self.active = True
+        try:
+            # Compile each backward pass with its forward pass, where a failure can still be undone.
+            with limits, autograd.patch(force_non_lazy_backward_lowering=True):
+                yield
+        finally:
+            self.active = False
 
     def _guarded(self, eager: Callable[..., Any]) -> Callable[..., Any]:
         try:
@@ -27,16 +69,20 @@ class Compiler:
             self._give_up(error)
             return eager
         from torch._dynamo.exc import TorchDynamoException
-        from torch._functorch import config
+
+        seen: set[bool] = set()
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            if not self.failed and torch.is_grad_enabled():  # previews are too rare to repay compiling
+            is_new = torch.is_grad_enabled() not in seen
+            if self.active and not self.failed and not (is_new and self.budget <= 0):
+                seen.add(torch.is_grad_enabled())
+                began = time.monotonic()
                 try:
-                    # Compile the backward pass now, where a failure can still be undone.
-                    with config.patch(force_non_lazy_backward_lowering=True):
-                        return compiled(*args, **kwargs)
+                    return compiled(*args, **kwargs)
                 except TorchDynamoException as error:
                     self._give_up(error)
+                finally:
+                    self.budget -= is_new * (time.monotonic() - began)
             return eager(*args, **kwargs)
 
         return forward

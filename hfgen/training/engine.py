@@ -1,22 +1,25 @@
 """One training step of any method, and the tensors that the steps change."""
 
 import contextlib
-import warnings
-from collections.abc import Iterable, Iterator
+import math
+from collections import deque
+from collections.abc import Iterator
 
 import torch
 from diffusers import DiffusionPipeline
 from torch import Tensor, nn
 
+from hfgen import graphs
 from hfgen.config.settings import Settings
 from hfgen.data.dataset import Dataset
 from hfgen.data.loader import Share
-from hfgen.methods.base import Batch, Loss, Method, Optimizer, Phase, Progress
+from hfgen.methods.base import Method, Optimizer, Phase, Progress
 from hfgen.randomness import SampleRandom, derive_seed
-from hfgen.training import hardware
+from hfgen.precision import autocast, to_memory_format
 from hfgen.training.averaging import Averages, ema_decay, power_decay
 from hfgen.training.batches import Batches
 from hfgen.training.compilation import Compiler
+from hfgen.training.gradients import Gradient
 from hfgen.training.latents import Latents
 from hfgen.training.schedule import learning_rate
 from hfgen.training.updater import Guard, Tensors, Updater
@@ -25,6 +28,7 @@ from hfgen.world import World
 State = dict[str, Tensors]
 
 _CALIBRATION_BATCH = 50
+_STEPS_AHEAD = 2
 
 
 def micro_batch_size(settings: Settings, processes: int) -> int:
@@ -33,21 +37,9 @@ def micro_batch_size(settings: Settings, processes: int) -> int:
     return next(size for size in range(min(share, settings.train.micro_batch or share), 0, -1) if share % size == 0)
 
 
-class _Objective(nn.Module):
-    """A phase as a module that owns what the phase trains, which is the form that DDP wraps."""
-
-    def __init__(self, phase: Phase) -> None:
-        super().__init__()
-        self.loss = phase.loss
-        self.trained = nn.ModuleList(network for optimizer in phase.optimizers for network in optimizer.networks)
-
-    def forward(self, samples: Tensor, labels: Tensor | None, keys: Tensor) -> Loss:
-        return self.loss(Batch(samples, labels, SampleRandom(keys)))
-
-
 class Engine:
     def __init__(
-        self, method: Method, settings: Settings, world: World, precision: str, compiles: bool, latents: Latents | None
+        self, method: Method, settings: Settings, world: World, precision: str, replays: bool, latents: Latents | None
     ) -> None:
         self.latents = latents
         self.method, self.settings, self.world, self.precision = method, settings, world, precision
@@ -55,9 +47,7 @@ class Engine:
         self.batches = Batches(method.data, world.device, precision, self.micro_batch, latents)
         method.mean_across_processes = world.mean
         method.to(world.device).train()
-        for weight in method.parameters():
-            if weight.ndim == 4:
-                weight.data = weight.data.contiguous(memory_format=hardware.memory_format(world.device))
+        to_memory_format(method, world.device)
         for name in method.frozen:
             method.get_submodule(name).eval().requires_grad_(False)
         averaged, ema = {name: method.get_submodule(name) for name in method.averaged}, settings.ema
@@ -70,9 +60,18 @@ class Engine:
         optimizers = dict.fromkeys(optimizer for phase in self.phases for optimizer in phase.optimizers)
         self.updaters = {optimizer: self._updater(optimizer) for optimizer in optimizers}
         self.guards = nn.ModuleDict({phase.name: Guard(precision == "fp16") for phase in self.phases}).to(world.device)
-        self.objectives = {phase.name: self._objective(phase) for phase in self.phases}
-        if compiles:
-            Compiler(network for optimizer in optimizers for network in optimizer.networks)
+        self.replayed = [phase.name for phase in self.phases if replays and phase.static]
+        self.gradients = {
+            phase.name: Gradient(phase, self._guard(phase), world, precision, self._overlaps(phase)) for phase in self.phases
+        }
+        self.compiler: Compiler | None = None
+        self._in_flight: deque[torch.Event] = deque()
+        self._record_anew()
+
+    def compile(self, budget: float = math.inf) -> None:
+        """Compile the trained networks during the next step, for at most about `budget` seconds."""
+        self.compiler = Compiler((network for optimizer in self.updaters for network in optimizer.networks), budget)
+        self._record_anew()
 
     def step(self, share: Share, progress: Progress) -> dict[str, Tensor | float]:
         """Run the phases that are due and update the averages. The values to log come back on the device."""
@@ -98,6 +97,7 @@ class Engine:
         self.averages.update(ema_decay(self.settings.ema, progress, self.settings.train.batch_size))
         for std, average in self._extra_profiles.items():
             average.update(power_decay(std, progress.step + 1))
+        self._keep_pace()
         return metrics
 
     def calibrate(self, dataset: Dataset) -> None:
@@ -116,7 +116,7 @@ class Engine:
     def evaluating(self) -> Iterator[DiffusionPipeline]:
         """The method's pipeline, on the averaged weights, ready to sample."""
         networks = dict(self.method.named_children()) | dict(self.averages.networks.items())
-        with self._resting(), hardware.autocast(self.world.device, self.precision):
+        with self._resting(), autocast(self.world.device, self.precision):
             pipeline = self.method.pipeline(networks)
             if self.latents:
                 pipeline.use_latents(self.latents.space, self.latents.encoder.vae)
@@ -156,20 +156,8 @@ class Engine:
             for optimizer, updater in self.updaters.items():
                 for parameter in updater.parameters.values():
                     parameter.requires_grad_(optimizer in phase.optimizers)
-        objective, scale = self.objectives[phase.name], self._guard(phase).loss_scale
-        parts = [slice(start, start + self.micro_batch) for start in range(0, len(samples), self.micro_batch)]
-        logged: dict[str, Tensor] = {}
-        for part in parts:
-            with contextlib.nullcontext() if part is parts[-1] else self.world.accelerator.no_sync(objective):
-                with hardware.autocast(self.world.device, self.precision):
-                    result = objective(samples[part], None if labels is None else labels[part], keys[part])
-                loss, extras = result if isinstance(result, tuple) else (result, {})
-                ((loss if scale is None else loss.float() * scale) / len(parts)).backward()
-            for name, value in ({"loss": loss} | extras).items():
-                logged[name] = logged.get(name, 0) + value.detach().float() / len(parts)
-        if self.world.size > 1 and isinstance(objective, _Objective):
-            self._average_gradients(objective.parameters())
-        return logged
+        with self.compiler.in_use() if self.compiler else contextlib.nullcontext():
+            return self.gradients[phase.name](samples, labels, keys, self.micro_batch)
 
     def _update(self, phase: Phase, progress: Progress) -> dict[str, Tensor | float]:
         """All processes hold the same gradient here, so they skip the same updates."""
@@ -184,26 +172,28 @@ class Engine:
         guard.record(skip)
         return {"lr": rates[0], "grad_norm": norms[0]}
 
-    def _average_gradients(self, parameters: Iterable[nn.Parameter]) -> None:
-        """For phases that DDP cannot serve: one reduction, after the backward passes."""
-        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        flat = self.world.mean(torch.cat([gradient.flatten() for gradient in gradients]))
-        for gradient, mean in zip(gradients, flat.split([gradient.numel() for gradient in gradients]), strict=True):
-            gradient.copy_(mean.view(gradient.shape))
-
     def _updater(self, optimizer: Optimizer) -> Updater:
         owned = {parameter for network in optimizer.networks for parameter in network.parameters()}
         named = {name: p for name, p in self.method.named_parameters() if p in owned and p.requires_grad}
         return Updater(named, optimizer.settings, self.world.device)
 
-    def _objective(self, phase: Phase) -> nn.Module:
+    def _overlaps(self, phase: Phase) -> bool:
         """DDP hooks into the parameters themselves, so it serves a phase only if no other trains them."""
-        others = [optimizer for other in self.phases if other is not phase for optimizer in other.optimizers]
-        if self.world.size == 1 or not phase.dense or set(others) & set(phase.optimizers):
-            return _Objective(phase)
-        warnings.filterwarnings("ignore", "Grad strides do not match")  # they differ only along axes of length 1
-        warnings.filterwarnings("ignore", ".*broadcast_buffers", FutureWarning)  # Accelerate still passes it
-        return self.world.accelerator.prepare_model(_Objective(phase))
+        others = {optimizer for other in self.phases if other is not phase for optimizer in other.optimizers}
+        is_plain = phase.dense and phase.name not in self.replayed and not others & set(phase.optimizers)
+        return self.world.size > 1 and is_plain
+
+    def _record_anew(self) -> None:
+        if self.replayed and (recorder := graphs.recorder_for(self.world.device)):
+            for name in self.replayed:
+                self.gradients[name].record_with(recorder)
+
+    def _keep_pace(self) -> None:
+        """Let the host run only a little ahead of a GPU, so that the clock and a signal mean what they say."""
+        if self.world.device.type == "cuda":
+            self._in_flight.append(torch.cuda.current_stream().record_event())
+            if len(self._in_flight) > _STEPS_AHEAD:
+                self._in_flight.popleft().synchronize()
 
     def _guard(self, phase: Phase) -> Guard:
         guard = self.guards[phase.name]

@@ -16,8 +16,6 @@ from hfgen.world import World
 
 log = logging.getLogger(__name__)
 
-_HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-
 
 def inference_world(device: str | None = None) -> World:
     """The processes of a command other than training, each on its device or on the one that is named."""
@@ -32,27 +30,6 @@ def inference_world(device: str | None = None) -> World:
         if "ACCELERATE_MIXED_PRECISION" in os.environ:  # started by the launcher, which leaves it one thread
             torch.set_num_threads(choose_threads(None, world.local_size))
     return world
-
-
-def choose_precision(wanted: str, device: torch.device) -> str:
-    has_bf16 = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
-    if wanted == "auto":
-        wanted = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")  # the launcher writes `no` for "not set"
-        if wanted not in _HALF_TYPES:
-            return "fp32" if device.type != "cuda" else "bf16" if has_bf16 else "fp16"
-    if wanted == "bf16" and not has_bf16:
-        raise UserError("This GPU has no bf16. Set train.precision=fp16.")
-    return "fp32" if wanted == "tf32" and device.type != "cuda" else wanted
-
-
-def autocast(device: torch.device, precision: str) -> contextlib.AbstractContextManager[object]:
-    if precision not in _HALF_TYPES:
-        return contextlib.nullcontext()
-    return torch.autocast(device.type, _HALF_TYPES[precision])
-
-
-def memory_format(device: torch.device) -> torch.memory_format:
-    return torch.channels_last if device.type in ("cuda", "cpu") else torch.contiguous_format
 
 
 def choose_threads(wanted: int | None, local_processes: int) -> int:

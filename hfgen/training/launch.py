@@ -11,6 +11,7 @@ from hfgen.config.text import to_yaml
 from hfgen.errors import HfgenError, UserError, is_out_of_memory
 from hfgen.methods.base import Method
 from hfgen.methods.registry import find_method
+from hfgen.models import kernels
 from hfgen.randomness import derive_seed
 from hfgen.training import hardware
 from hfgen.training.console import Console
@@ -79,7 +80,8 @@ def _launch(
         if stages.names:
             log.info(f"Stage {stages.last}")
             handed = world.on_main(lambda: None if folder.checkpoints.paths() else stages.weights(stages.names))
-        with hardware.tuned(world.device, choices.precision, choices.threads, setup.settings.run.deterministic):
+        tuned = hardware.tuned(world.device, choices.precision, choices.threads, settings.run.deterministic)
+        with tuned, kernels.allowed(settings.train.kernels):
             _run(request.method, setup, choices, world, folder, console, handed)
     except RuntimeError as error:
         if not is_out_of_memory(error):
@@ -136,10 +138,10 @@ def _run(
     if handed:
         hand_on(method, handed)
     latents = Latents(dataset, world.device) if settings.data.vae else None
-    engine = Engine(method, settings, world, choices.precision, choices.compiles, latents)
+    engine = Engine(method, settings, world, choices.precision, choices.replays, latents)
     run = Run(engine, setup, folder)
     run.restore()
-    Loop(run, console).train(choices.workers)
+    Loop(run, console).train(choices.workers, choices.compiles)
 
     if previews := sorted(folder.previews.glob("step-*")):
         log.info(f"Pictures: {previews[-1]}")

@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from typing import Literal
 
 from hfgen.data.loader import Loader, Share
 from hfgen.errors import HfgenError
 from hfgen.methods.base import Method
 from hfgen.training import hardware
+from hfgen.training.compilation import auto_budget
 from hfgen.training.console import Console
 from hfgen.training.feed import Feed
 from hfgen.training.journal import Journal
@@ -21,6 +23,8 @@ MAX_SKIPPED_IN_A_ROW = 25
 SNAPSHOTS = 20
 """How many EMA snapshots a run takes, unless `ema.snapshot_every` says otherwise."""
 _SKIPPED_AT_THE_END = 5
+_TIMED_STEPS = range(5, 20)
+"""The steps of a launch whose pace decides `train.compile=auto`."""
 _CHECK_EVERY = 100
 """The most steps between two looks at the skipped updates, each of which waits for the device."""
 
@@ -34,23 +38,28 @@ class Loop:
         self.journal: Journal | None = None
         self._saved_step, self._snapshot_slot = self.clock.step, self._current_slot()
         self._warnings: set[str] = set()
+        self._timed_from = 0.0
 
-    def train(self, workers: int) -> None:
+    def train(self, workers: int, compiles: Literal["auto", True, False]) -> None:
         run, clock, world = self.run, self.clock, self.world
         if not run.is_over:
             place = {"rank": world.rank, "processes": world.size, "step": clock.step, "workers": workers}
             loader = Loader(run.dataset, self.settings.run.seed, clock.batch_size, cursors=run.cursors, **place)
-            with self.signals, loader, self._recording():
-                self._steps(Feed(loader, self.signals, world))
+            with self.signals, loader, self._recording(), run.saving():
+                self._steps(Feed(loader, self.signals, world), compiles)
         run.publish(last=True)
 
-    def _steps(self, feed: Feed) -> None:
-        run, clock = self.run, self.clock
+    def _steps(self, feed: Feed, compiles: Literal["auto", True, False]) -> None:
+        run, clock, first = self.run, self.clock, self.clock.step
+        if compiles is True:
+            self.engine.compile()
         if clock.step == 0:
             self._preview()
         while not run.is_over:
             share = self._next_share(feed)
-            self.meter.add(self.engine.step(share, clock.progress))
+            is_compiling = compiles == "auto" and self._compile_if_it_pays(clock.step - first)
+            with self.watch.paused() if is_compiling else nullcontext():
+                self.meter.add(self.engine.step(share, clock.progress))
             run.cursors, clock.step = share.cursors, clock.step + 1
             self.console.advance(clock, self.watch.lap())
             (clock.seconds,) = self.world.maxima(self.watch.seconds)  # so that all processes decide alike
@@ -62,12 +71,23 @@ class Loop:
         if feed.broken:
             log.warning(f"Skipped {len(feed.broken):,} broken files or rows.")
 
+    def _compile_if_it_pays(self, steps_taken: int) -> bool:
+        if steps_taken == _TIMED_STEPS.start:
+            self._timed_from = self.clock.seconds
+        if steps_taken != _TIMED_STEPS.stop:
+            return False
+        pace = (self.clock.seconds - self._timed_from) / len(_TIMED_STEPS)
+        if budget := auto_budget(self.clock.seconds_left(pace)):
+            log.info(f"Compiling, for at most {budget:,.0f} seconds.")
+            self.engine.compile(budget)
+        return budget > 0
+
     def _next_share(self, feed: Feed) -> Share:
         try:
             return feed.next()
         except HfgenError:
             self.console.close_bar()
-            if self.clock.step > self._saved_step:
+            if not self.world.on_main(self.run.finish_saving) or self.clock.step > self._saved_step:
                 self.run.save()
                 self.run.export(self.run.folder.pipeline)
             if self.clock.step:
@@ -155,7 +175,7 @@ class Loop:
             self.run.save()
         elif streak < 2:  # a run that may be diverging must not push out its good checkpoints
             with self._going_on():
-                self.run.save()
+                self.run.save(in_background=True)
                 self._saved_step = self.clock.step
 
     def _current_slot(self) -> int:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError
+from safetensors.torch import save_file
 
 from hfgen.errors import HfgenError, UserError, first_line, listing
 from hfgen.evaluation.evaluator import Result, is_better
@@ -14,7 +15,7 @@ from hfgen.files import FORMAT_VERSION, refuse_to_overwrite, replacing
 from hfgen.pipelines.auto import AutoPipeline
 from hfgen.pipelines.base import Pipeline
 from hfgen.training.averaging import power_exponent
-from hfgen.training.checkpoints import save_tensors
+from hfgen.training.checkpoints import host_copy
 from hfgen.training.updater import Tensors
 
 
@@ -40,7 +41,7 @@ class Snapshots:
         path = self.folder / f"step-{profile.step:08d}-std-{profile.std}.safetensors"
         try:
             with replacing(path) as draft:
-                save_tensors(tensors, draft, {"format_version": str(FORMAT_VERSION)})
+                save_file(host_copy(tensors), draft, {"format_version": str(FORMAT_VERSION)})
         except (OSError, SafetensorError) as error:
             raise HfgenError(f"Cannot save {path}: {first_line(error)}. Make room on the disk.") from None
 

@@ -2,13 +2,18 @@
 
 import logging
 import zlib
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from hfgen.data import threads
 from hfgen.data.order import Cursor
-from hfgen.errors import UserError, listing
-from hfgen.training.checkpoints import Checkpoint
+from hfgen.errors import HfgenError, UserError, listing
+from hfgen.training.checkpoints import Checkpoint, host_copy
 from hfgen.training.engine import Engine
 from hfgen.training.export import export
 from hfgen.training.folder import RunFolder
@@ -38,6 +43,7 @@ class Run:
         self.saved_at = 0.0
         """The clock's seconds at the last attempt to save."""
         self._standing: dict[str, Any] | None = None
+        self._writing: Future[Path] | None = None
 
     @property
     def is_over(self) -> bool:
@@ -58,13 +64,41 @@ class Run:
         if self.world.is_main:
             self.snapshots.forget_after(self.clock.step)
 
-    def save(self) -> None:
+    def save(self, in_background: bool = False) -> None:
+        """In the background, training waits only for a copy of the state. A failure is then reported later."""
         cursors = {lane: cursor for share in self.world.gather(self.cursors) for lane, cursor in share.items()}
         standing = asdict(self.validation.standing) if self.validation else self._standing
         facts = {"clock": asdict(self.clock), "cursors": cursors, "data": self._data_facts(), "standing": standing}
-        checkpoint, keep = Checkpoint(self.engine.state(), facts), self.settings.checkpoint.keep
-        self.saved_at = self.clock.seconds
-        self.world.on_main(lambda: self.folder.checkpoints.save(self.clock.step, checkpoint, keep))
+        self.saved_at, checkpoints = self.clock.seconds, self.folder.checkpoints
+
+        def write() -> None:
+            self.finish_saving()
+            copy = Checkpoint({part: host_copy(tensors) for part, tensors in self.engine.state().items()}, facts)
+            job = partial(checkpoints.save, self.clock.step, copy, self.settings.checkpoint.keep)
+            # The export that follows needs some checkpoint beside it, and a push of the state needs this one.
+            if in_background and checkpoints.paths() and not self.settings.hub.training_state:
+                self._writing = threads.in_background(job)
+            else:
+                job()
+
+        self.world.on_main(write)
+
+    def finish_saving(self) -> bool:
+        """Wait for the checkpoint that is being written, if any. False if it failed."""
+        writing, self._writing = self._writing, None
+        try:
+            return writing is None or bool(writing.result())
+        except HfgenError as error:
+            log.warning(f"{error} Training goes on, and what was saved before is kept.")
+            return False
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """However the run ends, the checkpoint that is being written is finished first."""
+        try:
+            yield
+        finally:
+            self.finish_saving()
 
     def snapshot(self) -> None:
         def write() -> None:

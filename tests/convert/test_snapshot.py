@@ -42,7 +42,7 @@ def test_code_in_a_snapshot_does_not_run(wrap):
         (pickle.dumps({"ema": np.array([print], dtype=object)}, protocol=4), "NumPy data of type object"),
         ((reference.FOLDER / "ddpmpp_edm.pkl").read_bytes()[:50_000], "truncated"),
         (b"\x89PNG\r\n", "as a network snapshot"),
-        (pickle.dumps({"G_ema": 1}), "not a snapshot of EDM or EDM2"),
+        (pickle.dumps({"G_ema": 1}), "not a snapshot of EDM, EDM2 or"),
     ],
     ids=["global", "objects", "truncated", "picture", "other keys"],
 )

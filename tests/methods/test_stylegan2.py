@@ -79,24 +79,42 @@ def test_each_phase_has_the_same_gradient_on_two_processes():
     torch.testing.assert_close(torch.load("two.pt"), one, rtol=1e-4, atol=1e-5)
 
 
-def test_it_learns_from_label_vectors_in_nvidias_archive(capsys):
+def test_it_learns_a_dark_class_and_a_light_one():
+    labels = np.arange(200) % 2
+    np.savez("two.npz", images=np.random.default_rng(0).integers(0, 100, (200, 4, 4)) + 150 * labels[:, None, None], labels=labels)
+    plain = {"method__aug": "noaug", "method__augpipe": None, "method__target": None, "method__pl_weight": 0}
+    brisk = {"optim__eps": 1e-8, "optim__lr": 0.02, "optim__schedule": "linear", "method__r1_every": 16}
+    train(data__source="two.npz", data__resolution=4, train__steps=250, discriminator__mapping_layers=0, **plain | brisk)
+    pictures = hfgen.AutoPipeline.from_pretrained("run")(class_labels=[0, 1] * 32, generator=torch.manual_seed(0), output_type="uint8").images
+    assert [pictures[label::2].mean() for label in (0, 1)] == pytest.approx([50, 200], abs=25)
+
+
+def test_label_vectors_go_from_nvidias_archive_to_the_pipeline(capsys):
     levels = np.linspace(-0.8, 0.8, 40)
     with zipfile.ZipFile("set.zip", "w") as archive:
         for index, level in enumerate(levels):
             archive.writestr(f"00000/{index}.png", data.encode(Image.new("L", (4, 4), round(128 + 127 * level))))
         labels = [[f"00000/{index}.png", [level, 1]] for index, level in enumerate(levels)]
         archive.writestr("dataset.json", json.dumps({"labels": labels}))
-    quick = {"method__aug": "noaug", "method__augpipe": None, "method__target": None, "method__pl_weight": 0}
-    quick |= {"method__gamma": 0.1, "method__r1_every": 8, "optim__lr": 0.01, "optim__schedule": "linear"}
-    quick |= {"optim__eps": 1e-8, "model__mapping_rate": 0.3, "discriminator__mapping_layers": 0}
-    train(data__source="set.zip", data__resolution=4, train__steps=300, **quick)
+    seen = []
+
+    class Watched(StyleGAN2):
+        def discriminator_loss(self, batch):
+            seen.append(batch)
+            return super().discriminator_loss(batch)
+
+    hfgen.train(Watched, TINY, changed({"data__source": "set.zip", "data__resolution": 4}))
+    torch.testing.assert_close(seen[1].samples.mean((1, 2, 3)), seen[1].labels[:, 0], rtol=0, atol=0.01)
     pipe = hfgen.AutoPipeline.from_pretrained("run")
-    pictures = pipe(
-        class_labels=[[-0.6, 1], [0, 1], [0.6, 1]], generator=torch.manual_seed(0), output_type="raw"
-    ).images
-    assert pictures.mean((1, 2, 3)).tolist() == pytest.approx([-0.6, 0, 0.6], abs=0.2)
     assert sorted(pipe.generator.labels[:, 0].tolist()) == pytest.approx(levels.tolist())
-    assert pipe(64, generator=torch.manual_seed(0), output_type="raw").images.mean((1, 2, 3)).std() > 0.3
+    z = torch.randn(1, 8, generator=torch.manual_seed(0))
+    of_each_label = pipe.styles(class_labels=pipe.generator.labels, latents=z.expand(40, -1))[:, 0]
+    drawn = pipe.styles(latents=z.expand(30, -1), generator=torch.manual_seed(0))[:, 0]
+    distances, nearest = (drawn[:, None] - of_each_label).norm(dim=2).min(1)
+    assert distances.max() < 1e-5
+    assert len(nearest.unique()) > 10
+    with pytest.raises(hfgen.HfgenError, match="rows of 2 numbers"):
+        pipe(class_labels="cat")
 
     for packed in ("set.npz", "shards"):
         main(["data", "pack", "set.zip", packed])

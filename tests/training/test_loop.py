@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import hfgen
 from hfgen import AutoPipeline, HfgenError
 from hfgen.methods.edm import EDM
+from hfgen.precision import choose_precision
 from hfgen.training import hardware
 from hfgen.training.engine import Engine
 from support import runs
@@ -108,10 +109,10 @@ def test_auto_precision(monkeypatch):
     cpu, gpu = torch.device("cpu"), torch.device("cuda")
     for has_bf16, expected in ((True, "bf16"), (False, "fp16")):
         monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation, answer=has_bf16: answer)
-        assert hardware.choose_precision("auto", gpu) == expected
-    assert hardware.choose_precision("auto", cpu) == hardware.choose_precision("auto", torch.device("mps")) == "fp32"
+        assert choose_precision("auto", gpu) == expected
+    assert choose_precision("auto", cpu) == choose_precision("auto", torch.device("mps")) == "fp32"
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
-    assert (hardware.choose_precision("auto", cpu), hardware.choose_precision("fp32", cpu)) == ("bf16", "fp32")
+    assert (choose_precision("auto", cpu), choose_precision("fp32", cpu)) == ("bf16", "fp32")
 
 
 def test_a_duration_in_minutes_ends_on_the_clock():
@@ -150,7 +151,7 @@ def test_a_compiled_network_trains_like_an_eager_one():
     torch._dynamo.utils.counters.clear()
     train(run__dir="eager", **small)
     train(train__compile=True, **small)
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 3  # one for each kind of block
     assert "unavailable" not in Path("run/log.txt").read_text()
     runs.assert_same_up_to_rounding("run", "eager")
 
