@@ -20,9 +20,11 @@ def add_sampling(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("sampling")
     group.add_argument("--seed", type=int, default=0, help="(default: 0)")
     group.add_argument("--steps", type=positive, help="sampling steps (default: the model's)")
-    group.add_argument("--guidance", type=float, metavar="W", help="the guidance scale (default: 1, none)")
+    group.add_argument("--guidance", type=float, metavar="W", help="the guidance scale (default: the model's; 1: none)")
     group.add_argument("--guide", metavar="MODEL", help="guide by this model, and not by withholding the class")
-    group.add_argument("--guidance-interval", type=numbers, metavar="LOW,HIGH", help="guide only at these noise levels")
+    group.add_argument(
+        "--guidance-interval", type=numbers, metavar="LOW,HIGH", help="guide only at these noise levels or times"
+    )
     group.add_argument("--truncation", type=float, metavar="PSI", help="for a GAN: below 1, more typical pictures")
     group.add_argument("--noise-mode", choices=["const", "random", "none"], help="for a GAN (default: const)")
     group.add_argument("--batch-size", type=positive, help="(default: by the picture's size and the device)")

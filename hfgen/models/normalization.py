@@ -73,7 +73,9 @@ def has_kernel(device: torch.device) -> bool:
 def _check_kernel(device: torch.device) -> None:
     """Compare values and gradients with the plain form's, on an odd shape with every option on."""
     random = torch.Generator().manual_seed(0)
-    x, upstream, *conditions = (torch.randn(shape, generator=random).to(device) for shape in [(2, 20, 9, 15)] * 2 + [(2, 20)] * 3)
+    x, upstream, *conditions = (
+        torch.randn(shape, generator=random).to(device) for shape in [(2, 20, 9, 15)] * 2 + [(2, 20)] * 3
+    )
     norm = GroupNorm(20, 1e-5, silu=True, dropout=0.25).to(device)
     inputs = [tensor.requires_grad_() for tensor in (x, *conditions)]
     with torch.random.fork_rng([device] if device.type == "cuda" else []):

@@ -27,7 +27,9 @@ def accelerated(networks: Iterable[nn.Module], device: torch.device, precision: 
 class _Forward:
     """Only the network runs in half precision, so the sampler around it keeps its digits."""
 
-    def __init__(self, network: nn.Module, device: torch.device, precision: str, recorder: graphs.Recorder | None) -> None:
+    def __init__(
+        self, network: nn.Module, device: torch.device, precision: str, recorder: graphs.Recorder | None
+    ) -> None:
         self.plain, self.device, self.precision = network.forward, device, precision
         self.replayed = recorder and graphs.Replayed(self.cast, recorder, type(network).__name__)
 

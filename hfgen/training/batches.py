@@ -12,8 +12,8 @@ from hfgen.data.dataset import DataInfo, Dataset
 from hfgen.data.loader import Loader, Share
 from hfgen.methods.base import Batch
 from hfgen.pipelines.pictures import from_bytes
-from hfgen.randomness import SampleRandom, derive_seed
 from hfgen.precision import autocast, memory_format
+from hfgen.randomness import SampleRandom, derive_seed
 from hfgen.training.latents import Latents
 
 

@@ -41,7 +41,11 @@ class Compiler:
 
     def __init__(self, networks: Iterable[nn.Module], budget: float = math.inf) -> None:
         self.budget, self.failed, self.active = budget, False, False
-        if os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_").rpartition(os.sep)[2].startswith("torchinductor_"):
+        if (
+            os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_")
+            .rpartition(os.sep)[2]
+            .startswith("torchinductor_")
+        ):
             # The compiler's own choice is a temporary folder, which a restart empties.
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(constants.HF_ASSETS_CACHE, "hfgen", "compiled"))
         for unit in (unit for network in networks for unit in units(network)):

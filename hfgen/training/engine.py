@@ -14,8 +14,8 @@ from hfgen.config.settings import Settings
 from hfgen.data.dataset import Dataset
 from hfgen.data.loader import Share
 from hfgen.methods.base import Method, Optimizer, Phase, Progress
-from hfgen.randomness import SampleRandom, derive_seed
 from hfgen.precision import autocast, to_memory_format
+from hfgen.randomness import SampleRandom, derive_seed
 from hfgen.training.averaging import Averages, ema_decay, power_decay
 from hfgen.training.batches import Batches
 from hfgen.training.compilation import Compiler
@@ -62,7 +62,8 @@ class Engine:
         self.guards = nn.ModuleDict({phase.name: Guard(precision == "fp16") for phase in self.phases}).to(world.device)
         self.replayed = [phase.name for phase in self.phases if replays and phase.static]
         self.gradients = {
-            phase.name: Gradient(phase, self._guard(phase), world, precision, self._overlaps(phase)) for phase in self.phases
+            phase.name: Gradient(phase, self._guard(phase), world, precision, self._overlaps(phase))
+            for phase in self.phases
         }
         self.compiler: Compiler | None = None
         self._in_flight: deque[torch.Event] = deque()

@@ -17,6 +17,7 @@ from hfgen.training.checkpoints import Checkpoints
 _FREE = (
     *("run.dir", "run.name", "run.stage", "run.deterministic", "data.workers", "data.cache"),
     *("data.retry_minutes", "train.", "sampler.", "log.", "checkpoint.", "eval.", "hub.", "ema.snapshot_every"),
+    "model.gradient_checkpointing",
 )
 
 

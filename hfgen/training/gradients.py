@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from hfgen.graphs import Recorder, Replayed
 from hfgen.methods.base import Batch, Loss, Phase
-from hfgen.randomness import SampleRandom
 from hfgen.precision import autocast
+from hfgen.randomness import SampleRandom
 from hfgen.training.updater import Guard, Tensors
 from hfgen.world import World
 

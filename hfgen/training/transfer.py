@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from hfgen.config.text import Values
 from hfgen.data.sources import canonical
 from hfgen.errors import UserError, listing
+from hfgen.methods.base import Method
 from hfgen.models.autoencoder import downscale, load_vae
 from hfgen.pipelines import layout
 from hfgen.pipelines.base import Pipeline
@@ -51,11 +52,12 @@ def hand_on(method: nn.Module, weights: Weights) -> None:
 
 
 @torch.no_grad()
-def adopt(method: nn.Module, weights: Weights) -> None:
+def adopt(method: Method, weights: Weights) -> None:
     """Copy every tensor whose name and shape fit, and report the others."""
     own = method.state_dict()
     fitting = [name for name, tensor in own.items() if name in weights and weights[name].shape == tensor.shape]
-    networks = {name.partition(".")[0] for name in (*weights, *dict(method.named_parameters()))}
+    networks = {name.partition(".")[0] for name in weights}
+    trained = {name.partition(".")[0] for name, _ in method.named_parameters()} - set(method.frozen)
     fresh = {name for name in own.keys() - fitting if name.partition(".")[0] in networks}
     unused = weights.keys() - own.keys()
     if 2 * sum(weights[name].numel() for name in fitting) < sum(tensor.numel() for tensor in weights.values()):
@@ -63,6 +65,8 @@ def adopt(method: nn.Module, weights: Weights) -> None:
     for name in fitting:
         own[name].copy_(weights[name])
     log.info(f"Took {len(fitting)} tensors from run.init_from.")
+    if trained - networks:
+        log.info(f"Starting afresh: {listing(sorted(trained - networks))}.")
     if fresh:
         log.warning(f"Not in run.init_from, or of another shape there, so starting afresh: {listing(sorted(fresh))}.")
     if unused:

@@ -10,7 +10,7 @@ import pytest
 
 import hfgen
 from hfgen.config.schema import show
-from support import runs
+from support import runs, tape
 
 CONFIGS = {path.stem: path for path in sorted((runs.ROOT / "tests/support/tiny").glob("*.yaml"))}
 SETTINGS = {
@@ -40,6 +40,14 @@ def test_a_resumed_run_equals_an_unbroken_one(finished):
     hfgen.train(method, CONFIGS[method], SETTINGS | {"run.dir": "run"})
     runs.assert_identical(whole, "run")
     assert [row["step"] for row in runs.metrics()] == [1, 2, 3, 4, 5]
+
+
+def test_phases_that_call_themselves_static_can_be_replayed(finished, monkeypatch):
+    method, whole = finished
+    tape.install(monkeypatch.setattr)
+    hfgen.train(method, CONFIGS[method], SETTINGS | {"run.dir": "run"})
+    assert "No CUDA graph" not in Path("run/log.txt").read_text()
+    runs.assert_same_up_to_rounding(whole, "run")
 
 
 def test_two_processes_reach_the_weights_of_one(finished):

@@ -81,11 +81,19 @@ def test_each_phase_has_the_same_gradient_on_two_processes():
 
 def test_it_learns_a_dark_class_and_a_light_one():
     labels = np.arange(200) % 2
-    np.savez("two.npz", images=np.random.default_rng(0).integers(0, 100, (200, 4, 4)) + 150 * labels[:, None, None], labels=labels)
+    np.savez(
+        "two.npz",
+        images=np.random.default_rng(0).integers(0, 100, (200, 4, 4)) + 150 * labels[:, None, None],
+        labels=labels,
+    )
     plain = {"method__aug": "noaug", "method__augpipe": None, "method__target": None, "method__pl_weight": 0}
     brisk = {"optim__eps": 1e-8, "optim__lr": 0.02, "optim__schedule": "linear", "method__r1_every": 16}
-    train(data__source="two.npz", data__resolution=4, train__steps=250, discriminator__mapping_layers=0, **plain | brisk)
-    pictures = hfgen.AutoPipeline.from_pretrained("run")(class_labels=[0, 1] * 32, generator=torch.manual_seed(0), output_type="uint8").images
+    train(
+        data__source="two.npz", data__resolution=4, train__steps=250, discriminator__mapping_layers=0, **plain | brisk
+    )
+    pictures = hfgen.AutoPipeline.from_pretrained("run")(
+        class_labels=[0, 1] * 32, generator=torch.manual_seed(0), output_type="uint8"
+    ).images
     assert [pictures[label::2].mean() for label in (0, 1)] == pytest.approx([50, 200], abs=25)
 
 

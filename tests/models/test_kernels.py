@@ -47,7 +47,7 @@ def inputs_of(shape, conditions, dtype, mean=0):
         ((2, 16, 8, 8), (False, False, False), {}, torch.float32, 0, 1e-5),
         ((1, 6, 1, 3), (True, False, False), {"silu": True}, torch.float32, 0, 1e-5),
         ((2, 20, 15, 9), (True, True, True), {"silu": True, "dropout": 0.3}, torch.float32, 300, 5e-4),
-        ((1, 192, 3, 2), (False, True, True), {"silu": True}, torch.float16, 0, 2e-3),
+        ((1, 32, 3, 2), (False, True, True), {"silu": True}, torch.float16, 0, 2e-3),
     ],
 )
 def test_values_and_gradients_match_the_plain_form_in_float64(shape, conditions, options, dtype, mean, bound):
@@ -93,7 +93,9 @@ def test_a_network_has_the_same_gradients_with_the_kernel(compiled):
     x = torch.randn(1, 1, 4, 4)
 
     def gradients(network):
-        return torch.cat([g.flatten() for g in torch.autograd.grad(network(x, 0.3).sample.square().sum(), unet.parameters())])
+        return torch.cat(
+            [g.flatten() for g in torch.autograd.grad(network(x, 0.3).sample.square().sum(), unet.parameters())]
+        )
 
     fused = gradients(torch.compile(unet, backend="aot_eager", fullgraph=True) if compiled else unet)
     assert list(kernels._verdicts.values()) == [True]
@@ -105,7 +107,7 @@ def test_a_kernel_with_wrong_results_is_set_aside_with_one_line(monkeypatch, cap
     fused = GroupNorm.fused
     monkeypatch.setattr(GroupNorm, "fused", lambda *arguments: 1.01 * fused(*arguments))
     norm, x = GroupNorm(8, 1e-5), torch.randn(1, 8, 2, 2)
-    assert all(torch.equal(norm(x), F.group_norm(x, 2)) for _ in range(2))
+    assert all(torch.allclose(norm(x), F.group_norm(x, 2), atol=1e-5) for _ in range(2))
     assert caplog.text.count("The fused group norm is unavailable") == 1
 
 

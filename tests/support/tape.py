@@ -15,7 +15,9 @@ class Tape(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **(kwargs or {}))
         if not operator.is_view:
-            self.entries.append((operator, *pytree.tree_map_only(torch.Tensor, torch.detach, (args, kwargs or {}, result))))
+            self.entries.append(
+                (operator, *pytree.tree_map_only(torch.Tensor, torch.detach, (args, kwargs or {}, result)))
+            )
         return result
 
     @torch.no_grad()

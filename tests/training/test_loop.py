@@ -12,7 +12,6 @@ import hfgen
 from hfgen import AutoPipeline, HfgenError
 from hfgen.methods.edm import EDM
 from hfgen.precision import choose_precision
-from hfgen.training import hardware
 from hfgen.training.engine import Engine
 from support import runs
 from support.data import encode, put, write_folder

@@ -34,7 +34,9 @@ def group_norm(
     outputs = _forward_outputs(x)
     with _launching(x, groups, silu) as (kernels, grid, options):
         vectors = _dense(weight, bias, offset, scale, shift, seeds)
-        kernels.forward[grid](_channels_last(x), *vectors, *outputs, x[0, 0].numel(), x.shape[1], eps, dropout, **options)
+        kernels.forward[grid](
+            _channels_last(x), *vectors, *outputs, x[0, 0].numel(), x.shape[1], eps, dropout, **options
+        )
     return outputs
 
 

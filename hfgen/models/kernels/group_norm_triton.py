@@ -4,24 +4,19 @@ A program takes one sample and SPAN channels, which make whole groups. It passes
 then to write. Per-sample vectors are [N, C], and those that are absent are None.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
-Value = Any
-"""A pointer, a scalar or a tile. Triton reads annotations, and ignores one that it does not know."""
-
 
 @triton.jit
-def _pooled(of_channels: Value, lane: Value, GROUP: tl.constexpr) -> Value:
+def _pooled(of_channels: tl.tensor, lane: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
     """For each channel, the mean over its group."""
     same = (lane[:, None] // GROUP) == (lane[None, :] // GROUP)
     return tl.sum(tl.where(same, of_channels[None, :], 0.0), 1) / GROUP
 
 
 @triton.jit
-def _vector(pointer: Value, at: Value, live: Value) -> Value:
+def _vector(pointer: tl.tensor, at: tl.tensor, live: tl.tensor) -> tl.tensor:
     values = tl.zeros(at.shape, tl.float32)
     if pointer is not None:
         values = tl.load(pointer + at, live, 0.0).to(tl.float32)
@@ -29,14 +24,14 @@ def _vector(pointer: Value, at: Value, live: Value) -> Value:
 
 
 @triton.jit
-def _mix(x: Value) -> Value:
+def _mix(x: tl.tensor) -> tl.tensor:
     x = (x ^ (x >> 16)) * 0x21F0AAAD
     x = (x ^ (x >> 15)) * 0x735A2D97
     return x ^ (x >> 15)
 
 
 @triton.jit
-def _kept(seeds: Value, n: Value, at: Value, dropout: Value) -> Value:
+def _kept(seeds: tl.tensor, n: tl.tensor, at: tl.tensor, dropout: tl.tensor) -> tl.tensor:
     """0 or 1 / (1 − dropout), from a hash of the sample's seed and the element, so that no mask has to be stored."""
     seed = tl.load(seeds + n).to(tl.uint32)
     bits = _mix(_mix(at.to(tl.uint32) ^ seed) + seed) >> 8
@@ -45,10 +40,25 @@ def _kept(seeds: Value, n: Value, at: Value, dropout: Value) -> Value:
 
 @triton.jit
 def forward(
-    x: Value, weight: Value, bias: Value, offset: Value, scale: Value, shift: Value, seeds: Value,
-    y: Value, statistics: Value, positions: Value, channels: Value, eps: Value, dropout: Value,
-    SILU: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr, LANES: tl.constexpr, ROWS: tl.constexpr,
-) -> None:  # fmt: skip
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    offset: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
+    seeds: tl.tensor,
+    y: tl.tensor,
+    statistics: tl.tensor,
+    positions: tl.tensor,
+    channels: tl.tensor,
+    eps: tl.tensor,
+    dropout: tl.tensor,
+    SILU: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPAN: tl.constexpr,
+    LANES: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
     n, lane = tl.program_id(0), tl.arange(0, LANES)
     c, live = tl.program_id(1) * SPAN + lane, lane < SPAN
     start, own = n.to(tl.int64) * positions * channels, n * channels + c
@@ -87,9 +97,19 @@ def forward(
 
 @triton.jit
 def _upstream(
-    x: Value, dy: Value, seeds: Value, n: Value, at: Value, inside: Value,
-    centre: Value, inverse: Value, gain: Value, level: Value, dropout: Value, SILU: tl.constexpr,
-) -> Value:  # fmt: skip
+    x: tl.tensor,
+    dy: tl.tensor,
+    seeds: tl.tensor,
+    n: tl.tensor,
+    at: tl.tensor,
+    inside: tl.tensor,
+    centre: tl.tensor,
+    inverse: tl.tensor,
+    gain: tl.tensor,
+    level: tl.tensor,
+    dropout: tl.tensor,
+    SILU: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
     """The normalised input, and the gradient just before the activation. Both are 0 outside."""
     unit = tl.where(inside, (tl.load(x + at, inside, 0.0).to(tl.float32) - centre[None, :]) * inverse[None, :], 0.0)
     dz = tl.load(dy + at, inside, 0.0).to(tl.float32)
@@ -104,10 +124,25 @@ def _upstream(
 
 @triton.jit
 def backward(
-    dy: Value, x: Value, weight: Value, bias: Value, scale: Value, shift: Value, seeds: Value, statistics: Value,
-    dx: Value, small: Value, positions: Value, channels: Value, dropout: Value,
-    SILU: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr, LANES: tl.constexpr, ROWS: tl.constexpr,
-) -> None:  # fmt: skip
+    dy: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
+    seeds: tl.tensor,
+    statistics: tl.tensor,
+    dx: tl.tensor,
+    small: tl.tensor,
+    positions: tl.tensor,
+    channels: tl.tensor,
+    dropout: tl.tensor,
+    SILU: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPAN: tl.constexpr,
+    LANES: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
     """`small` is [5, N, C]: each sample's gradients of the weight, the bias, the offset, the scale and the shift."""
     n, lane = tl.program_id(0), tl.arange(0, LANES)
     c, live = tl.program_id(1) * SPAN + lane, lane < SPAN
