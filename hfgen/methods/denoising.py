@@ -4,20 +4,17 @@ import math
 from typing import Annotated, Any, ClassVar, Literal
 
 from diffusers import DiffusionPipeline
-from pydantic import Field
 from torch import Tensor
 
-from hfgen.config.section import AnyCase, Fraction, Listed, NonNegative, Positive, PositiveCount, Section
+from hfgen.config.section import AnyCase, Fraction, NonNegative, Positive, PositiveCount, Section
 from hfgen.config.text import Values
 from hfgen.data.dataset import DataInfo
 from hfgen.errors import UserError
+from hfgen.methods.backbones import describe_backbone, is_static
 from hfgen.methods.base import Batch, Loss, Method, Optimizer, Phase
 from hfgen.pipelines.denoiser import DenoiserPipeline
 from hfgen.randomness import SampleRandom
 from hfgen.schedulers.preconditioning import Preconditioning
-
-Width = Annotated[PositiveCount, Field(ge=4, le=4096, multiple_of=2)]
-Levels = Annotated[list[PositiveCount], Listed, Field(min_length=1, max_length=12)]
 
 
 class NoiseSettings(Section):
@@ -58,7 +55,8 @@ class Denoising(Method):
         raise NotImplementedError
 
     def phases(self) -> list[Phase]:
-        return [Phase("denoise", self.loss, [Optimizer("unet", [self.unet], self.settings.optim)], dense=True)]
+        optimizer = Optimizer("unet", [self.unet], self.settings.optim)
+        return [Phase("denoise", self.loss, [optimizer], dense=True, static=is_static(self.unet))]
 
     def errors(
         self, clean: Tensor, labels: Tensor | None, random: SampleRandom, *conditions: Tensor
@@ -121,6 +119,5 @@ class Denoising(Method):
         if not isinstance(pipeline, cls.exports):
             kinds = type(pipeline).__name__, cls.exports.__name__
             raise UserError("run.init_from names an {}, but this method starts only from an {}.".format(*kinds))
-        keys = cls.schema.sections()["model"].model_fields.keys() - {"dropout"}
-        architecture = {f"model.{key}": pipeline.unet.config[key] for key in keys}
+        architecture = describe_backbone(pipeline.unet, cls.schema.sections()["model"])
         return architecture | {"method.sigma_data": pipeline.config.precond.get("sigma_data", 0.5)}

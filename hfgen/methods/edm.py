@@ -1,54 +1,20 @@
 """EDM: Karras et al. 2022, "Elucidating the Design Space of Diffusion-Based Generative Models", arXiv 2206.00364."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from diffusers import DiffusionPipeline
-from pydantic import Field, model_validator
 
-from hfgen.config.section import AnyCase, Count, Fraction, Listed, Positive, PositiveCount, Probability, Section
+from hfgen.config.section import AnyCase, Probability
 from hfgen.config.settings import OptimSettings, Settings
 from hfgen.config.text import Values
 from hfgen.data.augment import LABEL_DIM, Augmentation
 from hfgen.data.dataset import DataInfo
 from hfgen.errors import UserError
+from hfgen.methods.backbones import BackboneSettings, build_backbone, suggest_transformer
 from hfgen.methods.base import Batch, Loss
-from hfgen.methods.denoising import Denoising, Levels, NoiseSettings, SamplerSettings, Width
-from hfgen.models.unet import EDMUNet
+from hfgen.methods.denoising import Denoising, NoiseSettings, SamplerSettings
 from hfgen.pipelines.edm import EDMPipeline
 from hfgen.schedulers.preconditioning import preconditioning
-
-_ADM_DEFAULTS = {"channels": 192, "channel_mult": [1, 2, 3, 4], "num_blocks": 3, "attn_resolutions": [32, 16, 8]}
-
-
-class UNetSettings(Section):
-    arch: Annotated[Literal["ddpmpp", "ncsnpp", "adm"], AnyCase] = "ddpmpp"
-    """ddpmpp, ncsnpp or adm. With adm, the next four default to 192, [1,2,3,4], 3 and [32,16,8]."""
-    channels: Width = 128
-    """The base width."""
-    channel_mult: Levels = [2, 2, 2]
-    """Each level's width, in multiples of the base. Each level after the first halves the resolution."""
-    num_blocks: Annotated[Count, Field(le=64)] = 4
-    """Residual blocks at each level."""
-    attn_resolutions: Annotated[list[PositiveCount], Listed] = [16]
-    """The levels with self-attention, named by their shorter side."""
-    dropout: Fraction = 0.13
-    """Dropout inside the blocks."""
-    embed_mult: PositiveCount = 4
-    """The width of the embedding, in multiples of the base."""
-    noise_mult: PositiveCount | None = None
-    """The number of noise features, in multiples of the base; by default 2 for ncsnpp, else 1."""
-    fourier: bool | None = None
-    """Random Fourier features of the noise level, and not positional ones; by default for ncsnpp."""
-    side_path: bool | None = None
-    """A shortcut from the input to each level of the encoder; by default for ncsnpp."""
-    resample_taps: Annotated[list[Positive], Listed] | None = None
-    """The resampling filter, of even length; by default [1,3,3,1] for ncsnpp, else [1,1]."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _adm_defaults(cls, values: Any) -> Any:
-        is_adm = isinstance(values, dict) and str(values.get("arch")).lower() == "adm"
-        return _ADM_DEFAULTS | values if is_adm else values
 
 
 class EDMNoiseSettings(NoiseSettings):
@@ -59,7 +25,7 @@ class EDMNoiseSettings(NoiseSettings):
 
 
 class EDMSettings(Settings):
-    model: UNetSettings = UNetSettings()
+    model: BackboneSettings = BackboneSettings()
     method: EDMNoiseSettings = EDMNoiseSettings()
     sampler: SamplerSettings = SamplerSettings()
     optim: OptimSettings = OptimSettings(warmup_kimg=10_000)
@@ -76,13 +42,7 @@ class EDM(Denoising):
         method = settings.method
         constants = method.model_dump(include={"sigma_data", "p_mean", "p_std"}) if method.precond == "edm" else {}
         self.precond = preconditioning(method.precond, **constants)
-        self.unet = EDMUNet(
-            sample_size=list(data.shape[1:]),
-            in_channels=data.shape[0],
-            num_classes=data.num_classes,
-            augment_dim=LABEL_DIM if method.augment else 0,
-            **settings.model.model_dump(),
-        )
+        self.unet = build_backbone(settings.model, data, LABEL_DIM if method.augment else 0)
 
     def loss(self, batch: Batch) -> Loss:
         clean, labels, random = batch
@@ -97,7 +57,7 @@ class EDM(Denoising):
     @classmethod
     def suggest(cls, data: DataInfo, gpu_memory: int | None) -> Values:
         own = {"optim.lr": 5e-4} if gpu_memory else {"model.arch": "adm", "method.augment": 0, "optim.lr": 3e-3}
-        return super().suggest(data, gpu_memory) | own
+        return super().suggest(data, gpu_memory) | suggest_transformer(data, gpu_memory) | own
 
     @classmethod
     def inherit(cls, pipeline: DiffusionPipeline) -> Values:

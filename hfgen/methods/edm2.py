@@ -4,19 +4,20 @@ from typing import Annotated
 
 from pydantic import Field
 
-from hfgen.config.section import Count, Fraction, Listed, Positive, PositiveCount, Probability, Section
+from hfgen.config.section import Count, Fraction, Listed, Positive, PositiveCount
 from hfgen.config.settings import EMASettings, OptimSettings, Settings, TrainSettings
 from hfgen.config.text import Values
 from hfgen.data.dataset import DataInfo
+from hfgen.methods.backbones import Levels, MagnitudeSettings, Width
 from hfgen.methods.base import Batch, Loss, Progress
-from hfgen.methods.denoising import Denoising, Levels, NoiseSettings, SamplerSettings, Width
+from hfgen.methods.denoising import Denoising, NoiseSettings, SamplerSettings
 from hfgen.models.magnitude import force_weight_norm
 from hfgen.models.mp_unet import EDM2UNet
 from hfgen.pipelines.edm import EDM2Pipeline
 from hfgen.schedulers.preconditioning import EDM
 
 
-class MPUNetSettings(Section):
+class MPUNetSettings(MagnitudeSettings):
     channels: Width = 192
     """The base width."""
     channel_mult: Levels = [1, 2, 3, 4]
@@ -27,24 +28,10 @@ class MPUNetSettings(Section):
     """The levels with self-attention, named by their shorter side."""
     dropout: Fraction = 0
     """Dropout inside the blocks."""
-    head_channels: PositiveCount = 64
-    """Channels for each attention head. A narrower block has no attention."""
     embed_mult: PositiveCount | None = None
     """The width of the embedding, in multiples of the base; by default that of the widest level."""
     noise_mult: PositiveCount | None = None
     """The number of noise features, in multiples of the base; by default the first level's width."""
-    logvar_channels: PositiveCount = 128
-    """The number of noise features from which the loss's uncertainty is estimated."""
-    label_balance: Probability = 0.5
-    """The class's share of the embedding."""
-    concat_balance: Probability = 0.5
-    """A skip connection's share of a decoder block's input."""
-    res_balance: Probability = 0.3
-    """The residual branch's share of a block's output."""
-    attn_balance: Probability = 0.3
-    """Attention's share of a block's output."""
-    clip: Positive | None = 256
-    """The largest activation that leaves a block."""
     resample_taps: Annotated[list[Positive], Listed] = [1, 1]
     """The resampling filter, of even length."""
 
