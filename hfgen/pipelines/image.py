@@ -63,6 +63,8 @@ class ImagePipeline(Pipeline):
         """A converted model only names its autoencoder, which is then loaded at first use."""
         if self.vae is None and self.latent_space and self.latent_space.vae:
             self.register_modules(vae=load_vae(self.latent_space.vae).to(self.device))
+        if self.vae is None:
+            raise UserError("This model works in latents, but has no autoencoder. Pass one to from_pretrained as vae=.")
         return self.vae
 
     def shares_space_with(self, other: "ImagePipeline") -> bool:
