@@ -1,7 +1,5 @@
 """The networks in whose features pictures are compared."""
 
-import json
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,10 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hfgen import hub
 from hfgen.errors import UserError, first_line
+from hfgen.models import pretrained
 
-_ALIASES = {name: f"facebook/{name}" for name in ("dinov2-small", "dinov2-base", "dinov2-large")}
 STANDARD = ("inception", "facebook/dinov2-large")
 """The networks that papers report on."""
 
@@ -85,7 +82,7 @@ class Inception(FeatureNetwork):
             raise UserError(f"Cannot download the Inception weights: {first_line(error)}. Check the network.") from None
 
     def forward(self, images: Tensor) -> Features:
-        return Features(*self.network(_rgb(images)))
+        return Features(*self.network(pretrained.rgb(images)))
 
 
 class Transformer(FeatureNetwork):
@@ -96,30 +93,19 @@ class Transformer(FeatureNetwork):
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        try:
-            import transformers
-        except ImportError:
-            raise UserError(f"The features {name} need `pip install transformers`.") from None
-        folder = Path(name).expanduser()
-        if not folder.is_dir():
-            folder = hub.download(name, f"the feature network {name}", ["*config.json", "model*.safetensors*"])
-        try:
+        transformers, folder = pretrained.import_transformers(name), pretrained.locate(name)
+        with pretrained.explained(name):
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             self.has_logits = any(kind.endswith("ForImageClassification") for kind in config.architectures or ())
             loader: Any = transformers.AutoModelForImageClassification if self.has_logits else transformers.AutoModel
-            self.network = loader.from_pretrained(folder, use_safetensors=True, trust_remote_code=False).float()
-            preprocessing = json.loads((folder / "preprocessor_config.json").read_bytes())
-            size = preprocessing.get("crop_size") or preprocessing["size"]
-            self.side = size if isinstance(size, int) else size.get("height") or size["shortest_edge"]
-            statistics = torch.tensor([preprocessing["image_mean"], preprocessing["image_std"]])
-        except (OSError, ValueError, KeyError) as error:
-            raise UserError(f"Cannot use {name} as a feature network: {first_line(error)}.") from None
-        self.register_buffer("statistics", 255 * statistics[:, :, None, None])
+            self.network = loader.from_pretrained(folder, **pretrained.SAFELY).float()
+            self.side, statistics = pretrained.preprocessing(folder)
+        self.register_buffer("statistics", 255 * torch.tensor(statistics)[:, :, None, None])
         weights = sorted(folder.glob("*.safetensors"))
         self.name, self.version = name, repr([(str(file.resolve()), file.stat().st_mtime_ns) for file in weights])
 
     def forward(self, images: Tensor) -> Features:
-        resized = F.interpolate(_rgb(images).float(), (self.side, self.side), mode="bicubic", antialias=True)
+        resized = F.interpolate(pretrained.rgb(images).float(), self.side, mode="bicubic", antialias=True)
         mean, std = self.get_buffer("statistics")
         pixels = (resized.round().clamp(0, 255) - mean) / std
         if not self.has_logits:
@@ -134,11 +120,4 @@ class Transformer(FeatureNetwork):
 
 def load_features(name: str) -> FeatureNetwork:
     built_in = {"inception": Inception, "pixels": Pixels}
-    return built_in[name]() if name in built_in else Transformer(_ALIASES.get(name, name))
-
-
-def _rgb(images: Tensor) -> Tensor:
-    """Grey is repeated, and alpha is dropped."""
-    if images.shape[1] > 4:
-        raise UserError(f"This feature network takes grey or RGB pictures, not {images.shape[1]} channels. Use pixels.")
-    return images[:, :3] if images.shape[1] >= 3 else images[:, :1].expand(-1, 3, -1, -1)
+    return built_in[name]() if name in built_in else Transformer(pretrained.ALIASES.get(name, name))

@@ -1,12 +1,13 @@
 """The latent space of a frozen Diffusers `AutoencoderKL`, scaled for diffusion."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hfgen import hub
 from hfgen.errors import UserError, first_line
@@ -44,6 +45,27 @@ class LatentSpace:
         return _on_device((tuple(self.mean), tuple(self.std)), device)[:, :, None, None]
 
 
+class Decoder(nn.Module):
+    """From a model's latents to pixels clamped to [−1, 1], for a loss that is taken on pictures."""
+
+    def __init__(self, name: str, space: LatentSpace, gradient_checkpointing: bool = False) -> None:
+        super().__init__()
+        with torch.device("cpu"):
+            self.vae, self.space = load_vae(name), space
+        self.vae.encoder = self.vae.quant_conv = None
+        if gradient_checkpointing:
+            self.vae.enable_gradient_checkpointing()
+
+    def picture_shape(self, latent_shape: tuple[int, ...]) -> tuple[int, ...]:
+        return self.vae.config.out_channels, *(side * downscale(self.vae) for side in latent_shape[1:])
+
+    def forward(self, x: Tensor) -> Tensor:
+        device = x.device.type
+        overflows = torch.get_autocast_dtype(device) == torch.float16  # as some autoencoders do
+        with torch.autocast(device, enabled=False) if overflows else nullcontext():
+            return self.space.decode(self.vae, x).clamp(-1, 1)
+
+
 def encode(vae: Any, pixels: Tensor, unit_range: bool) -> Tensor:
     """From pixels in [−1, 1] to the posterior's means and standard deviations, [N, 2C, h, w]."""
     with torch.no_grad():
@@ -62,8 +84,10 @@ def load_vae(name: str) -> Any:
     root = Path(name).expanduser()
     if not root.is_dir():
         files = ("config.json", "diffusion_pytorch_model.safetensors")
-        root = hub.download(name, f"the autoencoder {name}", [*files, *(f"vae/{file}" for file in files)])
+        root = hub.download(name, f"the autoencoder {name}", [*files, *(f"vae/{f}" for f in files), "model_index.json"])
     folder = next((f for f in (root / "pipeline/vae", root / "vae") if (f / "config.json").is_file()), root)
+    if folder == root and any((home / "model_index.json").is_file() for home in (root, root / "pipeline")):
+        raise UserError(f"{name} is a pipeline without an autoencoder. Set data.vae to the one that it needs.")
     try:
         if (kind := AutoencoderKL.load_config(folder).get("_class_name")) != "AutoencoderKL":
             raise ValueError(f"it holds a {kind}")

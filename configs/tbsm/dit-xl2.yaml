@@ -1,0 +1,31 @@
+# One-step DiT-XL/2 on ImageNet at 256×256, in latents (Sun et al. 2026).
+# Give run.init_from, a model trained with flow's dit-xl2.
+data:
+  source: ILSVRC/imagenet-1k
+  channels: 3
+  conditional: true
+  resolution: 256
+  mirror: true
+  vae: stabilityai/sd-vae-ft-ema  # the latents' scale comes with run.init_from
+model:
+  arch: ucgm
+  size: xl
+  patch_size: 2
+method:
+  repulsion: 0.9
+  tracking: 0.9
+  t_sampling: [1]
+  spaces: [resnet-18, mae-base, siglip2-base]
+tracker:
+  lr: 1e-3
+optim:
+  lr: 1e-5
+  weight_decay: 0.01
+ema:
+  decay: 0.999
+train:
+  batch_size: 256
+  micro_batch: 16
+  steps: 50000
+log:
+  preview_every: 2500
