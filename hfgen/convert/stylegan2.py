@@ -37,7 +37,7 @@ def convert_stylegan2(snapshot: dict[str, Any]) -> StyleGAN2Pipeline:
     """Some snapshots are published with the averaged generator alone."""
     averaged, live, discriminator = (snapshot.get(key) for key in ("G_ema", "G", "D"))
     return StyleGAN2Pipeline(
-        _generator(averaged or live),
+        _generator(averaged or snapshot["G"]),
         discriminator and _discriminator(discriminator),
         averaged and live and _generator(live),
     )

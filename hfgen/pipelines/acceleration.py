@@ -31,7 +31,7 @@ class _Forward:
         self, network: nn.Module, device: torch.device, precision: str, recorder: graphs.Recorder | None
     ) -> None:
         self.plain, self.device, self.precision = network.forward, device, precision
-        self.replayed = recorder and graphs.Replayed(self.cast, recorder, type(network).__name__)
+        self.replayed = graphs.Replayed(self.cast, recorder, type(network).__name__) if recorder else None
 
     def cast(self, *args: Any, **kwargs: Any) -> Any:
         with autocast(self.device, self.precision, cache=False):  # a graph must not point into that cache

@@ -89,7 +89,7 @@ class Request:
             inherited = self.method.inherit(pipeline) | data_settings(pipeline, model, self.stated)
             if not (self.sizes_itself or self.quickstart):  # those runs are short, and need a short average
                 inherited["ema.rampup"] = None
-            weights, license = pipeline_weights(pipeline), pipeline.card and pipeline.card.license
+            weights, license = pipeline_weights(pipeline), pipeline.card.license if pipeline.card else None
         given = merge(schema, self.quickstart, inherited, self.stated)
         dataset, info = _open(self.method, validate(schema, given).data, world)
         memory = hardware.gpu_memory(world.device)

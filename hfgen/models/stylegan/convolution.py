@@ -49,7 +49,8 @@ class _Convolve(torch.autograd.Function):
         stride, padding, dilation, transposed, extra, groups = ctx.geometry
         if not torch.is_grad_enabled():
             wanted = [*ctx.needs_input_grad[:2], False]
-            return *torch.ops.aten.convolution_backward(grad, x, weight, None, *ctx.geometry, wanted)[:2], None
+            of_x, of_weight, _ = torch.ops.aten.convolution_backward(grad, x, weight, None, *ctx.geometry, wanted)
+            return of_x, of_weight, None
         if not transposed:  # the rows and columns that the stride left over
             extra = [(side + 2 * padding[0] - weight.shape[2]) % stride[0] for side in x.shape[2:]]
         # This is the pass that `slope` takes, and it asks for no weight's gradient.
