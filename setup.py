@@ -4,7 +4,7 @@ from setuptools import find_namespace_packages, setup
 
 ROOT = Path(__file__).parent
 CONFIGS = [f"hfgen.configs.{folder.name}" for folder in (ROOT / "configs").iterdir() if folder.is_dir()]
-EXTRAS = {"eval": ["transformers>=5"], "fields": ["h5py>=3.10"]}
+EXTRAS = {"eval": ["transformers>=5"], "fields": ["h5py>=3.10"], "meshes": ["scikit-image>=0.24", "trimesh>=4"]}
 
 setup(
     name="hfgen",

@@ -38,6 +38,8 @@ _HOMES = {
     "StyleGAN2Discriminator": "models.stylegan.discriminator",
     "StyleGAN2Generator": "models.stylegan.generator",
     "StyleGAN2Pipeline": "pipelines.stylegan2",
+    "StyleNeRFGenerator": "models.stylenerf.generator",
+    "StyleNeRFPipeline": "pipelines.stylenerf",
     "TBSMPipeline": "pipelines.tbsm",
     "evaluate": "evaluation.evaluating",
     "train": "training.launch",

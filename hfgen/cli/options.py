@@ -45,7 +45,7 @@ def sampling_arguments(options: argparse.Namespace) -> dict[str, Any]:
 
 def add_scoring(parser: argparse.ArgumentParser, default_metrics: str | None, required: bool) -> None:
     group = parser.add_argument_group("scoring")
-    metrics = "fd, kid, precision, recall, density, coverage, is, memorization, ppl; fields and motion have their own"
+    metrics = "fd, kid, precision, recall, density, coverage, is, memorization, ppl; other kinds of model have more"
     features = "dinov2-small (default), dinov2-large, inception, pixels, or a transformers vision model"
     features += "; for motion: kinetic (default), behaviour, or another motion model"
     group.add_argument("--data", metavar="SOURCE", required=required, help="the data to compare with")

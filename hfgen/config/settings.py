@@ -26,7 +26,10 @@ Auto = Annotated[Literal["auto", True, False], Switch]
 RelativeWidth = Annotated[float, Field(ge=0.001, le=0.2886)]
 
 PATH_METRICS = ("ppl", "ppl_zfull", "ppl_wfull", "ppl_zend", "ppl_wend")
-PICTURE_METRICS = ("fd", "kid", "precision", "recall", "density", "coverage", "is", "memorization", *PATH_METRICS)
+SHAPE_METRICS = ("reprojection", "path_gap", "flatness")
+MODEL_METRICS = (*PATH_METRICS, *SHAPE_METRICS)
+"""Those that need the model, and not only its samples."""
+PICTURE_METRICS = ("fd", "kid", "precision", "recall", "density", "coverage", "is", "memorization", *MODEL_METRICS)
 DURATIONS = ("steps", "kimg", "epochs", "minutes")
 
 

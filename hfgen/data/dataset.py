@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from hfgen.config.settings import DataSettings
-from hfgen.data import selection
+from hfgen.data import objects, selection
 from hfgen.data.formats.tars import SMALL_DOWNLOAD
 from hfgen.data.labels import class_ids
 from hfgen.data.latents import PackedLatents
@@ -137,7 +137,7 @@ class Dataset:
 
     def fingerprint(self) -> str:
         """Text that changes with the samples: with their files, the choice among them, or how they are decoded."""
-        files = [] if self.hub_id else list_source(self.settings).companions
+        files = [] if self.hub_id or self.settings.source == objects.NAME else list_source(self.settings).companions
         stamps = [file.stamp() for file in files if isinstance(file, LocalFile)]
         read = self.settings.model_dump(include={"revision", "name", "split", "column", "label_column", "classes"})
         return repr((self.hub_id, read, stamps, [block.name for block in self.source.blocks], self.parts, self.decoder))
@@ -156,13 +156,13 @@ class Dataset:
 
 def open_dataset(settings: DataSettings, leave_out: Sequence[str] = ()) -> Dataset:
     """`leave_out` names files at the source's root that are not part of it."""
-    found = list_source(settings, leave_out)
-    source = open_source(found, settings)
+    found = None if settings.source == objects.NAME else list_source(settings, leave_out)
+    source, repository = (open_source(found, settings), found.repository) if found else (objects.source(settings), None)
     if source.latents:
         settings = _as_packed(settings, source.latents)
     elif settings.vae and not settings.channels:  # autoencoders are for colour, nearly always
         settings = settings.model_copy(update={"channels": 3})
-    channels, resolution = _probe(source, settings, remote=found.repository is not None)
+    channels, resolution = _probe(source, settings, remote=repository is not None)
     if settings.conditional is False:
         source.classes, source.label_dim = [], 0
     elif (settings.conditional or settings.label_column) and not (source.classes or source.label_dim):
@@ -171,11 +171,13 @@ def open_dataset(settings: DataSettings, leave_out: Sequence[str] = ()) -> Datas
             "pictures in class folders, add a metadata.csv, name another data.label_column, or leave these keys out."
         )
     chosen = {"resolution": resolution, "channels": channels, "conditional": bool(source.classes or source.label_dim)}
-    settings = settings.model_copy(update=chosen | ({"revision": found.repository.commit} if found.repository else {}))
+    settings = settings.model_copy(update=chosen | ({"revision": repository.commit} if repository else {}))
     decoder = Decoder(channels, *resolution, settings.background, source.latents)
-    hub_id = found.repository.id if found.repository else None
+    hub_id = repository.id if repository else None
     dataset = Dataset(settings, source, whole(source.blocks), decoder, hub_id)
-    return dataset.select(lambda split: open_source(found, settings.model_copy(update={"split": split})))
+    return dataset.select(
+        (lambda split: open_source(found, settings.model_copy(update={"split": split}))) if found else None
+    )
 
 
 def whole(blocks: list[Block]) -> list[Part]:

@@ -55,6 +55,7 @@ def evaluate(
     if isinstance(model, Pipeline) or not _holds_samples(model):
         pipeline = (model if isinstance(model, Pipeline) else AutoPipeline.from_pretrained(model)).to(world.device)
         if isinstance(pipeline, ImagePipeline):
+            metrics = metrics or ("fd", "kid", *pipeline.own_metrics)
             evaluator = make_evaluator(pipeline.image_shape, data, metrics, features, data_settings, world)
             return score(evaluator, pipeline, num, seed, batch_size, **sampling)
         scorer = next((_SCORERS[kind.__name__] for kind in type(pipeline).__mro__ if kind.__name__ in _SCORERS), None)

@@ -1,5 +1,6 @@
 """Scoring samples against a dataset, with the work shared among all processes."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,13 +10,14 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from hfgen.config.settings import PATH_METRICS
+from hfgen.config.settings import MODEL_METRICS, PATH_METRICS, SHAPE_METRICS
 from hfgen.data.dataset import Dataset
 from hfgen.data.selection import shuffled
 from hfgen.errors import UserError
 from hfgen.evaluation.features import STANDARD, FeatureNetwork, Features, Thumbnails
 from hfgen.evaluation.path_length import path_length
 from hfgen.evaluation.reference import load_reference
+from hfgen.evaluation.shapes import shape_scores
 from hfgen.metrics.distributions import Moments, frechet_distance, inception_score, kernel_distance
 from hfgen.metrics.neighbours import copy_ratios, manifold_scores
 from hfgen.pipelines import sampling
@@ -28,7 +30,7 @@ COPY_RATIO = 1 / 3
 """A sample whose `copy_ratios` lies below this counts as a copy of a training picture."""
 
 _MANIFOLD = ("precision", "recall", "density", "coverage")
-_HIGHER_IS_BETTER = (*_MANIFOLD, "is")
+_HIGHER_IS_BETTER = (*_MANIFOLD, "is", "flatness")
 
 
 @dataclass
@@ -51,7 +53,8 @@ class Result:
 
     def report(self) -> dict[str, Any]:
         facts = {"count": self.count, "reference_count": self.reference_count, "features": self.features}
-        return self.scores | facts | {"comparable": self.caveat is None, "note": self.caveat}
+        scores = {name: score if math.isfinite(score) else None for name, score in self.scores.items()}
+        return scores | facts | {"comparable": self.caveat is None, "note": self.caveat}
 
 
 def is_better(metric: str, score: float, than: float) -> bool:
@@ -80,19 +83,21 @@ class Evaluator:
     def score_model(self, pipeline: ImagePipeline, count: int, seed: int, batch_size: int, **options: Any) -> Result:
         classes = self._classes(pipeline.num_classes, count)
         share = self.world.rank, self.world.size
-        paths = {
+        own = {
             name: path_length(name, pipeline, self.network.name, classes, count, seed, batch_size, self.world)
             for name in self.metrics
             if name in PATH_METRICS
         }
+        if of_shape := [name for name in self.metrics if name in SHAPE_METRICS]:
+            own |= shape_scores(of_shape, pipeline, classes, count, seed, self.world)
         options = pipeline.scoring_options | options
         batches = sampling.generate(pipeline, count, seed, classes, batch_size, share, progress=True, **options)
-        return self.score_batches(((batch.start, batch.images) for batch in batches), paths)
+        return self.score_batches(((batch.start, batch.images) for batch in batches), own)
 
-    def score_batches(self, batches: Iterable[tuple[Any, np.ndarray]], paths: dict[str, float] | None = None) -> Result:
+    def score_batches(self, batches: Iterable[tuple[Any, np.ndarray]], own: dict[str, float] | None = None) -> Result:
         """`batches` are this process's pictures, each with a key that puts all processes' batches in order."""
-        if paths is None and set(self.metrics) & set(PATH_METRICS):
-            raise UserError("A path length is a score of a generator. Give the model, and not its samples.")
+        if own is None and (needy := [name for name in self.metrics if name in MODEL_METRICS]):
+            raise UserError(f"{needy[0]} is a score of a generator. Give the model, and not its samples.")
         device, mine = self.world.device, []
         for key, images in batches:
             if images.shape[1:] != (*self.shape[1:], self.shape[0]):
@@ -101,7 +106,7 @@ class Evaluator:
             mine.append((key, self.network.extract(images, device), small))
         found = sorted((batch for share in self.world.collect(mine) for batch in share), key=lambda batch: batch[0])
         mine.clear()
-        return self.world.on_main(lambda: self._score(found, paths or {}))
+        return self.world.on_main(lambda: self._score(found, own or {}))
 
     def _score(self, found: list[tuple[Any, Features, Tensor | None]], scores: dict[str, float]) -> Result:
         reference, wanted, device = self.reference, set(self.metrics), self.world.device
@@ -128,7 +133,13 @@ class Evaluator:
         del real, fake, logits
         if self.originals:
             scores["memorization"], picture = self._find_copies(torch.cat(thumbnails), self.originals.vectors)
-        return Result({name: scores[name] for name in self.metrics}, count, reference.count, self.network.name, picture)
+        ordered = {
+            name: score
+            for metric in self.metrics
+            for name, score in scores.items()
+            if f"{name}_".startswith(f"{metric}_")
+        }
+        return Result(ordered, count, reference.count, self.network.name, picture)
 
     def _find_copies(self, fake: Tensor, real: Tensor) -> tuple[float, Image.Image]:
         ratios, originals = (

@@ -83,7 +83,7 @@ class Method(nn.Module):
     schema: ClassVar[type[Settings]] = Settings
     averaged: ClassVar[tuple[str, ...]] = ()
     """The networks of which the loop keeps a moving average."""
-    frozen: ClassVar[tuple[str, ...]] = ()
+    frozen: tuple[str, ...] = ()
     """The networks that are never trained, and stay out of checkpoints."""
     metrics: ClassVar[tuple[str, ...]] = (*PICTURE_METRICS, "loss")
     """What `eval.metrics` may name. Any beyond these come from `score`."""

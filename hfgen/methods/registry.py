@@ -14,6 +14,7 @@ METHODS = {
     "flow": "Flow",
     "tbsm": "TBSM",
     "stylegan2": "StyleGAN2",
+    "stylenerf": "StyleNeRF",
     "diffusionpde": "DiffusionPDE",
     "belfusion": "BeLFusion",
 }

@@ -27,6 +27,8 @@ class Pipeline(DiffusionPipeline):
     """The components that sampling does not need, and whose folders may be missing."""
     not_inherited: ClassVar[tuple[str, ...]] = ("vae",)
     """The components whose weights `run.init_from` leaves behind."""
+    own_metrics: ClassVar[tuple[str, ...]] = ()
+    """What `hfgen eval` reports of it by default, besides what it reports of all pictures."""
     scoring_options: ClassVar[dict[str, Any]] = {}
     """The arguments under which its samples are scored, where those differ from its defaults."""
 

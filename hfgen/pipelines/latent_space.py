@@ -4,7 +4,7 @@ import io
 import math
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from hfgen.data.pixels import Decoder
 from hfgen.data.records import Broken, Record
 from hfgen.errors import UserError
 from hfgen.files import replacing
+from hfgen.models.perceptual import Perceptual
 from hfgen.pipelines.pictures import from_bytes
 
 _ANIMATED = {".gif": "gif", ".webp": "webp", ".png": "png"}
@@ -52,35 +53,40 @@ def read_target(image: Image.Image | str | Path, shape: Sequence[int]) -> Tensor
     return from_bytes(torch.tensor(pixels)[None])
 
 
-def project(
-    network: Any,
-    target: Tensor,
-    cloud: Tensor,
-    steps: int,
-    features: str,
-    extended: bool,
-    random: torch.Generator,
-    progress: Callable[[Iterable[int]], Iterable[int]],
-) -> Tensor:
-    """Descend from the centre of `cloud`, a sample of w. Noise that fades out keeps the search from early minima."""
-    from hfgen.models.perceptual import Perceptual
+class Search(NamedTuple):
+    """For the ws of a picture, from the w `start`. `cloud` is a sample of w, whose spread sets the size of the steps."""
 
-    perceive = Perceptual(features, target.shape[1:]).to(target.device)
-    centre, spread, noise = cloud.mean(0), cloud.var(0).mean().sqrt(), network.const_noise()
-    offset = torch.zeros(1, network.num_ws if extended else 1, len(centre), device=target.device, requires_grad=True)
-    adam, wanted = torch.optim.Adam([offset]), perceive(target)
+    start: Tensor
+    cloud: Tensor
+    rows: int
+    extended: bool
+    random: torch.Generator
 
-    def styles(offset: Tensor) -> Tensor:
-        return (centre + spread * offset).expand(-1, network.num_ws, -1)
+    def run(
+        self,
+        draw: Callable[[Tensor], Tensor],
+        target: Tensor,
+        features: str,
+        steps: Iterable[int],
+        count: int,
+        others: Sequence[Tensor] = (),
+    ) -> Tensor:
+        """Noise that fades out keeps it from early minima. `others`, on which `draw` depends too, move more slowly."""
+        perceive, spread = Perceptual(features, target.shape[1:]).to(target.device), self.cloud.var(0).mean().sqrt()
+        offset = self.start.new_zeros(1, self.rows if self.extended else 1, len(self.start)).requires_grad_()
+        adam, wanted = torch.optim.Adam([{"params": [tensor]} for tensor in (offset, *others)]), perceive(target)
 
-    for step in progress(range(steps)):
-        done = step / steps
-        adam.param_groups[0]["lr"] = 0.1 * min(1, 20 * done) * (1 + math.cos(math.pi * done)) / 2
-        jitter = 0.3 * max(0, 1 - done / 0.75) ** 2 * torch.randn(offset.shape, generator=random).to(offset.device)
-        with torch.enable_grad():
-            picture = network(styles(offset + jitter), noise)
-            loss = F.mse_loss(picture, target) + (perceive(picture) - wanted).square().sum()
-            loss.backward(inputs=[offset])
-        adam.step()
-        adam.zero_grad()
-    return styles(offset.detach()).contiguous()
+        def styles(offset: Tensor) -> Tensor:
+            return (self.start + spread * offset).expand(-1, self.rows, -1)
+
+        for done in (step / count for step in steps):
+            for index, group in enumerate(adam.param_groups):
+                group["lr"] = (0.02 if index else 0.1) * min(1, 20 * done) * (1 + math.cos(math.pi * done)) / 2
+            jitter = 0.3 * max(0, 1 - done / 0.75) ** 2 * torch.randn(offset.shape, generator=self.random)
+            with torch.enable_grad():
+                picture = draw(styles(offset + jitter.to(offset.device)))
+                loss = F.mse_loss(picture, target) + (perceive(picture) - wanted).square().sum()
+                loss.backward(inputs=[offset, *others])
+            adam.step()
+            adam.zero_grad()
+        return styles(offset.detach()).contiguous()

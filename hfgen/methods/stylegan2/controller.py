@@ -7,30 +7,11 @@ from torch import Tensor, nn
 
 from hfgen.data.ada import PIPELINES, Augmentation
 from hfgen.methods.stylegan2.settings import AdversarialSettings
+from hfgen.models.stylegan.tally import Tally
 from hfgen.randomness import SampleRandom
 
 INTERVAL = 4
 """Steps between two adjustments."""
-
-
-class Tally(nn.Module):
-    """The mean of what a step's micro-batches report, over all processes. It is empty between steps."""
-
-    sums: Tensor
-
-    def __init__(self, size: int = 1) -> None:
-        super().__init__()
-        self.register_buffer("sums", torch.zeros(size + 1), persistent=False)
-
-    def add(self, value: Tensor) -> None:
-        if torch.is_grad_enabled():  # validation leaves no trace
-            row = torch.cat([value.detach().flatten(), self.sums.new_ones(1)])
-            self.sums += torch.where(row.isfinite().all(), row, 0)
-
-    def take(self, mean_across_processes: Callable[[Tensor], Tensor], otherwise: Tensor) -> Tensor:
-        sums = mean_across_processes(self.sums.clone())
-        self.sums.zero_()
-        return torch.where(sums[-1] > 0, sums[:-1] / sums[-1], otherwise).reshape(otherwise.shape)
 
 
 class AdaptiveAugmentation(nn.Module):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -13,11 +13,14 @@ from hfgen.config.text import Values
 from hfgen.data.dataset import DataInfo
 from hfgen.errors import UserError
 from hfgen.methods.base import Batch, Loss, Method, Optimizer, Phase, Progress
-from hfgen.methods.stylegan2.controller import AdaptiveAugmentation, Tally
+from hfgen.methods.stylegan2.controller import AdaptiveAugmentation
 from hfgen.methods.stylegan2.settings import StyleGAN2Settings, sized_for_cpu, sized_for_gpus
 from hfgen.models.stylegan.convolution import slope
 from hfgen.models.stylegan.discriminator import StyleGAN2Discriminator
 from hfgen.models.stylegan.generator import StyleGAN2Generator
+from hfgen.models.stylegan.styled import StyledGenerator
+from hfgen.models.stylegan.tally import Tally
+from hfgen.pipelines.styled import StyledPipeline
 from hfgen.pipelines.stylegan2 import StyleGAN2Pipeline
 from hfgen.randomness import SampleRandom
 
@@ -29,6 +32,7 @@ COLLAPSE_RATIO, P_WARNING = 0.15, 0.8
 class StyleGAN2(Method):
     name = "stylegan2"
     schema = StyleGAN2Settings
+    exports: ClassVar[type[StyledPipeline]] = StyleGAN2Pipeline
     averaged = ("generator",)
     takes_label_vectors = True
     calibration_samples = LABEL_POOL
@@ -41,12 +45,14 @@ class StyleGAN2(Method):
         channels, side, _ = data.shape
         label_dim, own = data.num_classes or data.label_dim, settings.discriminator
         pool = min(data.count, LABEL_POOL) if data.label_dim else 0
-        self.generator = StyleGAN2Generator(side, channels, label_dim, label_pool=pool, **settings.model.model_dump())
+        self.generator = self.make_generator(label_dim, pool)
         shared = settings.model.model_dump(
             include={"channel_base", "channel_max", "half_levels", "clamp", "resample_taps"}
         )
         stated = own.model_dump(exclude={"lr", "freeze"}, exclude_none=True)
-        self.discriminator = StyleGAN2Discriminator(side, channels, label_dim, **shared | stated)
+        self.discriminator = StyleGAN2Discriminator(
+            side, channels, label_dim + self.extra_conditions, **shared | stated
+        )
         self.discriminator.freeze(own.freeze)
         self.augment = AdaptiveAugmentation(settings.method, settings.train.batch_size)
         gamma = settings.method.gamma
@@ -54,6 +60,15 @@ class StyleGAN2(Method):
         self.ws, self.lengths = Tally(settings.model.w_dim), Tally()
         self.register_buffer("mean_length", torch.zeros(()))
         self.register_buffer("data_spread", torch.zeros(()))
+
+    def make_generator(self, label_dim: int, label_pool: int) -> StyledGenerator:
+        channels, side, _ = self.data.shape
+        return StyleGAN2Generator(side, channels, label_dim, label_pool=label_pool, **self.settings.model.model_dump())
+
+    @property
+    def extra_conditions(self) -> int:
+        """How many numbers the discriminator is told besides the label."""
+        return 0
 
     def phases(self) -> list[Phase]:
         method = self.settings.method
@@ -69,14 +84,21 @@ class StyleGAN2(Method):
     def generator_loss(self, batch: Batch) -> Loss:
         ws = self.styles(batch)
         self.ws.add(ws[:, 0].mean(0))
-        return F.softplus(-self.judge(self.synthesise(ws, batch.random), batch)).mean()
+        return F.softplus(-self.judge(self.synthesise(ws, batch), batch)).mean()
 
     def path_length_loss(self, batch: Batch) -> Loss:
         half = slice(max(1, len(batch.samples) // 2))
-        labels, random = None if batch.labels is None else batch.labels[half], SampleRandom(batch.random.keys[half])
-        ws = self.styles(Batch(batch.samples[half], labels, random))
-        direction = random.normal(*self.data.shape) / math.sqrt(math.prod(self.data.shape[1:]))
-        lengths = slope(lambda ws: self.synthesise(ws, random) * direction, ws).square().sum(2).mean(1).sqrt()
+        few = Batch(
+            batch.samples[half],
+            None if batch.labels is None else batch.labels[half],
+            SampleRandom(batch.random.keys[half]),
+        )
+
+        def along_noise(ws: Tensor) -> Tensor:
+            images = self.synthesise(ws, few)
+            return images * few.random.normal(*images.shape[1:]) / images.shape[2]
+
+        lengths = slope(along_noise, self.styles(few)).square().sum(2).mean(1).sqrt()
         self.lengths.add(lengths.mean())
         penalty = (lengths - self.mean_length.lerp(lengths.mean(), 1 - PL_DECAY)).square().mean()
         method = self.settings.method
@@ -84,8 +106,8 @@ class StyleGAN2(Method):
 
     def discriminator_loss(self, batch: Batch) -> Loss:
         with torch.no_grad():
-            generated = self.synthesise(self.styles(batch), batch.random)
-        fake, real = self.judge(generated, batch), self.judge(batch.samples, batch)
+            generated = self.synthesise(self.styles(batch), batch)
+        fake, real = self.judge(generated, batch), self.judge(self.reals(batch), batch)
         self.augment.signs.add(real.sign().mean())
         logged = {
             "real": real.mean(),
@@ -96,7 +118,7 @@ class StyleGAN2(Method):
         return (F.softplus(fake) + F.softplus(-real)).mean(), logged
 
     def r1_loss(self, batch: Batch) -> Loss:
-        penalty = slope(lambda x: self.judge(x, batch), batch.samples).square().sum((1, 2, 3)).mean()
+        penalty = slope(lambda x: self.judge(x, batch), self.reals(batch)).square().sum((1, 2, 3)).mean()
         return self.settings.method.r1_every * self.gamma / 2 * penalty, {"loss": penalty}
 
     def after_step(self, progress: Progress) -> None:
@@ -115,15 +137,23 @@ class StyleGAN2(Method):
         mixed = random.chance(probability, 1) * (torch.arange(generator.num_ws, device=ws.device) >= crossing)
         return torch.where(mixed.bool()[:, :, None], generator.styles(random.normal(z_dim), batch.labels), ws)
 
-    def synthesise(self, ws: Tensor, random: SampleRandom) -> Tensor:
-        return self.generator(ws, random.normal(size) if (size := self.generator.noise_size) else None)
+    def noise(self, random: SampleRandom) -> Tensor | None:
+        return random.normal(size) if (size := self.generator.noise_size) else None
+
+    def synthesise(self, ws: Tensor, batch: Batch) -> Tensor:
+        return self.generator(ws, self.noise(batch.random))
+
+    def reals(self, batch: Batch) -> Tensor:
+        return batch.samples
 
     def judge(self, images: Tensor, batch: Batch) -> Tensor:
         return self.discriminator(self.augment(images, batch.random), batch.labels)
 
-    def pipeline(self, networks: dict[str, Any]) -> StyleGAN2Pipeline:
+    def pipeline(self, networks: dict[str, Any]) -> StyledPipeline:
         id2label = {str(index): name for index, name in enumerate(self.data.class_names)} or None
-        return StyleGAN2Pipeline(networks["generator"], networks["discriminator"], id2label=id2label)
+        return self.exports(
+            **{name: networks.get(name) for name in ("generator", *self.exports.dispensable)}, id2label=id2label
+        )
 
     def calibrate(self, batches: Iterator[Batch]) -> None:
         """Keep some label vectors, and measure how far apart two pictures with the same label, or nearly, are."""
@@ -144,9 +174,10 @@ class StyleGAN2(Method):
                 "into the samples. More data helps, and so do data.mirror, a higher method.gamma and run.init_from."
             )
         random = torch.Generator().manual_seed(0)
-        z, labels = pipeline.prepare_inputs(4, None, random, None)
-        first = pipeline(class_labels=labels, latents=z, output_type="raw").images
-        second = pipeline(4, labels, generator=random, output_type="raw").images
+        _, labels = pipeline.prepare_inputs(4, None, random, None)
+        first, second = (
+            pipeline(ws=pipeline.styles(4, labels, generator=random), output_type="raw").images for _ in range(2)
+        )
         if (first - second).square().mean().sqrt() < COLLAPSE_RATIO * self.data_spread:
             yield (
                 "The generator is collapsing: different latents give nearly the same picture. Start a new run with a "
@@ -159,7 +190,7 @@ class StyleGAN2(Method):
         if height != width or height < 4 or height & (height - 1):
             nearest = max(4, 2 ** round(math.log2(min(height, width))))
             raise UserError(
-                f"StyleGAN2 makes square pictures whose side is a power of two, not {height}×{width}. "
+                f"{cls.name} makes square pictures whose side is a power of two, not {height}×{width}. "
                 f"Set data.resolution={nearest}."
             )
         if settings.discriminator.mbstd_features and micro_batch % (group := settings.discriminator.mbstd_group):
@@ -175,8 +206,10 @@ class StyleGAN2(Method):
 
     @classmethod
     def inherit(cls, pipeline: DiffusionPipeline) -> Values:
-        if not isinstance(pipeline, StyleGAN2Pipeline):
-            raise UserError(f"run.init_from names an {type(pipeline).__name__}, and not a StyleGAN2Pipeline.")
+        if not isinstance(pipeline, cls.exports):
+            raise UserError(
+                f"run.init_from names a model of the kind {type(pipeline).__name__}, not {cls.exports.__name__}."
+            )
         networks = {"model": pipeline.generator, "discriminator": pipeline.discriminator}
         architecture = {
             f"{section}.{key}": network.config[key]

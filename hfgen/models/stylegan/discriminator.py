@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from diffusers import ConfigMixin, ModelMixin  # noqa: F401  (the stock loader looks for ModelMixin in this module)
 from diffusers.configuration_utils import register_to_config
 from torch import Tensor, nn
@@ -73,6 +74,7 @@ class StyleGAN2Discriminator(StrictModel, ConfigMixin):
         architecture: `resnet`, `orig` or `skip`.
         mbstd_group, mbstd_features: The minibatch standard deviation's group size (None: the batch) and channel count.
         projection_dim: The width of the label's projection; by default that of the 4×4 block.
+        outputs: How many numbers an unconditional network gives for each picture.
     """
 
     _repeated_blocks = ["DiscriminatorBlock"]
@@ -96,10 +98,11 @@ class StyleGAN2Discriminator(StrictModel, ConfigMixin):
         mapping_rate: float = 0.01,
         embed_dim: int | None = None,
         mapping_dim: int | None = None,
+        outputs: int = 1,
     ) -> None:
         super().__init__()
         self.plan = Plan(sample_size, architecture, channel_base, channel_max, half_levels, clamp, resample_taps)
-        outputs = (projection_dim or self.plan.channels(4)) if label_dim else 1
+        outputs = (projection_dim or self.plan.channels(4)) if label_dim else outputs
         self.blocks = nn.ModuleList(DiscriminatorBlock(side, self.plan, in_channels) for side in self.plan.sides[:0:-1])
         self.head = Head(self.plan, in_channels, outputs, mbstd_group, mbstd_features)
         self.mapping = None
@@ -112,11 +115,19 @@ class StyleGAN2Discriminator(StrictModel, ConfigMixin):
         for layer in layers[:count]:
             layer.requires_grad_(False)
 
-    def forward(self, images: Tensor, labels: Tensor | None = None) -> Tensor:
-        """Logits, [N, 1]. Never mix real and generated pictures in one call: they would share minibatch statistics."""
-        x = None
+    def forward(self, images: Tensor, labels: Tensor | None = None, fade: Tensor | None = None) -> Tensor:
+        """Logits, [N, 1]. Never mix real and generated pictures in one call: they would share minibatch statistics.
+
+        A `skip` network can grow: smaller pictures enter at their own block, and `fade` is that block's share.
+        """
+        x, entry, first = None, (self.plan.resolution // images.shape[2]).bit_length() - 1, images
         with own_precision(self.head.out.weight) as half:
-            for level, block in enumerate(self.blocks):
+            for level, block in list(enumerate(self.blocks))[entry:]:
+                if level == entry > 0:  # so that nothing jumps when the block before it starts to fade in
+                    x = block.get_submodule("fromrgb")(images)
+                if level == entry + 1 and fade is not None and x is not None:
+                    halved = F.avg_pool2d(first, 2)
+                    x, images = block.get_submodule("fromrgb")(halved).lerp(x.float(), fade), halved.lerp(images, fade)
                 x, images = block(x, images, self.plan.dtype(self.plan.resolution >> level, half))
             output = self.head(x, images)
             if self.mapping is None:

@@ -7,10 +7,10 @@ from diffusers import ConfigMixin, ModelMixin  # noqa: F401  (the stock loader l
 from diffusers.configuration_utils import register_to_config
 from torch import Tensor, nn
 
-from hfgen.models.base import StrictModel
 from hfgen.models.stylegan.convolution import Filter
 from hfgen.models.stylegan.layers import SQRT_HALF, Conv, Plan, StyledConv, ToImage, own_precision
 from hfgen.models.stylegan.mapping import Mapping
+from hfgen.models.stylegan.styled import StyledGenerator
 
 
 class SynthesisBlock(nn.Module):
@@ -41,7 +41,7 @@ class SynthesisBlock(nn.Module):
         return x, detail if image is None else self.filter.up(image) + detail
 
 
-class StyleGAN2Generator(StrictModel, ConfigMixin):
+class StyleGAN2Generator(StyledGenerator, ConfigMixin):
     """`styles` maps z and a label to ws, and `forward` makes their picture.
 
     Args:
@@ -53,7 +53,6 @@ class StyleGAN2Generator(StrictModel, ConfigMixin):
     """
 
     _repeated_blocks = ["SynthesisBlock"]
-    w_avg: Tensor
 
     @register_to_config
     def __init__(
@@ -76,42 +75,16 @@ class StyleGAN2Generator(StrictModel, ConfigMixin):
         resample_taps: Sequence[float] = (1, 3, 3, 1),
         label_pool: int = 0,
     ) -> None:
-        super().__init__()
-        self.plan = Plan(sample_size, architecture, channel_base, channel_max, half_levels, clamp, resample_taps)
-        self.num_ws = 2 * len(self.plan.sides)
-        self.mapping = Mapping(z_dim, label_dim, w_dim, mapping_layers, mapping_rate, embed_dim, mapping_dim)
-        self.blocks = nn.ModuleList(
-            SynthesisBlock(side, self.plan, w_dim, out_channels, use_noise) for side in self.plan.sides
-        )
-        self.register_buffer("w_avg", torch.zeros(w_dim))
-        self.register_buffer("labels", torch.zeros(label_pool, label_dim) if label_pool else None)
-        self._noise_sides = [side for side in self.plan.sides for _ in range(2)][1:] if use_noise else []
-
-    @property
-    def noise_size(self) -> int:
-        """How many numbers the noise maps of one picture hold."""
-        return sum(side**2 for side in self._noise_sides)
-
-    def const_noise(self) -> Tensor | None:
-        maps = [
-            layer.noise_const.flatten() for layer in self.modules() if isinstance(layer, StyledConv) and layer.noisy
-        ]
-        return torch.cat(maps)[None] if maps else None
-
-    def styles(self, z: Tensor, labels: Tensor | None = None, psi: float = 1.0, cutoff: int | None = None) -> Tensor:
-        """ws, [N, num_ws, w_dim]. `psi` pulls its rows, or those below `cutoff`, towards the average w."""
-        with own_precision(self.w_avg):
-            ws = self.mapping(z, labels)[:, None].repeat(1, self.num_ws, 1)
-        if psi != 1:
-            ws[:, :cutoff] = self.w_avg.float().lerp(ws[:, :cutoff].clone(), psi)
-        return ws
+        plan = Plan(sample_size, architecture, channel_base, channel_max, half_levels, clamp, resample_taps)
+        mapping = Mapping(z_dim, label_dim, w_dim, mapping_layers, mapping_rate, embed_dim, mapping_dim)
+        noise_sides = [side for side in plan.sides for _ in range(2 * use_noise)][1:]
+        super().__init__(mapping, 2 * len(plan.sides), noise_sides, label_pool)
+        self.plan = plan
+        self.blocks = nn.ModuleList(SynthesisBlock(side, plan, w_dim, out_channels, use_noise) for side in plan.sides)
 
     def forward(self, ws: Tensor, noise: Tensor | None = None) -> Tensor:
         """The picture of `ws`. `noise` is [N or 1, noise_size]; None leaves it out."""
-        maps: list[Tensor | None] = [None] * self.num_ws
-        if noise is not None and (sides := self._noise_sides):
-            flat = noise.split([side**2 for side in sides], dim=1)
-            maps[1:] = [values.reshape(-1, 1, side, side) for values, side in zip(flat, sides, strict=True)]
+        maps = [None, *self.noise_maps(noise, self.num_ws - 1)]
         x, image = self.get_parameter("blocks.0.const").expand(len(ws), -1, -1, -1), None
         with own_precision(self.w_avg) as half:
             for level, block in enumerate(self.blocks):

@@ -115,7 +115,7 @@ class StyledConv(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, w_dim: int, side: int, plan: Plan, up: bool, noisy: bool) -> None:
         super().__init__()
-        self.up, self.noisy, self.clamp, self.filter = up, noisy, plan.clamp, Filter(plan.taps)
+        self.up, self.clamp, self.filter = up, plan.clamp, Filter(plan.taps)
         self.affine = Dense(w_dim, inputs, bias=1.0)
         self.weight = nn.Parameter(torch.randn(outputs, inputs, 3, 3))
         self.bias = nn.Parameter(torch.zeros(outputs))

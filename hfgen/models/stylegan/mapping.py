@@ -24,10 +24,13 @@ class Mapping(nn.Module):
         hidden_dim: int | None,
     ) -> None:
         super().__init__()
+        self.w_dim, self.label_dim = w_dim, label_dim
         embed_dim = (embed_dim or w_dim) if label_dim else 0
         self.embed = Dense(label_dim, embed_dim) if label_dim else None
         widths = [z_dim + embed_dim, *[hidden_dim or w_dim] * (layers - 1), w_dim]
-        self.layers = nn.Sequential(*(Dense(widths[i], widths[i + 1], activated=True, rate=rate) for i in range(layers)))
+        self.layers = nn.Sequential(
+            *(Dense(widths[i], widths[i + 1], activated=True, rate=rate) for i in range(layers))
+        )
 
     def forward(self, z: Tensor | None, labels: Tensor | None) -> Tensor:
         parts = [] if z is None else [z.float()]

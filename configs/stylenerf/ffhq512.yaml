@@ -1,0 +1,16 @@
+# The paper's recipe for aligned faces, and for AFHQ, at 512 px. Give data.source.
+data:
+  resolution: 512
+  mirror: true
+  conditional: false
+discriminator:
+  mbstd_group: 8
+method:
+  aug: noaug
+  gamma: 0.5
+ema:
+  rampup: null
+train:
+  kimg: 25000
+  batch_size: 64
+  micro_batch: 8

@@ -1,0 +1,65 @@
+"""Showing a 3-D model: previews, orbits and depth maps."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from tqdm import tqdm
+
+from hfgen.pipelines.latent_space import save_animation
+from hfgen.pipelines.pictures import grid, to_bytes, to_picture
+
+STRIP = 8
+"""The views in a strip, and in a set of depth maps."""
+
+
+def geometry_pictures(pipeline: Any, ws: Tensor, size: int, **camera: Tensor) -> tuple[Tensor, Tensor]:
+    """In the models' range: depth, from white at the front to black behind and where nothing is; and normals."""
+    depth, opacity, normals = pipeline.geometry(ws, size, **camera)
+    prior = pipeline.generator.prior
+    nearness = (sum(prior.radius) / 2 + prior.extent - depth) / (2 * prior.extent)
+    return 2 * nearness * opacity - 1, normals[:, [1, 2, 0]] * opacity
+
+
+def contact_sheet(pipeline: Any, seed: int) -> Image.Image:
+    """An identity in each row: from five sides, and then its depth from three."""
+    channels, side, _ = pipeline.image_shape
+    prior, rows = pipeline.generator.prior, []
+    yaw = prior.cameras(torch.linspace(0.05, 0.95, 5)[:, None].expand(-1, 3)).yaw
+    for ws in pipeline.styles(min(6, max(2, 768 // side)), generator=torch.Generator().manual_seed(seed)).split(1):
+        depth, _ = geometry_pictures(pipeline, ws, min(side, 64), yaw=yaw[::2])
+        depth = torch.nn.functional.interpolate(depth, side).repeat(1, channels, 1, 1)
+        rows += [pipeline(ws=ws, yaw=yaw, output_type="uint8").images, to_bytes(depth)]
+    return grid(np.concatenate(rows), columns=8, min_side=96)
+
+
+def write_views(pipeline: Any, ws: Tensor, folder: Path, frames: int) -> None:
+    """orbit.gif; strip.png with pictures, depths and normals; and depth/ with 16-bit maps and their cameras."""
+    path, side = pipeline.orbit(frames), pipeline.image_shape[1]
+    with pipeline.accelerated():
+        pictures = [
+            pipeline(ws=ws, yaw=yaw, pitch=pitch).images[0]
+            for yaw, pitch in tqdm(
+                zip(*path.values(), strict=True), total=frames, unit=" frames", disable=None, leave=False
+            )
+        ]
+    zoom = max(1, 128 // side)
+    save_animation(
+        [picture.resize((zoom * side,) * 2, Image.Resampling.NEAREST) for picture in pictures], folder / "orbit.gif", 25
+    )
+
+    few = pipeline.orbit(STRIP)
+    depth, normals = geometry_pictures(pipeline, ws, min(side, 256), **few)
+    (folder / "depth").mkdir(exist_ok=True)
+    for index, values in enumerate(depth[:, 0].cpu().numpy()):
+        Image.fromarray(((values + 1) * 32767.5).clip(0, 65535).astype(np.uint16)).save(folder / f"depth/{index}.png")
+    lines = [
+        f"{index}.png,{yaw:.6f},{pitch:.6f}\n" for index, (yaw, pitch) in enumerate(zip(*few.values(), strict=True))
+    ]
+    (folder / "depth/cameras.csv").write_text("file_name,yaw,pitch\n" + "".join(lines))
+    tiles = [*pipeline(ws=ws, **few).images, *map(to_picture, to_bytes(depth)), *map(to_picture, to_bytes(normals))]
+    tiles = [tile.convert("RGB").resize(depth.shape[2:], Image.Resampling.LANCZOS) for tile in tiles]
+    grid(np.stack(tiles), STRIP, min_side=96).save(folder / "strip.png")
