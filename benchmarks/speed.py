@@ -2,7 +2,8 @@
 
 hfgen runs through `hfgen.train`, with its data loader, augmentation, logging and EMA; settings given here are passed on
 to it. Diffusers trains a `UNet2DModel` of the same shape as its example does (AdamW, clipping, `EMAModel`), on a
-batch that is already on the device. Every contender has a process of its own and an empty compiler cache.
+batch that is already on the device. Every contender has a process of its own and an empty compiler cache; with --warm,
+it runs twice, and the second run counts. So short a run never compiles by itself: pass train.compile=true for that.
 """
 
 import argparse
@@ -129,7 +130,7 @@ def run_hfgen(shape: Shape, timer: Timer, settings: list[str]) -> float:
     )
     pipe = hfgen.AutoPipeline.from_pretrained(folder).to(DEVICE)
     pipe.set_progress_bar_config(disable=True)
-    with autocast():
+    with pipe.accelerated():
         return seconds(lambda: pipe(shape.batch, num_inference_steps=(CALLS + 1) // 2, output_type="raw"))
 
 
@@ -191,8 +192,9 @@ def measure(contender: str, name: str, options: argparse.Namespace, settings: li
     command += ["--steps", str(options.steps), "--batch", str(options.batch)]
     with tempfile.TemporaryDirectory() as scratch:
         caches = {"TORCHINDUCTOR_CACHE_DIR": f"{scratch}/inductor", "TRITON_CACHE_DIR": f"{scratch}/triton"}
-        start = time.time()
-        done = subprocess.run(command, cwd=scratch, env=os.environ | caches, capture_output=True, text=True)
+        for _ in range(1 + options.warm):
+            start, folder = time.time(), tempfile.mkdtemp(dir=scratch)
+            done = subprocess.run(command, cwd=folder, env=os.environ | caches, capture_output=True, text=True)
     if done.returncode:
         return {"failure": done.stderr.strip().splitlines()[-1]}
     results = json.loads(done.stdout.splitlines()[-1])
@@ -219,6 +221,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=0, help="default: the shape's")
     parser.add_argument("--steps", type=int, default=30, help="timed steps")
     parser.add_argument("--against", nargs="*", default=["eager", "compiled"], choices=["eager", "compiled"])
+    parser.add_argument("--warm", action="store_true", help="measure with the caches of an earlier launch")
     parser.add_argument("--one", help=argparse.SUPPRESS)
     options = parser.parse_args()
     settings = [word for word in options.words if "=" in word]

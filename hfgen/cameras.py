@@ -16,7 +16,7 @@ MAX_PITCH = math.pi / 2 - 1e-3
 
 
 class Cameras(NamedTuple):
-    """Each field is [N]. Yaw and pitch, the height above the equator, are in radians; the field of view is in degrees."""
+    """Each field is [N]. Yaw and pitch (the height above the equator) are in radians, and `fov` is in degrees."""
 
     yaw: Tensor
     pitch: Tensor

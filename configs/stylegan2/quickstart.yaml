@@ -9,6 +9,7 @@ model:
   mapping_rate: 0.1
   channel_base: 256
   channel_max: 48
+  clamp: null
 discriminator:
   mapping_layers: 0
 method:

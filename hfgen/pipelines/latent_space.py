@@ -54,7 +54,7 @@ def read_target(image: Image.Image | str | Path, shape: Sequence[int]) -> Tensor
 
 
 class Search(NamedTuple):
-    """For the ws of a picture, from the w `start`. `cloud` is a sample of w, whose spread sets the size of the steps."""
+    """For the ws of a picture, from the w `start`. `cloud` is a sample of w, whose spread sets the stride."""
 
     start: Tensor
     cloud: Tensor

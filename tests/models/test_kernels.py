@@ -20,7 +20,7 @@ from hfgen.models.kernels import group_norm_triton as module
 
 TYPES = dict.fromkeys(["weight", "bias", "statistics", "small"], "*fp32") | {"seeds": "*i64"}
 TYPES |= {"positions": "i32", "channels": "i32", "eps": "fp32", "dropout": "fp32"}
-for kernel in (module.forward, module.backward):
+for kernel in (module.norm_forward, module.norm_backward):
     for absent in ((), ("offset", "scale", "shift", "seeds")):
         fixed = {"SILU": not absent, "GROUP": 12, "SPAN": 48, "LANES": 64, "ROWS": 32}
         fixed |= {name: None for name in absent if name in kernel.arg_names}

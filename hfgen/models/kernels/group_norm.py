@@ -34,7 +34,7 @@ def group_norm(
     outputs = _forward_outputs(x)
     with _launching(x, groups, silu) as (kernels, grid, options):
         vectors = _dense(weight, bias, offset, scale, shift, seeds)
-        kernels.forward[grid](
+        kernels.norm_forward[grid](
             _channels_last(x), *vectors, *outputs, x[0, 0].numel(), x.shape[1], eps, dropout, **options
         )
     return outputs
@@ -57,7 +57,7 @@ def _gradients(
     outputs = _backward_outputs(dy)
     with _launching(x, groups, silu) as (kernels, grid, options):
         inputs = _channels_last(dy), _channels_last(x), *_dense(weight, bias, scale, shift, seeds, statistics)
-        kernels.backward[grid](*inputs, *outputs, x[0, 0].numel(), x.shape[1], dropout, **options)
+        kernels.norm_backward[grid](*inputs, *outputs, x[0, 0].numel(), x.shape[1], dropout, **options)
     return outputs
 
 

@@ -39,7 +39,7 @@ def _kept(seeds: tl.tensor, n: tl.tensor, at: tl.tensor, dropout: tl.tensor) -> 
 
 
 @triton.jit
-def forward(
+def norm_forward(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
@@ -123,7 +123,7 @@ def _upstream(
 
 
 @triton.jit
-def backward(
+def norm_backward(
     dy: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
