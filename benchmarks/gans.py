@@ -45,11 +45,15 @@ def training(case: str, settings: list[str]) -> None:
                 marks.append((now(), progress.samples))
 
     with tempfile.TemporaryDirectory() as scratch:
-        np.save(data := Path(scratch, "data.npy"), np.random.default_rng(0).integers(0, 256, (256, side, side, 3), np.uint8))
+        np.save(
+            data := Path(scratch, "data.npy"), np.random.default_rng(0).integers(0, 256, (256, side, side, 3), np.uint8)
+        )
         run = [f"run.dir={scratch}/run", f"data.source={data}", f"train.steps={CYCLE * (WARM_UP + TIMED) + 1}"]
         hfgen.train(Timed, config, [*run, "log.preview_every=0", *own, *settings])
     (began, first), (ended, last) = marks
-    print(f"{case}: {1000 * (ended - began) / (last - first):.2f} s per kimg, peak {peak_memory(DEVICE) / 2**30:.2f} GiB")
+    print(
+        f"{case}: {1000 * (ended - began) / (last - first):.2f} s per kimg, peak {peak_memory(DEVICE) / 2**30:.2f} GiB"
+    )
 
 
 def frames(count: int) -> None:

@@ -1,7 +1,6 @@
 """Sampling from a denoiser, in pixels or in an autoencoder's latents."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -12,7 +11,7 @@ from diffusers import EDMDPMSolverMultistepScheduler, EDMEulerScheduler, ModelMi
 from torch import Tensor
 
 from hfgen.errors import UserError
-from hfgen.pipelines.base import Pipeline
+from hfgen.pipelines.guidance import choose_guide
 from hfgen.pipelines.image import Generators, ImagePipeline, Labels
 from hfgen.schedulers.edm import EDMScheduler
 from hfgen.schedulers.levels import DEFAULT_RANGES
@@ -135,7 +134,7 @@ class DenoiserPipeline(ImagePipeline):
         """
         self.check_output_type(output_type)
         self._check_scheduler()
-        guiding = self._choose_guide(guide, guidance_scale, guidance_interval)
+        guiding = choose_guide(self, guide, guidance_scale, guidance_interval, DenoiserPipeline, "an EDM or EDM2 model")
         noise, rows = self.prepare_inputs(batch_size, class_labels, generator, latents)
         guide_rows = rows if guide is not None and guiding.num_classes else None
         scheduler = self.scheduler
@@ -165,24 +164,3 @@ class DenoiserPipeline(ImagePipeline):
                 f"This {type(self.scheduler).__name__} cannot sample an EDM model. Use EDMScheduler, or Diffusers' "
                 "EDMEulerScheduler or EDMDPMSolverMultistepScheduler with prediction_type='epsilon'."
             )
-
-    def _choose_guide(self, guide: Any, scale: float, interval: tuple[float, float]) -> "DenoiserPipeline":
-        if len(interval) != 2 or not interval[0] < interval[1]:
-            raise UserError(f"The guidance interval is two noise levels, the lower one first, not {interval}.")
-        if guide is None:
-            if scale != 1 and not self.num_classes:
-                raise UserError("This model is unconditional, so only another model can guide it. Give a guide.")
-            if scale != 1 and not self.config.guidable:
-                warnings.warn("This model was trained without label dropout, so guidance may do harm.", stacklevel=4)
-            return self
-        if scale == 1:
-            raise UserError("A guide does nothing at a guidance scale of 1. Set one such as 2.")
-        if isinstance(guide, str | Path):
-            guide = Pipeline.from_pretrained(guide).to(self.device)
-        if not isinstance(guide, DenoiserPipeline) or guide.latent_shape[0] != self.latent_shape[0]:
-            raise UserError("The guide must be an EDM or EDM2 model with the same channels as this one.")
-        if guide.num_classes not in (0, self.num_classes):
-            raise UserError(f"The guide has {guide.num_classes} classes; it needs none, or {self.num_classes}.")
-        if not self.shares_space_with(guide):
-            raise UserError("The guide must work in the same space: the same latents with the same scaling, or pixels.")
-        return guide

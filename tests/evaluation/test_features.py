@@ -1,6 +1,4 @@
 import json
-import os
-import subprocess
 import sys
 
 import numpy as np
@@ -12,6 +10,7 @@ from PIL import Image
 from hfgen import HfgenError
 from hfgen.evaluation.features import load_features
 from support.data import dataset, put, read_all
+from support.downloads import download
 from support.fidelity import import_torch_fidelity
 
 CPU = torch.device("cpu")
@@ -24,16 +23,7 @@ def fashion():
 
 @pytest.fixture(scope="module")
 def dinov2():
-    """The real weights, fetched outside the tests' loopback Hub."""
-    outer = {k: v for k, v in os.environ.items() if not k.startswith("HF_")} | json.loads(
-        os.environ["HFGEN_TESTS_OUTER_HUB"]
-    )
-    download = "snapshot_download('facebook/dinov2-small', allow_patterns=['*.json', '*.safetensors'])"
-    fetch = f"import huggingface_hub; print(huggingface_hub.{download})"
-    result = subprocess.run([sys.executable, "-c", fetch], env=outer, capture_output=True, text=True, timeout=600)
-    if result.returncode:
-        pytest.skip("facebook/dinov2-small cannot be downloaded")
-    return result.stdout.splitlines()[-1]
+    return download("facebook/dinov2-small")
 
 
 @pytest.mark.downloads
