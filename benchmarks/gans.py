@@ -1,7 +1,7 @@
 """Time the GANs: python benchmarks/gans.py [CASE ...] [key=value ...]
 
-Training runs through `hfgen.train` with augmentation, both regularisers and EMA, on noise for data. A figure covers whole
-cycles of 16 steps, after three of them. On a CPU, `small` is the default, and the other cases take very long.
+Training runs through `hfgen.train` with augmentation, both regularisers and EMA, on noise for data. A figure
+covers two cycles of 16 steps, after three. On a CPU, `small` is the default, and the others are slow.
 """
 
 import sys
