@@ -1,0 +1,1 @@
+"""Equations: random inputs, solvers (NumPy and SciPy), residuals (PyTorch, differentiable) and symmetries."""
