@@ -87,10 +87,9 @@ def list_source(settings: DataSettings, leave_out: Sequence[str] = ()) -> Listin
 def open_source(found: Listing, settings: DataSettings) -> Source:
     files, companions = found.files, found.companions
     is_sharded = any(tables.accepts(file) or tars.accepts(file) for file in files)
-    is_saved = any(file.name.endswith("state.json") for file in files)
     names: dict[str, list[str]] = {}
     forget_archives()
-    if found.whole and not is_saved and ((found.repository and is_sharded) or splits.has_card_configs(files)):
+    if found.whole and splits.are_left_to_datasets(files, is_sharded):
         by_split, names = splits.by_datasets(files, settings)
         split = splits.choose(by_split, settings.split if len(by_split) > 1 else None)
         detected = detect(by_split[split], f"data.source={settings.source}")
@@ -128,7 +127,7 @@ def _local(files: list[File]) -> list[LocalFile]:
 
 def _looks_local(path: Path) -> bool:
     """Whether a missing `a/b` is more likely a mistyped path than a Hub id."""
-    return path.suffix.lower() in (".zip", ".npz", ".npy", ".parquet", ".tar", ".gz", ".arrow", ".png", ".jpg")
+    return suffix_of(path.name) in "zip npz npy parquet tar gz arrow png jpg mat h5 hdf5 pt bvh".split()
 
 
 def _list_hub(repo_id: str, revision: str | None, inside: str | None, settings: DataSettings) -> Listing:

@@ -1,6 +1,7 @@
 """Which of a source's files belong to the split that was asked for."""
 
 import json
+import posixpath
 import re
 import tempfile
 from pathlib import Path
@@ -25,7 +26,7 @@ _WORDS = {
 
 def choose(splits: Splits, wanted: str | None) -> str:
     name = wanted or ("train" if len(splits) > 1 else next(iter(splits)))
-    name = name if name in splits else _WORDS.get(name.lower(), name)
+    name = name if name in splits else usual_name(name)
     if name not in splits:
         raise UserError(
             f"The data has no split {name}.{did_you_mean(name, splits)} Set data.split to one of {listing(splits)}."
@@ -35,6 +36,11 @@ def choose(splits: Splits, wanted: str | None) -> str:
 
 def is_split_name(name: str) -> bool:
     return name.lower() in _WORDS
+
+
+def usual_name(name: str) -> str:
+    """`train`, `validation` or `test` for their other spellings."""
+    return _WORDS.get(name.lower(), name)
 
 
 def by_layout(files: list[File], companions: list[File], names_count: bool, wanted: str | None = None) -> Splits:
@@ -55,7 +61,7 @@ def by_layout(files: list[File], companions: list[File], names_count: bool, want
         groups: Splits = {}
         for file in files:
             name = rule(file.name)
-            groups.setdefault(_WORDS.get(name.lower(), name), []).append(file)
+            groups.setdefault(usual_name(name), []).append(file)
         named = sum(map(is_split_name, groups))
         if named >= min(2, len(groups)) or (wanted in groups and len(groups) > 1):
             return {name or "other": group for name, group in groups.items()}
@@ -66,6 +72,12 @@ def _word_in_name(path: str) -> str:
     """The split's name in `x_train.npy` or `t10k-images`, or else the name's first word."""
     words = re.split(r"[-_.\d]", path.rpartition("/")[2].replace("t10k", "test"))
     return next(filter(is_split_name, words), words[0])
+
+
+def are_left_to_datasets(files: list[File], is_sharded: bool) -> bool:
+    """Whether `datasets` resolves the splits of a whole folder or repository: of shards on the Hub, or by a card."""
+    is_saved = any(file.name.endswith("state.json") for file in files)
+    return not is_saved and ((is_sharded and isinstance(files[0], HubFile)) or has_card_configs(files))
 
 
 def has_card_configs(files: list[File]) -> bool:
@@ -120,4 +132,5 @@ def _saved_to_disk(files: list[File], companions: list[File]) -> Splits:
                 raise UserError(
                     f"{state.name} does not match its folder: {first_line(error)}. Save it again."
                 ) from None
-    return splits
+    shared = posixpath.commonpath(list(splits)) if len(splits) > 1 else ""  # a DatasetDict inside a larger repository
+    return {name.removeprefix(f"{shared}/"): group for name, group in splits.items()}

@@ -27,7 +27,7 @@ class Columns:
             picture = find_column(schema.names, settings.column, "data.column", where)
         else:
             pictures = [field.name for field in schema if _is_encoded(field.type)]
-            pictures = pictures or [field.name for field in schema if _is_grid(field.type)]
+            pictures = pictures or [field.name for field in schema if is_grid(field.type)]
             if len(pictures) != 1:
                 raise UserError(
                     f"Cannot tell which column of {where} holds the pictures. "
@@ -70,7 +70,7 @@ def _is_encoded(kind: pa.DataType) -> bool:
     return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
 
 
-def _is_grid(kind: pa.DataType) -> bool:
+def is_grid(kind: pa.DataType) -> bool:
     kind = getattr(kind, "storage_type", kind)
     return hasattr(getattr(kind, "value_type", None), "value_type")
 

@@ -6,17 +6,14 @@ import json
 import posixpath
 import unicodedata
 from collections.abc import Iterator
-from typing import Any
 
 from hfgen.config.settings import DataSettings
+from hfgen.data.formats.delimited import Row, read_rows
 from hfgen.data.labels import as_label, choose_label_column, plain
 from hfgen.data.records import Label
 from hfgen.data.storage.files import File
 from hfgen.errors import UserError, first_line
 from hfgen.files import decode_text
-
-Row = tuple[int, dict[str, Any]]
-"""A line number and that line's cells."""
 
 _FILE_COLUMNS = ("filename", "imagefilename", "filepath", "imagepath", "file", "path", "image")
 
@@ -73,23 +70,7 @@ def _file_column(columns: list[str]) -> str | None:
 
 
 def _csv_rows(text: str) -> Iterator[Row]:
-    """The header is the first line that names the files' column, under whichever separator makes it do so."""
-    lines = io.StringIO(text, newline="").readlines()
-    for skipped, line in enumerate(lines[:20]):
-        headers = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True), []) for mark in ",;\t|"}
-        mark = max(headers, key=lambda mark: len(headers[mark]))
-        header = [cell.strip() for cell in headers[mark]]
-        if _file_column(header) is None:
-            continue
-        reader = csv.reader(lines[skipped + 1 :], delimiter=mark, skipinitialspace=True, strict=True)
-        for cells in reader:
-            number = skipped + 1 + reader.line_num
-            if any(cell.strip() for cell in cells[len(header) :]):
-                raise ValueError(f"line {number} has more cells than the header; quote values that contain {mark!r}")
-            if any(cell.strip() for cell in cells) and [cell.strip() for cell in cells] != header:
-                yield number, dict(zip(header, cells, strict=False))
-        return
-    raise ValueError("it has no header line with a column file_name")
+    return read_rows(text, lambda header: _file_column(header) is not None, "a column file_name")
 
 
 def _jsonl_rows(text: str) -> Iterator[Row]:

@@ -1,10 +1,11 @@
 """Parquet and Arrow files. A block is a row group or a record batch, found without reading any of them."""
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import dropwhile, takewhile
+from typing import NamedTuple, Protocol
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -21,10 +22,19 @@ from hfgen.errors import HfgenError, UserError, first_line
 _DICTIONARY, _RECORD_BATCH = 2, 3  # message types in Arrow's Message.fbs
 
 
+class Reading(Protocol):
+    """Which columns to read, and how their cells become records."""
+
+    @property
+    def names(self) -> list[str]: ...
+
+    def records(self, table: pa.Table | pa.RecordBatch, file: File, first_row: int) -> Sequence[Record]: ...
+
+
 @dataclass(frozen=True)
 class TableBlock:
     file: File
-    columns: Columns
+    columns: Reading
     position: int
     """The index of a row group, or the offset of a record batch."""
     first_row: int
@@ -53,42 +63,56 @@ def accepts(file: File) -> bool:
     return _is_parquet(file) or suffix_of(file.name) in ("arrow", "feather")
 
 
-def read(files: list[File], companions: list[File], settings: DataSettings) -> Source:
+class Survey(NamedTuple):
+    """What a file's index tells."""
+
+    blocks: list[TableBlock]
+    schema: pa.Schema
+    label_bounds: set[Label] | None
+
+
+def survey(files: list[File], choose: Callable[[pa.Schema, str], Reading]) -> tuple[Source, list[Survey]]:
+    """The blocks of all readable files. `choose` is given each file's schema and name."""
     _footer.cache_clear()  # a file may have been rewritten since it was last read
     _preamble.cache_clear()
 
-    def survey(file: File) -> tuple[list[TableBlock], pa.Schema, set[Label] | None] | Broken:
+    def look_at(file: File) -> Survey | Broken:
         try:
             schema = _schema(file)
-            columns = Columns.choose(schema, settings, file.name)
+            columns = choose(schema, file.name)
             blocks, first_row = [], 0
             for position, rows, size in _row_groups(file) if _is_parquet(file) else _record_batches(file):
                 blocks += [TableBlock(file, columns, position, first_row, rows, size)] if rows else []
                 first_row += rows
-            return blocks, schema, _label_bounds(file, columns.label)
+            return Survey(blocks, schema, _label_bounds(file, columns.label) if isinstance(columns, Columns) else None)
         except HfgenError:
             raise
         except (pa.ArrowException, OSError, ValueError, struct.error) as error:
             return Broken(file.name, first_line(error))
 
-    surveys = thread_map(survey, files)
-    good = [found for found in surveys if not isinstance(found, Broken)]
-    blocks = [block for file_blocks, _, _ in good for block in file_blocks]
+    surveys = thread_map(look_at, files)
+    good = [found for found in surveys if isinstance(found, Survey) and found.blocks]
     broken = [found for found in surveys if isinstance(found, Broken)]
-    if not blocks:
+    if not good:
         raise UserError(
             f"Cannot read {broken[0].name}: {broken[0].reason}." if broken else f"{files[0].name} is empty."
         )
-    rows_a_file = sum(block.rows for block in blocks) // len(good)
-    source = Source([*blocks], streamed=True, broken=[file._replace(samples=rows_a_file) for file in broken])
+    source = Source([block for found in good for block in found.blocks], streamed=True)
+    rows_a_file = sum(block.rows for block in source.blocks) // len(good)
+    source.broken = [file._replace(samples=rows_a_file) for file in broken]
+    return source, good
 
-    if described := (good[0][1].metadata or {}).get(MARK.encode()):
+
+def read(files: list[File], companions: list[File], settings: DataSettings) -> Source:
+    source, good = survey(files, lambda schema, where: Columns.choose(schema, settings, where))
+    blocks = [block for found in good for block in found.blocks]
+    if described := (good[0].schema.metadata or {}).get(MARK.encode()):
         source.latents = PackedLatents.from_json(described, blocks[0].file.name)
-    if (label := blocks[0].columns.label) and not settings.classes:
+    if (label := Columns.choose(good[0].schema, settings, blocks[0].file.name).label) and not settings.classes:
         names: list[str] = []
-        for file_blocks, schema, _ in (found for found in good if found[0]):
+        for file_blocks, schema, _ in good:
             names = same_classes(names, class_names(schema).get(label, []), file_blocks[0].file.name)
-        bounds = [bound for _, _, bound in good]
+        bounds = [found.label_bounds for found in good]
         if all(bound is not None for bound in bounds):  # a split whose labels are all −1 has no classes
             source.classes = classes_of(label for bound in bounds for label in bound or ())
             source.classes = source.classes and (names or source.classes)
