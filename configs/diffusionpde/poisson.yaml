@@ -1,0 +1,24 @@
+# PosteriorBench's Poisson task: source a and potential u on 128×128. Its sign is not published, so data.equation is left out.
+data:
+  source: hf://datasets/anonymousmay/PosteriorBench/PDEFieldDataset_hf/Poisson_Multimode
+model:
+  arch: ddpmpp
+  channels: 128
+  channel_mult: [2, 2, 2]
+  num_blocks: 4
+  attn_resolutions: [16]
+  dropout: 0.13
+method:
+  p_mean: -1.2
+  p_std: 1.2
+  symmetries: [flip_rows, flip_columns, transpose]
+optim:
+  lr: 1e-3
+  warmup_kimg: 10000
+ema:
+  halflife_kimg: 50
+train:
+  batch_size: 32
+  micro_batch: 8
+  kimg: 15000
+  precision: fp32
