@@ -134,6 +134,11 @@ class DiffusionPDE(EDM):
         return open_fields(settings)
 
     @classmethod
+    def check(cls, settings: DiffusionPDESettings, data: DataInfo, micro_batch: int) -> None:
+        assert isinstance(data, FieldInfo)
+        _symmetries(settings, data)
+
+    @classmethod
     def suggest(cls, data: DataInfo, gpu_memory: int | None) -> Values:
         unused = {"method.p_mean", *cls.schema.omitted_keys()}
         return {key: value for key, value in super().suggest(data, gpu_memory).items() if key not in unused}

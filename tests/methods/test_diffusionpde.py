@@ -1,6 +1,7 @@
 """From training to `hfgen solve` and `hfgen eval`, with real networks."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -191,6 +192,7 @@ def test_an_augmentation_that_breaks_the_equation_is_refused(settings, message):
     )
     with pytest.raises(UserError, match=message):
         hfgen.train("diffusionpde", TINY, BRIEF | settings)
+    assert not Path("run").exists()
 
 
 @pytest.mark.parametrize(
