@@ -47,7 +47,7 @@ def bear(index: int) -> tuple[Shape, Cameras]:
     hue, shade, wide, tall, ear, snout, stripes = random.uniform(7)[0].tolist()
     fur = colorsys.hsv_to_rgb(hue, 0.5 + 0.3 * shade, 0.9)
     wide, tall, ear, snout = 6 + 1.2 * wide, 5.6 + 0.9 * tall, 2.2 + 0.9 * ear, 2.6 + 1.2 * snout
-    parts = [
+    parts: list[tuple[Sequence[float], ...]] = [
         ((0, 0, -1), (6, wide, tall), fur),
         ((5, 0, -2.8), (snout, 3, 2.4), (1, 0.9, 0.7)),
         ((4.6 + snout, 0, -2.1), (1.1, 1.4, 1.1), (0.1, 0.05, 0.05)),

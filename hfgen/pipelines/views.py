@@ -61,5 +61,5 @@ def write_views(pipeline: Any, ws: Tensor, folder: Path, frames: int) -> None:
     ]
     (folder / "depth/cameras.csv").write_text("file_name,yaw,pitch\n" + "".join(lines))
     tiles = [*pipeline(ws=ws, **few).images, *map(to_picture, to_bytes(depth)), *map(to_picture, to_bytes(normals))]
-    tiles = [tile.convert("RGB").resize(depth.shape[2:], Image.Resampling.LANCZOS) for tile in tiles]
-    grid(np.stack(tiles), STRIP, min_side=96).save(folder / "strip.png")
+    pixels = [np.asarray(tile.convert("RGB").resize(tiles[-1].size, Image.Resampling.LANCZOS)) for tile in tiles]
+    grid(np.stack(pixels), STRIP, min_side=96).save(folder / "strip.png")

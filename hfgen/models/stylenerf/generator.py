@@ -104,8 +104,9 @@ class StyleNeRFGenerator(StyledGenerator, ConfigMixin):
         self.filter = Filter(resample_taps)
         self.foreground = StyledField(3, frequencies, field_width, field_layers, field_features, out_channels, w_dim)
         outer = (4, frequencies, background_width, background_layers, field_features, out_channels)
-        kinds = {"latent": partial(LatentField, *outer, background_dim), "styled": partial(StyledField, *outer, w_dim)}
-        self.outside = None if background == "none" else kinds[background]()
+        self.outside: LatentField | StyledField | None = None
+        if background != "none":
+            self.outside = StyledField(*outer, w_dim) if background == "styled" else LatentField(*outer, background_dim)
         widths = [field_features, *map(plan.channels, sides)]
         self.blocks = nn.ModuleList(
             UpsamplingBlock(inputs, side, plan, w_dim, out_channels, upsampler, use_noise)
