@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 
 from hfgen import __version__
-from hfgen.cli import convert, data, ema, evaluate, predict, push, render, sample, train
+from hfgen.cli import convert, data, ema, evaluate, predict, push, render, sample, solve, train
 from hfgen.errors import HfgenError, UserError, is_out_of_memory
 
 
@@ -15,7 +15,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="hfgen", description="Train generative models on the Hugging Face stack.")
     parser.add_argument("--version", action="version", version=f"hfgen {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (train, sample, predict, render, evaluate, push, data, ema, convert):
+    for command in (train, sample, solve, predict, render, evaluate, push, data, ema, convert):
         command.add_parser(commands)
     options, rest = parser.parse_known_args(arguments)
     try:

@@ -17,7 +17,7 @@ from hfgen.config.text import Values
 from hfgen.data.dataset import Dataset
 from hfgen.data.scan import Scan
 
-OTHER_KINDS: tuple[str, ...] = ("motion",)
+OTHER_KINDS: tuple[str, ...] = ("motion", "fields")
 
 
 class Kind(NamedTuple):

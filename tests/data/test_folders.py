@@ -130,7 +130,7 @@ def test_unlisted_and_missing_files_are_named():
     ("content", "message"),
     [
         ("file_name,label\n", "it has no rows"),
-        (TABLE.replace("ant", "0.25"), "neither a class id nor a class name"),
+        (TABLE.replace("ant", "0.25"), "not a class id"),
         (TABLE.replace("file_name", "id"), "no header line with a column file_name"),
         (TABLE + "00000.png,bee\n", "line 8: 00000.png has two labels"),
         (TABLE + "a.png,red, small\n", "line 8 has more cells"),
