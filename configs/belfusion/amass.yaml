@@ -1,8 +1,8 @@
 # The paper's recipe for AMASS, as SMPL+H joint positions in <source>/<sub-dataset>/<subject>/<clip>.npz.
+# Add data.source=<that folder>. If your sub-datasets have other names, set data.subjects too.
 run:
   seed: 6
 data:
-  source: amass_joints
   skeleton: smpl
   unit: m
   up_axis: z

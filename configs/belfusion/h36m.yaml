@@ -1,8 +1,8 @@
 # The paper's recipe for Human3.6M, which needs registration. Trains on S1, S5, S6, S7 and S8.
+# Add data.source=<your data_3d_h36m.npz>.
 run:
   seed: 6
 data:
-  source: data_3d_h36m.npz
   fps: 50
   observed_frames: 25
   future_frames: 100

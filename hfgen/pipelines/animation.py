@@ -53,7 +53,7 @@ def _projected(poses: np.ndarray, watched: int, form: MotionFormat) -> np.ndarra
     turn = heading(tensor[:, watched - 1], form) if form.skeleton.sides else torch.zeros(len(poses))
     x, y, z = np.moveaxis(np.pad(turned(tensor, turn + _YAW).numpy(), [(0, 0), (0, 0), (1, 0), (0, 0)]), 3, 0)
     height = (y - y.min(axis=2, keepdims=True)) * math.cos(_TILT) - z * math.sin(_TILT)
-    x, height = (np.clip(values / (1.2 * form.reach), -2, 2) for values in (x, height))
+    x, height = (np.clip(values / (1.1 * form.reach), -2, 2) for values in (x, height))
     return np.stack([0.5 + x, 0.91 - height, z], axis=3) * _PANEL * _ZOOM
 
 

@@ -74,6 +74,14 @@ def test_computing_only_the_winners_again_gives_the_gradient_of_the_minima(choos
     torch.testing.assert_close(gradient(method.loss(batch()), method.denoiser), gradient(expected, method.denoiser))
 
 
+def test_mixed_precision_keeps_the_gradient():
+    method, batch = build(BeLFusion, method__guesses=2)
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = method.loss(batch())
+    mixed, plain = gradient(loss, method.denoiser), gradient(method.loss(batch()), method.denoiser)
+    assert torch.cosine_similarity(mixed, plain, dim=0) > 0.9
+
+
 def test_a_sampled_target_is_one_of_the_similar_futures():
     method, batch = build(BeLFusion, data__multimodal_futures=3)
     method.behaviour.encode = lambda motion: (motion[:, -1, :8], torch.full((len(motion), 8), -100.0))

@@ -17,6 +17,7 @@ from hfgen.data.motion.settings import MotionSettings
 from hfgen.data.records import Broken
 from hfgen.data.storage.files import File, suffix_of
 from hfgen.errors import listing
+from hfgen.files import decode_text
 
 
 def read_table(file: File, settings: MotionSettings) -> Iterator[Clip | Broken]:
@@ -41,7 +42,8 @@ def _load(file: File) -> pa.Table:
             return pq.ParquetFile(stream).read()
         content = stream.read()
     if suffix_of(file.name) == "jsonl":
-        return pyarrow.json.read_json(pa.BufferReader(content), pyarrow.json.ReadOptions(block_size=2**28))
+        lines = pa.BufferReader(decode_text(content).encode())
+        return pyarrow.json.read_json(lines, pyarrow.json.ReadOptions(block_size=2**28))
     table = (pa.ipc.open_file if content.startswith(b"ARROW1") else pa.ipc.open_stream)(content).read_all()
     table.validate(full=True)
     return table

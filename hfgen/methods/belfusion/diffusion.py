@@ -70,6 +70,7 @@ class BeLFusion(MotionMethod):
             if motions is not None and method.choose_by == "each":
                 targets = motions if clean.shape[1] == 1 else motions[:, turns]
                 winners.append((self._decode(guesses, observed) - targets).norm(dim=2).argmin(1))
+        torch.clear_autocast_cache()  # it may hold weights that were cast without gradients
         rows, best = torch.arange(len(noisy), device=noisy.device), torch.stack(winners, dim=1)
         guesses = denoiser(noisy[rows[:, None], best], timesteps, condition)
         code_error = (guesses[:, 0] - clean[rows, turns[best[:, 0]]]).abs().sum(1).mean()
