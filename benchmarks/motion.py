@@ -1,0 +1,118 @@
+"""Measure motion prediction: python benchmarks/motion.py [latency] [multimodal] [step] [--model MODEL] [--small]
+
+latency     50 futures of one clip, from the networks of each shipped config or from MODEL, once they are loaded
+multimodal  the time and the peak memory of the multimodal ground truth, in a process of its own
+step        one training step of the paper's diffusion stage; it is meant for a GPU, and --small shrinks it for a CPU
+"""
+
+import argparse
+import multiprocessing
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import hfgen
+from hfgen.config.schema import validate
+from hfgen.config.text import find_config, read_config
+from hfgen.data.motion import walkers
+from hfgen.data.motion.dataset import open_motion
+from hfgen.data.motion.settings import MotionSettings
+from hfgen.methods.belfusion import BeLFusion
+from hfgen.randomness import SampleRandom
+from hfgen.training.hardware import inference_world
+
+PARTS = ("latency", "multimodal", "step")
+
+
+def untrained(config: str, *overrides: dict[str, object]) -> BeLFusion:
+    """A config's networks, on the walkers' skeleton."""
+    values = read_config(find_config(config, "belfusion")) | {"data.source": walkers.SOURCE}
+    settings = validate(BeLFusion.schema, values, *overrides)
+    return BeLFusion(settings, open_motion(settings.data).info)
+
+
+def median_seconds(work: Callable[[], object], repeats: int) -> float:
+    times = []
+    for _ in range(repeats + 1):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
+
+
+def latency(model: str | None, device: torch.device) -> None:
+    pipelines = {model: hfgen.AutoPipeline.from_pretrained(model)} if model else {}
+    for config in () if model else ("cmu_small", "h36m"):
+        method = untrained(config)
+        pipelines[config] = method.pipeline(dict(method.named_children()))
+    for name, pipeline in pipelines.items():
+        observed = np.random.default_rng(0).normal(0, 0.3, (pipeline.format.observed_frames, pipeline.format.joints, 3))
+        for steps in (None, 1):
+            call = partial(pipeline.to(device), observed, 50, num_inference_steps=steps)
+            print(f"latency     {name}, {steps or 'all'} steps: {median_seconds(call, 3):.3f} s")
+
+
+def build_sets(source: Path, threshold: float) -> str:
+    start = time.perf_counter()
+    dataset = open_motion(MotionSettings(source=str(source), multimodal_futures=50, multimodal_threshold=threshold))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return f"{dataset.info.count:,} windows: {time.perf_counter() - start:.0f} s, peak {peak / 1e9:.2f} GB"
+
+
+def multimodal(windows: int) -> None:
+    """At the larger threshold every window is in every set, which is the worst case."""
+    clips = walkers.clips()
+    positions = np.resize(np.concatenate([clip.positions for clip in clips]), (windows + 74, 20, 3))
+    with tempfile.TemporaryDirectory() as scratch:
+        assert clips[0].skeleton is not None
+        np.savez(source := Path(scratch, "clip.npz"), positions=positions, parents=clips[0].skeleton.parents, fps=30)
+        for threshold in (0.5, 100):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                print(f"multimodal  threshold {threshold}, {pool.submit(build_sets, source, threshold).result()}")
+
+
+def step(device: torch.device, small: bool) -> None:
+    for choose_by in ("each", "code"):
+        method = untrained("h36m", {"method.choose_by": choose_by, "method.guesses": 4 if small else 50}).to(device)
+        size = 2 if small else 64
+        samples = torch.from_numpy(np.resize(method.data.examples, (size, *method.data.shape))).to(device)
+
+        def work(method: BeLFusion = method, samples: torch.Tensor = samples) -> None:
+            loss = method.loss(
+                hfgen.Batch(samples, None, SampleRandom.at(0, torch.arange(len(samples), device=device)))
+            )
+            assert isinstance(loss, tuple)
+            loss[0].backward()
+            loss[0].item()
+
+        print(f"step        choose_by={choose_by}, batch {size}, fp32, eager: {median_seconds(work, 3):.3f} s")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=PARTS)
+    parser.add_argument("--model")
+    parser.add_argument("--small", action="store_true")
+    options, device = parser.parse_args(), inference_world().device
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"there is no part {unknown.pop()}")
+    print(f"{device}, {torch.get_num_threads()} threads, PyTorch {torch.__version__}")
+    if "latency" in options.parts:
+        latency(options.model, device)
+    if "multimodal" in options.parts:
+        multimodal(5000 if options.small else 100_000)
+    if "step" in options.parts:
+        step(device, options.small)
+
+
+if __name__ == "__main__":
+    main()
