@@ -34,7 +34,7 @@ SAMPLERS = {
     "gaussian": (),
 }
 """Each with the options that it takes."""
-MAX_VALUES = 2**28
+MAX_VALUES = 2**26
 """In the samples of one call."""
 
 _PUBLISHED_STEPS = {"diffusionpde": 2000, "fundps": 500, "daps": 100}

@@ -149,6 +149,12 @@ def test_frames_and_axes_can_be_chosen():
     np.testing.assert_allclose(samples(fields(npz(a=A, u=U), resolution=[4, 3])), PAIRS[..., ::2, ::4], rtol=1e-6)
 
 
+def test_splits_inside_one_file():
+    dataset = fields(hdf5("d.h5", {"train/u": U[:15], "val/u": U[15:]}), validation="val")
+    np.testing.assert_allclose(samples(dataset.validation)[:, 0], U[15:], rtol=1e-6)
+    assert (dataset.info.count, dataset.info.fields) == (15, ("u",))
+
+
 def with_nan(rows):
     u = U.copy()
     u[rows, 2, 3] = np.nan
@@ -172,6 +178,7 @@ def with_nan(rows):
         (lambda: npz(a=A, u=U), {"resolution": 5}, r"striding cannot make that 5×5.*\[4,6\]"),
         (lambda: npz(a=A, u=U), {"equation": "burgers"}, "burgers needs the fields u, not a, u"),
         (lambda: npz(a=A, u=U), {"field_std": "1,2,3"}, "data.field_std has 3 numbers"),
+        (lambda: npz(a=A, u=U), {"validation": "test"}, "has no split test"),
         (lambda: npz(a=A, v=FRAMES), {}, "has 11 channels"),
         (lambda: npz(line=A[0]), {}, r"no field on a grid. A sample there has line \[12\]"),
         (lambda: npz(a=A.astype(object)), {}, "pickled Python objects"),

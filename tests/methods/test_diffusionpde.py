@@ -145,7 +145,7 @@ def test_symmetries_act_in_physical_units():
     assert ((changed - clean).abs().amax((1, 2, 3)) > 0.01).sum() > 24
 
 
-@pytest.mark.parametrize(("arch", "precond"), [("ddpmpp", "vp"), ("ncsnpp", "ve"), ("adm", "edm")])
+@pytest.mark.parametrize(("arch", "precond"), [("ddpmpp", "vp"), ("ncsnpp", "ve"), ("adm", "edm"), ("dit", "edm")])
 def test_published_data_trains_under_each_network_and_comes_back_in_its_units(arch, precond):
     settings = {"data.source": str(save_to_disk("data", {"data": normalised()}, MEAN, STD)), "data.resolution": [4, 6]}
     settings |= {
@@ -154,6 +154,7 @@ def test_published_data_trains_under_each_network_and_comes_back_in_its_units(ar
         "method.symmetries": "flip_rows",
         "log.preview_every": 2 * (arch == "adm"),
     }
+    settings |= {"model.size": "xs", "model.patch_size": 2} if arch == "dit" else {}
     pipe = hfgen.AutoPipeline.from_pretrained(hfgen.train("diffusionpde", TINY, BRIEF | settings))
     assert (pipe.config.field_mean, pipe.config.field_std, pipe.config.precond["name"]) == (MEAN, STD, precond)
     result = pipe(sampler="gaussian", generator=pipe.generators(50, 0))

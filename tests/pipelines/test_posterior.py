@@ -143,7 +143,7 @@ POINT = Observation.points("u", [1], [1], [0.0], 1e-3)
         (lambda pipe: pipe(POINT, sampler="diffusionpde", guidance_scale={"f": 1}), "names f, but not u"),
         (lambda pipe: pipe(POINT, sampler="diffusionpde", pde_weight=1), "has no residual"),
         (lambda pipe: pipe(POINT, sampler="fundps", guidance_scale=1e5, num_inference_steps=9), "diverged. Lower"),
-        (lambda pipe: pipe(POINT, 10**7), "At most 524,288 samples"),
+        (lambda pipe: pipe(POINT, 10**7), "At most 131,072 samples"),
         (lambda pipe: pipe([Observation.columns("u", range(16), np.zeros((16, 16)), 1)] * 17), "up to 4,096 observed"),
     ],
 )

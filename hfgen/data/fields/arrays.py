@@ -36,14 +36,9 @@ class Unit(NamedTuple):
             for stem, file in self.files.items()
             for name, variable in containers.variables(file).items()
         }
-        by_split: dict[str, dict[str, Variable]] = {}
-        for name, variable in found.items():
-            for word in filter(splits.is_split_name, words := name.split("_")):
-                bare = "_".join(other for other in words if other != word) or _ONLY_ARRAY
-                by_split.setdefault(splits.usual_name(word), {})[bare] = variable
-        if len(by_split) > 1 and self.split not in by_split:
-            raise UserError(f"{self.name} has no split {self.split}. Set data.split to one of {listing(by_split)}.")
-        return by_split[self.split] if len(by_split) > 1 else found
+        if (by_split := _by_split(found)) and self.split not in by_split:
+            raise UserError(f"{self.name} has no split {self.split}, only {listing(by_split)}.")
+        return by_split.get(self.split, found)
 
 
 @dataclass
@@ -120,6 +115,12 @@ def accepts(file: File) -> bool:
     return suffix_of(file.name) in containers.SUFFIXES
 
 
+def splits_in(file: File) -> list[str]:
+    """Those that the names of its arrays tell."""
+    with reading(file.name):
+        return [] if suffix_of(file.name) == "npy" else list(_by_split(containers.variables(file)))
+
+
 def read(files: list[File], settings: FieldSettings, marks: Sequence[str]) -> tuple[Source, Channels]:
     if settings.axes and not (settings.axes.count("h") == settings.axes.count("w") == 1 >= settings.axes.count("n")):
         raise UserError(f"data.axes={settings.axes} needs one h, one w and at most one n, as in nchw.")
@@ -151,6 +152,15 @@ def read(files: list[File], settings: FieldSettings, marks: Sequence[str]) -> tu
     if not any(stack.rows for stack in stacks):
         raise UserError(f"{units[0].name} holds no samples.")
     return Source([stack for stack in stacks if stack.rows], decoded=True), channels
+
+
+def _by_split(found: dict[str, Variable]) -> dict[str, dict[str, Variable]]:
+    by_split: dict[str, dict[str, Variable]] = {}
+    for name, variable in found.items():
+        for word in filter(splits.is_split_name, words := re.split("[_/]", name)):
+            bare = "_".join(other for other in words if other != word) or _ONLY_ARRAY
+            by_split.setdefault(splits.usual_name(word), {})[bare] = variable
+    return by_split if len(by_split) > 1 else {}
 
 
 def _units(files: list[File], split: str) -> list[Unit]:

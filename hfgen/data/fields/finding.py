@@ -49,7 +49,8 @@ def find(listed: Listing, settings: FieldSettings, cases: bool = False) -> Found
         files, companions = inside or files, inside or companions
     for kind in (tables, arrays):
         if chosen := [file for file in files if kind.accepts(file)]:
-            return Found(kind, splits.by_layout(chosen, companions, True, settings.split), companions)
+            inner = dict.fromkeys(arrays.splits_in(chosen[0]), chosen) if kind is arrays and len(chosen) == 1 else {}
+            return Found(kind, inner or splits.by_layout(chosen, companions, True, settings.split), companions)
     raise UserError(
         f"data.source={settings.source} holds no .npz, .npy, .mat, HDF5, .pt, Arrow or parquet files. "
         f"It holds {listing((file.name for file in files), 3)}."

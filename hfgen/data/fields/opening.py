@@ -10,7 +10,7 @@ import numpy as np
 
 from hfgen.data import splits
 from hfgen.data.dataset import DataInfo, Dataset, whole
-from hfgen.data.fields import arrays, generated, units
+from hfgen.data.fields import generated, units
 from hfgen.data.fields.channels import Channels
 from hfgen.data.fields.finding import find
 from hfgen.data.fields.settings import FieldSettings
@@ -98,8 +98,7 @@ def open_fields(settings: FieldSettings, for_testing: bool = False) -> FieldData
     listed = None if (settings.source or "builtin:").startswith("builtin:") else list_source(settings)
     if for_testing and not (settings.split or settings.validation):
         known = find(listed, settings).splits if listed else generated.COUNTS
-        alone = "test" if len(known) == 1 and listed and arrays.accepts(listed.files[0]) else None
-        settings = settings.model_copy(update={"split": next((n for n in ("test", "validation") if n in known), alone)})
+        settings = settings.model_copy(update={"split": next((n for n in ("test", "validation") if n in known), None)})
     source, channels, solver, published = _open_split(listed, settings)
     names = _names(settings, channels)
     decoder = FieldDecoder(tuple(names), (len(names), *_resolution(channels.grid, settings)), solver)
@@ -141,8 +140,7 @@ def _open_split(listed: Listing | None, settings: FieldSettings) -> _Opened:
         source, solver = generated.read(settings)
         return _Opened(source, solver.channels, solver)
     found = find(listed, settings)
-    in_one_file = [len(files) for files in found.splits.values()] == [1] and found.format is arrays
-    files = found.splits[split := splits.choose(found.splits, None if in_one_file else settings.split)]
+    files = found.splits[split := splits.choose(found.splits, settings.split)]
     metadata = found.metadata(files[0])
     source, channels = found.format.read(files, settings, ["metadata.json"] if metadata else [])
     source.notes += channels.notes
