@@ -73,18 +73,29 @@ def test_a_mixed_problem_with_points_columns_and_block_means(pipe):
         )
 
 
-@pytest.mark.parametrize("options", [{}, {"sampler": "daps", "num_inference_steps": 20}])
-def test_a_nonlinear_operator_comes_near_the_posterior_of_its_linearisation(pipe, options):
-    """exp(3f) with small noise says what f itself would, with the noise divided by the slope."""
-    values = np.array([0.4, -0.3, 0.1])
-    seen = Observation(
-        lambda fields: (3 * fields["f"][:, 5, [2, 8, 13]]).exp(), np.exp(3 * values), 0.03 * np.exp(3 * values)
+COLS, VALUES = [2, 8, 13], np.array([0.4, -0.3, 0.1])
+
+
+def exponential(rate):
+    """With so little noise, it says what f itself would with a noise of 0.01."""
+    seen = np.exp(rate * VALUES)
+    return Observation(lambda fields: (rate * fields["f"][:, 5, COLS]).exp(), seen, 0.01 * rate * seen)
+
+
+def test_a_nonlinear_operator_gives_the_posterior_of_its_linearisation():
+    pipe, (mean, std) = exact_pipeline("decoupled"), closed_form(np.eye(512)[[82, 88, 93]], VALUES, 0.01)
+    result = pipe(exponential(1), generator=pipe.generators(48, 0))
+    np.testing.assert_allclose([result.mean[0, 5, COLS], result.std[0, 5, COLS]], [VALUES, [0.01] * 3], atol=0.003)
+    assert np.sqrt(np.mean(((result.mean[0] - mean[0]) / std[0]) ** 2)) < 0.35  # the prior's mean is at 3.4
+
+
+def test_gauss_newton_steps_reach_the_exact_draw_of_daps():
+    pipe = exact_pipeline("decoupled")
+    nonlinear, linear = (
+        pipe(seen, generator=pipe.generators(4, 0), sampler="daps", num_inference_steps=20).samples
+        for seen in (exponential(3), Observation.points("f", [5] * 3, COLS, VALUES, 0.01))
     )
-    mean, std = closed_form(np.eye(512)[[82, 88, 93]], values, 0.01)
-    result = pipe(seen, generator=pipe.generators(24, 0), **options)
-    np.testing.assert_allclose(result.mean[0, 5, [2, 8, 13]], values, atol=0.025)
-    assert result.std[0, 5, [2, 8, 13]].max() < 0.03
-    assert np.sqrt(np.mean(((result.mean[0] - mean[0]) / std[0]) ** 2)) < 0.35
+    np.testing.assert_allclose(nonlinear, linear, atol=0.01)
 
 
 @pytest.mark.parametrize("sampler", ["covariance", "diffusionpde", "fundps", "daps", "gaussian"])
