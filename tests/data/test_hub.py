@@ -116,7 +116,7 @@ def test_a_table_on_the_hub_cannot_read_local_files(hub):
 
 @pytest.mark.parametrize("kind", ["parquet", "tar", "arrow"])
 def test_each_process_downloads_about_its_share(hub, tmp_path, monkeypatch, kind):
-    for module in ("scan", "formats.tars"):
+    for module in ("dataset", "formats.tars"):
         monkeypatch.setattr(f"hfgen.data.{module}.SMALL_DOWNLOAD", 0)
     count, side = 3200, 96 if kind == "tar" else 48
     if kind == "parquet":

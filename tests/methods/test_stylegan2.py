@@ -1,5 +1,6 @@
 import json
 import zipfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -77,6 +78,16 @@ def test_each_phase_has_the_same_gradient_on_two_processes():
     assert len(one) == 4
     assert all(gradient.norm() > 0.01 for gradient in one)
     torch.testing.assert_close(torch.load("two.pt"), one, rtol=1e-4, atol=1e-5)
+
+
+def test_the_main_phases_compile_while_the_penalties_run_eagerly(monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager", fullgraph=True))
+    torch._dynamo.utils.counters.clear()
+    train(run__dir="eager")
+    train(train__compile=True)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 6
+    assert "unavailable" not in Path("run/log.txt").read_text()
+    runs.assert_same_up_to_rounding("run", "eager")
 
 
 def test_it_learns_a_dark_class_and_a_light_one():

@@ -14,7 +14,7 @@ from hfgen.data.dataset import DataInfo
 from hfgen.errors import UserError
 from hfgen.methods.base import Batch, Loss, Method, Optimizer, Phase, Progress
 from hfgen.methods.stylegan2.controller import AdaptiveAugmentation
-from hfgen.methods.stylegan2.settings import StyleGAN2Settings, sized_for_cpu, sized_for_gpus
+from hfgen.methods.stylegan2.settings import StyleGAN2Settings, paper_rate, sized_for_cpu, sized_for_gpus
 from hfgen.models.stylegan.convolution import slope
 from hfgen.models.stylegan.discriminator import StyleGAN2Discriminator
 from hfgen.models.stylegan.generator import StyleGAN2Generator
@@ -217,7 +217,7 @@ class StyleGAN2(Method):
             for key in cls.schema.sections()[section].model_fields.keys() - {"half_levels", "mbstd_group"}
             if network is not None and key in network.config
         }
-        return architecture | {"method.ada_kimg": 100, "ema.rampup": None}
+        return architecture | {"method.ada_kimg": 100, "ema.rampup": None, "optim.lr": paper_rate(pipeline.image_shape[1])}
 
     def _lazy_adam(self, name: str, network: nn.Module, rate: float | None, interval: int) -> Optimizer:
         """A regulariser adds a step to every `interval`, so the rate and the decays are scaled to match."""

@@ -128,6 +128,10 @@ class StyleGAN2Settings(Settings):
     train: TrainSettings = TrainSettings(kimg=25_000, batch_size=32)
 
 
+def paper_rate(side: int) -> float:
+    return 0.002 if side >= 1024 else 0.0025
+
+
 def sized_for_gpus(side: int, processes: int) -> Values:
     """The paper's `auto`."""
     batch_size = max(min(processes * min(4096 // side, 32), 64), processes)
@@ -136,7 +140,7 @@ def sized_for_gpus(side: int, processes: int) -> Values:
         "model.channel_base": 32768 if side >= 512 else 16384,
         "model.mapping_layers": 2,
         "discriminator.mbstd_group": next(size for size in (4, 3, 2, 1) if share % size == 0),
-        "optim.lr": 0.002 if side >= 1024 else 0.0025,
+        "optim.lr": paper_rate(side),
         "ema.halflife_kimg": 10 * batch_size / 32,
         "train.batch_size": batch_size,
     }
@@ -151,6 +155,7 @@ def sized_for_cpu(side: int, processes: int) -> Values:
         "model.mapping_rate": 0.1,
         "model.channel_base": 8 * side,
         "model.channel_max": 48,
+        "model.clamp": None,
         "discriminator.mapping_layers": 0,
         "method.pl_weight": 0,
         "method.style_mixing": 0,
