@@ -71,6 +71,7 @@ def _launch(
             )
             return
         for stage in world.on_main(stages.due):
+            console.file = folder.log if world.is_main else None
             log.info(f"Stage {stage.name}")
             needed = world.on_main(partial(stages.weights, stage.needs))
             _launch(stages.requests[stage.name], folder.stage(stage.name), world, console, False, needed)
