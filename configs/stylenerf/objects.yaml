@@ -1,4 +1,4 @@
-# The quickstart for longer, and with finer rays: about a quarter of an hour on a CPU.
+# The quickstart for longer, and with finer rays: about twelve minutes on a CPU.
 data:
   source: builtin:objects
   resolution: 32
@@ -30,18 +30,18 @@ discriminator:
   channel_base: 256
 method:
   aug: noaug
-  gamma: 0.3
+  gamma: 1
   r1_every: 8
   pl_weight: 0
   style_mixing: 0
-  growth: [0.3, 0.45]
+  growth: [0.35, 0.55]
   nerf_path_side: 8
 optim:
   lr: 0.01
   schedule: cosine
 train:
   batch_size: 8
-  steps: 4000
+  steps: 3000
 log:
   every: 200
   preview_every: 1000

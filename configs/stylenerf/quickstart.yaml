@@ -30,7 +30,7 @@ discriminator:
   channel_base: 256
 method:
   aug: noaug
-  gamma: 0.3
+  gamma: 1
   r1_every: 8
   pl_weight: 0
   style_mixing: 0

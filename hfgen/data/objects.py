@@ -29,7 +29,7 @@ class Shape(NamedTuple):
     stripes: float
 
     def trace(self, camera: Cameras, side: int) -> tuple[Tensor, Tensor]:
-        """The picture, [3, side, side] in [0, 1] on white, and the depth, which is infinite where nothing is hit."""
+        """The picture, [3, side, side] in [0, 1] on grey, and the depth, which is infinite where nothing is hit."""
         origin, directions = (part[0] for part in camera.rays(pixel_grid(side)))
         start, step = (origin - self.centres) / self.radii, directions[:, None] / self.radii
         a, b, c = step.square().sum(2), (start * step).sum(2), start.square().sum(1) - 1
@@ -38,7 +38,7 @@ class Shape(NamedTuple):
         normals = F.normalize((points - self.centres[hit]) / self.radii[hit].square(), dim=1)
         texture = 1 - 0.15 * (hit == 0) * (1 + (self.stripes * points[:, 1]).cos())
         colours = self.colours[hit] * (texture * (0.55 + 0.45 * (normals @ _LIGHT).clamp(min=0)))[:, None]
-        return torch.where(depth.isinf()[:, None], 1, colours).T.reshape(3, side, side), depth.reshape(side, side)
+        return torch.where(depth.isinf()[:, None], 0.5, colours).T.reshape(3, side, side), depth.reshape(side, side)
 
 
 def bear(index: int) -> tuple[Shape, Cameras]:
