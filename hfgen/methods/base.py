@@ -153,7 +153,7 @@ class Method(nn.Module):
         return []
 
     @classmethod
-    def suggest(cls, data: DataInfo, gpu_memory: int | None) -> Values:
+    def suggest(cls, data: DataInfo, gpu_memory: int | None, processes: int = 1) -> Values:
         """Settings sized for the data and the device, for a run without a config. `gpu_memory` is in bytes."""
         return {}
 

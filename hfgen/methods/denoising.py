@@ -80,7 +80,7 @@ class Denoising(Method):
         )
 
     @classmethod
-    def suggest(cls, data: DataInfo, gpu_memory: int | None) -> Values:
+    def suggest(cls, data: DataInfo, gpu_memory: int | None, processes: int = 1) -> Values:
         side, pixels = min(data.shape[1:]), math.prod(data.shape[1:])
         levels = 1 + max(0, math.ceil(math.log2(side / 8)))  # halve until the shorter side is 8 or less
         shared = {

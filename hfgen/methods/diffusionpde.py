@@ -139,9 +139,9 @@ class DiffusionPDE(EDM):
         _symmetries(settings, data)
 
     @classmethod
-    def suggest(cls, data: DataInfo, gpu_memory: int | None) -> Values:
+    def suggest(cls, data: DataInfo, gpu_memory: int | None, processes: int = 1) -> Values:
         unused = {"method.p_mean", *cls.schema.omitted_keys()}
-        return {key: value for key, value in super().suggest(data, gpu_memory).items() if key not in unused}
+        return {key: value for key, value in super().suggest(data, gpu_memory, processes).items() if key not in unused}
 
     @classmethod
     def inherit(cls, pipeline: DiffusionPipeline) -> Values:

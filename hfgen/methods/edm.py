@@ -55,9 +55,9 @@ class EDM(Denoising):
         return errors.sum() / len(errors), {"loss": errors.mean()}
 
     @classmethod
-    def suggest(cls, data: DataInfo, gpu_memory: int | None) -> Values:
+    def suggest(cls, data: DataInfo, gpu_memory: int | None, processes: int = 1) -> Values:
         own = {"optim.lr": 5e-4} if gpu_memory else {"model.arch": "adm", "method.augment": 0, "optim.lr": 3e-3}
-        return super().suggest(data, gpu_memory) | suggest_transformer(data, gpu_memory) | own
+        return super().suggest(data, gpu_memory, processes) | suggest_transformer(data, gpu_memory) | own
 
     @classmethod
     def inherit(cls, pipeline: DiffusionPipeline) -> Values:

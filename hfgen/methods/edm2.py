@@ -66,5 +66,5 @@ class EDM2(Denoising):
         return loss.sum() / len(loss), {"loss": loss.mean(), "error": errors.mean()}
 
     @classmethod
-    def suggest(cls, data: DataInfo, gpu_memory: int | None) -> Values:
-        return super().suggest(data, gpu_memory) | {"optim.lr": 0.01 if gpu_memory else 0.04}
+    def suggest(cls, data: DataInfo, gpu_memory: int | None, processes: int = 1) -> Values:
+        return super().suggest(data, gpu_memory, processes) | {"optim.lr": 0.01 if gpu_memory else 0.04}

@@ -168,8 +168,12 @@ class Flow(PathMethod):
         )
 
     @classmethod
-    def suggest(cls, data: DataInfo, gpu_memory: int | None) -> Values:
-        shared = {key: value for key, value in Denoising.suggest(data, gpu_memory).items() if key != "method.p_mean"}
+    def suggest(cls, data: DataInfo, gpu_memory: int | None, processes: int = 1) -> Values:
+        shared = {
+            key: value
+            for key, value in Denoising.suggest(data, gpu_memory, processes).items()
+            if key != "method.p_mean"
+        }
         own: Values = {"model.arch": "adm", "method.prediction_type": "sample", "method.time_scale": 10}
         own |= {"method.times": "logit_normal", "method.p_mean": 0.3, "method.t_min": 0.2}
         own |= {"optim.lr": 5e-4} if gpu_memory else {"optim.lr": 5e-3, "model.num_blocks": 0, "sampler.steps": 8}

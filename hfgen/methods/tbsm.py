@@ -149,8 +149,8 @@ class TBSM(PathMethod):
         return [Stage("flow", Flow, values | SHORT_RUN | sampler | {"optim.lr": settings.flow.lr})]
 
     @classmethod
-    def suggest(cls, data: DataInfo, gpu_memory: int | None) -> Values:
-        known, flow = dict(cls.schema.entries()), Flow.suggest(data, gpu_memory)
+    def suggest(cls, data: DataInfo, gpu_memory: int | None, processes: int = 1) -> Values:
+        known, flow = dict(cls.schema.entries()), Flow.suggest(data, gpu_memory, processes)
         values = {key: value for key, value in flow.items() if key in known}
         values |= {f"flow.{key}": flow[f"method.{key}"] for key in ("times", "p_mean", "t_min")}
         values |= {key: flow[key] / 4 for key in ("train.minutes", "train.kimg") if key in flow}

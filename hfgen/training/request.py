@@ -94,7 +94,7 @@ class Request:
         dataset, info = _open(self.method, validate(schema, given).data, world)
         memory = hardware.gpu_memory(world.device)
         memory = {"cpu": None, "gpu": memory or _SOME_GPU, None: memory}[self.settings.run.size_for]
-        sized = self.method.suggest(info, memory) if self.sizes_itself else {}
+        sized = self.method.suggest(info, memory, world.size) if self.sizes_itself else {}
         sized = {key: value for key, value in sized.items() if not ({key} | schema.rivals(key)) & given.keys()}
         if "train.batch_size" in sized:
             sized["train.batch_size"] += -sized["train.batch_size"] % world.size

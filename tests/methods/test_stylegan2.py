@@ -52,6 +52,12 @@ def test_presets_have_the_published_sizes(preset, side, classes, counts):
     assert (method.generator.num_parameters(), method.discriminator.num_parameters()) == counts
 
 
+@pytest.mark.parametrize(("processes", "batch"), [(1, 16), (8, 64)])
+def test_auto_follows_the_resolution_and_the_processes(processes, batch):
+    sized = StyleGAN2.suggest(DataInfo(1000, (3, 256, 256), ()), 2**34, processes)
+    assert (sized["train.batch_size"], sized["ema.halflife_kimg"]) == (batch, 10 * batch / 32)
+
+
 def test_lazy_regularisation_rescales_adam():
     with torch.device("meta"):
         phases = StyleGAN2(StyleGAN2.schema(), DataInfo(1, (3, 8, 8), ())).phases()

@@ -35,7 +35,8 @@ class Columns:
                 )
             picture = pictures[0]
         scalars = [field.name for field in schema if not pa.types.is_nested(field.type) and field.name != picture]
-        return cls(picture, choose_label_column(scalars, settings, where, likely=list(class_names(schema))))
+        vectors = [field.name for field in schema if pa.types.is_floating(getattr(field.type, "value_type", pa.null()))]
+        return cls(picture, choose_label_column(scalars + vectors, settings, where, likely=list(class_names(schema))))
 
     @property
     def names(self) -> list[str]:

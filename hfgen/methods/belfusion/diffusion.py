@@ -155,7 +155,7 @@ class BeLFusion(MotionMethod):
         return earlier_stages(settings)
 
     @classmethod
-    def suggest(cls, data: DataInfo, gpu_memory: int | None) -> Values:
+    def suggest(cls, data: DataInfo, gpu_memory: int | None, processes: int = 1) -> Values:
         """Small networks, unless there is both a GPU and more than about two hours of motion."""
         assert isinstance(data, MotionInfo)
         shared = {

@@ -217,7 +217,11 @@ class StyleGAN2(Method):
             for key in cls.schema.sections()[section].model_fields.keys() - {"half_levels", "mbstd_group"}
             if network is not None and key in network.config
         }
-        return architecture | {"method.ada_kimg": 100, "ema.rampup": None, "optim.lr": paper_rate(pipeline.image_shape[1])}
+        return architecture | {
+            "method.ada_kimg": 100,
+            "ema.rampup": None,
+            "optim.lr": paper_rate(pipeline.image_shape[1]),
+        }
 
     def _lazy_adam(self, name: str, network: nn.Module, rate: float | None, interval: int) -> Optimizer:
         """A regulariser adds a step to every `interval`, so the rate and the decays are scaled to match."""
