@@ -57,7 +57,7 @@ def list_source(settings: DataSettings, leave_out: Sequence[str] = ()) -> Listin
     if source.startswith("builtin:"):
         known = {f"builtin:{file.stem}": file for file in _BUILTIN.glob("*.npz")}
         if source not in known:
-            raise UserError(f"There is no {source}. The built-in data is {listing(known)}.")
+            raise UserError(f"There is no {source}. The built-in pictures are {listing(known)} and builtin:objects.")
         path = known[source]
     if path.is_dir():
         files = [file for file in list_folder(path.resolve()) if file.name not in leave_out]
