@@ -34,7 +34,7 @@ method:
   r1_every: 8
   pl_weight: 0
   style_mixing: 0
-  growth: [0.5, 0.7]
+  growth: [0.6, 0.75]
   nerf_path_side: 8
 optim:
   lr: 0.01
