@@ -30,18 +30,18 @@ discriminator:
   channel_base: 256
 method:
   aug: noaug
-  gamma: 1
+  gamma: 0.2
   r1_every: 8
   pl_weight: 0
   style_mixing: 0
-  growth: [0.6, 0.75]
-  nerf_path_side: 8
+  growth: [0.7, 0.85]
+  nerf_path_side: 4
 optim:
   lr: 0.01
   schedule: cosine
 train:
   batch_size: 8
-  minutes: 3.5
+  minutes: 4
 log:
   every: 200
   preview_every: 1000
