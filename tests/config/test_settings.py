@@ -76,7 +76,7 @@ def test_values_take_the_type_of_their_key(override, key, value):
         ("", "train.steps=true", "train.steps=true"),
         ("", "optim.lr=nan", "optim.lr=nan"),
         ("", "optim.lr=0,001", "optim.lr=0,001: should be a valid number"),
-        ("", "model.arch=unet", "'ddpmpp', 'ncsnpp' or 'adm'"),
+        ("", "model.arch=unet", "'ddpmpp', 'ncsnpp', 'adm'"),
         ("", "hub.training_state=true", "needs hub.repo_id"),
         ("train: {steps: 1, kimg: 2}", "run.seed=1", "only one of steps and kimg"),
         ("train:\n\tsteps: 1", "run.seed=1", "line 2"),

@@ -77,7 +77,7 @@ def test_idx_files_packed_or_not():
         ({"images": IMAGES * np.nan}, "values run from"),
         ({"images": COLOUR[0]}, "not pictures"),
         ({"images": IMAGES.astype(object)}, "pickled"),
-        ({"images": IMAGES, "labels": LABELS / 7}, "neither a class id nor a class name"),
+        ({"images": IMAGES, "labels": LABELS / 7}, "not a class id"),
     ],
 )
 def test_unusable_arrays_name_the_cause(arrays, message):

@@ -16,7 +16,7 @@ from hfgen.data.dataset import DataInfo
 from hfgen.methods.stylegan2 import StyleGAN2
 from hfgen.methods.stylegan2.controller import AdaptiveAugmentation
 from hfgen.methods.stylegan2.settings import AdversarialSettings
-from support import data, runs
+from support import data, reference, runs
 from support.gradients import record
 
 TINY = runs.ROOT / "tests/support/tiny/stylegan2.yaml"
@@ -79,11 +79,13 @@ def test_each_phase_has_the_same_gradient_on_two_processes():
     script = runs.ROOT / "tests/support/gradients.py"
     settings = [f"{key}={value}" for key, value in QUIET.items() if key != "run.dir"]
     settings += ["train.steps=1", "train.micro_batch=2", "method.aug=fixed", "method.p=0.7", "method.target=null"]
+    settings += ["optim.lr=1e-30"]  # at a kink of the activation, a rounding error in an update makes R1 jump
     runs.run([*runs.launcher(2), script, "stylegan2", TINY, "two.pt", "run.dir=two", *settings])
     one = record("stylegan2", TINY, ["run.dir=one", *settings])
     assert len(one) == 4
     assert all(gradient.norm() > 0.01 for gradient in one)
-    torch.testing.assert_close(torch.load("two.pt"), one, rtol=1e-4, atol=1e-5)
+    errors = [reference.error(*pair) for pair in zip(torch.load("two.pt"), one, strict=True)]
+    assert max(errors) < 1e-5
 
 
 def test_the_main_phases_compile_while_the_penalties_run_eagerly(monkeypatch):
