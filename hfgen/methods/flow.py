@@ -23,6 +23,7 @@ from hfgen.methods.base import Batch, Loss, Method, Optimizer, Phase, Progress
 from hfgen.methods.denoising import Denoising
 from hfgen.models.magnitude import force_weight_norm
 from hfgen.pipelines.flow import FlowPipeline, PathPipeline
+from hfgen.pipelines.image import names_by_id
 from hfgen.schedulers.convention import PREDICTS_NOISE, Convention, column
 from hfgen.schedulers.flow import FlowScheduler
 
@@ -119,8 +120,7 @@ class PathMethod(Method):
             force_weight_norm(self.unet)
 
     def pipeline_options(self) -> dict[str, Any]:
-        names = {str(index): name for index, name in enumerate(self.data.class_names)}
-        return {"convention": asdict(self.convention), "id2label": names or None}
+        return {"convention": asdict(self.convention), "id2label": names_by_id(self.data.class_names)}
 
     @classmethod
     def inherit_path(cls, network: Any, convention: Convention) -> Values:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hfgen.errors import UserError
 from hfgen.pipelines.guidance import choose_guide
-from hfgen.pipelines.image import Generators, ImagePipeline, Labels
+from hfgen.pipelines.image import Generators, ImagePipeline, Labels, names_by_id
 from hfgen.schedulers.edm import EDMScheduler
 from hfgen.schedulers.levels import DEFAULT_RANGES
 from hfgen.schedulers.preconditioning import EDM, IDDPM, Preconditioning, preconditioning
@@ -66,7 +66,7 @@ class DenoiserPipeline(ImagePipeline):
         **options: Any,
     ) -> Self:
         """A pipeline around a network. `sampler` holds the arguments of `use_sampler`."""
-        id2label = {str(index): name for index, name in enumerate(class_names)} or None
+        id2label = names_by_id(class_names)
         constants = {"name": precond.name, **asdict(precond)}
         return cls(unet, EDMScheduler(), precond=constants, id2label=id2label, **options).use_sampler(**sampler or {})
 

@@ -25,6 +25,11 @@ Generators = torch.Generator | list[torch.Generator]
 OUTPUT_TYPES = ("pil", "np", "pt", "raw", "uint8")
 
 
+def names_by_id(class_names: Sequence[str]) -> dict[str, str] | None:
+    """A pipeline's `id2label`."""
+    return {str(index): name for index, name in enumerate(class_names)} or None
+
+
 class ImagePipeline(Pipeline):
     """A subclass keeps its class names in `config.id2label`, and states `num_classes` and `latent_shape`.
 

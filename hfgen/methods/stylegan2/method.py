@@ -20,6 +20,7 @@ from hfgen.models.stylegan.discriminator import StyleGAN2Discriminator
 from hfgen.models.stylegan.generator import StyleGAN2Generator
 from hfgen.models.stylegan.styled import StyledGenerator
 from hfgen.models.stylegan.tally import Tally
+from hfgen.pipelines.image import names_by_id
 from hfgen.pipelines.styled import StyledPipeline
 from hfgen.pipelines.stylegan2 import StyleGAN2Pipeline
 from hfgen.randomness import SampleRandom
@@ -150,7 +151,7 @@ class StyleGAN2(Method):
         return self.discriminator(self.augment(images, batch.random), batch.labels)
 
     def pipeline(self, networks: dict[str, Any]) -> StyledPipeline:
-        id2label = {str(index): name for index, name in enumerate(self.data.class_names)} or None
+        id2label = names_by_id(self.data.class_names)
         return self.exports(
             **{name: networks.get(name) for name in ("generator", *self.exports.dispensable)}, id2label=id2label
         )
