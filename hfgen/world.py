@@ -4,6 +4,8 @@ Gradients travel through Accelerate's process group. Decisions (stop, save, this
 beside it, on the hosts, so that taking one never makes a host wait for its device.
 """
 
+import atexit
+import gc
 import os
 from collections.abc import Callable
 from datetime import timedelta
@@ -22,7 +24,17 @@ T = TypeVar("T")
 
 @cache
 def _host_group() -> Any:
+    atexit.register(_disconnect)
     return dist.new_group(backend="gloo", timeout=timedelta(hours=6))  # the main process may scan or upload for long
+
+
+def _disconnect() -> None:
+    """End Gloo's threads while Python is whole. One that frees a tensor during the shutdown aborts the process."""
+    if dist.is_initialized():
+        # NCCL's group is left alone: closing it can wait for a process that has died.
+        dist.destroy_process_group(None if dist.get_backend() == "gloo" else _host_group())
+    _host_group.cache_clear()
+    gc.collect()  # a group's threads end with the last reference to it
 
 
 class World:
@@ -39,7 +51,8 @@ class World:
         self.is_main = self.rank == 0
         device = self.accelerator.device
         self.device = torch.device("cpu") if device.type == "cpu" else device
-        self._group = _host_group() if self.size > 1 else None
+        if self.size > 1:
+            _host_group()
 
     def on_main(self, work: Callable[[], T]) -> T:
         """Do `work` in the main process. Every process gets its result, or its error."""
@@ -51,7 +64,7 @@ class World:
                 outcome[0] = work()
             except HfgenError as error:
                 outcome[1] = error
-        dist.broadcast_object_list(outcome, src=0, group=self._group)
+        dist.broadcast_object_list(outcome, src=0, group=_host_group())
         if outcome[1] is not None:
             raise outcome[1]
         return outcome[0]
@@ -59,21 +72,21 @@ class World:
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group=self._group)
+            dist.all_gather_object(values, value, group=_host_group())
         return values
 
     def collect(self, value: T) -> list[T]:
         """Every process's value for the main one, and an empty list for the others."""
         values = [value] * self.size if self.is_main else []
         if self.size > 1:
-            dist.gather_object(value, values if self.is_main else None, dst=0, group=self._group)
+            dist.gather_object(value, values if self.is_main else None, dst=0, group=_host_group())
         return values
 
     def maxima(self, *values: float) -> list[float]:
         if self.size == 1:
             return list(values)
         merged = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(merged, dist.ReduceOp.MAX, group=self._group)
+        dist.all_reduce(merged, dist.ReduceOp.MAX, group=_host_group())
         return merged.tolist()
 
     def mean(self, tensor: Tensor) -> Tensor:

@@ -176,3 +176,17 @@ def test_cores_are_shared_among_local_processes_whatever_the_launcher_set(monkey
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 16)
     assert os.environ["OMP_NUM_THREADS"] == "1"
     assert [choose_threads(None, 1), choose_threads(None, 4), choose_threads(3, 1)] == [8, 2, 3]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the threads' names from /proc")
+def test_no_thread_of_gloo_outlives_the_interpreter():
+    """One that does can abort the process after a finished run, if it is slow to free its last tensor."""
+    Path("script.py").write_text(
+        "import atexit, os, pathlib, sys\n"
+        "names = lambda: [path.read_text() for path in pathlib.Path('/proc/self/task').glob('*/comm')]\n"
+        "report = lambda when: os.write(2, f'{when} {\"pt_gloo_runloop\" in str(names())}'.encode())\n"
+        "atexit.register(report, 'at exit:')\n"
+        "import hfgen.cli; hfgen.cli.main(sys.argv[1:]); report('after training:')\n"
+    )
+    printed = runs.run([*launcher(2), "script.py", "train", "edm", *arguments()]).stderr
+    assert printed.count("after training: True") == printed.count("at exit: False") == 2, printed
