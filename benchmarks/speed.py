@@ -129,6 +129,7 @@ def run_hfgen(shape: Shape, timer: Timer, settings: list[str]) -> float:
         [*overrides, "data.resolution=null", "train.micro_batch=null", "log.preview_every=0", *settings],
     )
     pipe = hfgen.AutoPipeline.from_pretrained(folder).to(DEVICE)
+    timer.results["parameters"] = pipe.unet.num_parameters()
     pipe.set_progress_bar_config(disable=True)
     with pipe.accelerated():
         return seconds(lambda: pipe(shape.batch, num_inference_steps=(CALLS + 1) // 2, output_type="raw"))
@@ -139,14 +140,15 @@ def run_diffusers(shape: Shape, timer: Timer, compiles: bool) -> float:
     unet = UNet2DModel(
         block_out_channels=[shape.channels * mult for mult in shape.channel_mult],
         layers_per_block=shape.num_blocks,
-        down_block_types=["AttnDownBlock2D" if attention else "DownBlock2D" for attention in attends],
-        up_block_types=["AttnUpBlock2D" if attention else "UpBlock2D" for attention in reversed(attends)],
+        down_block_types=["AttnDownBlock2D" if attention else "ResnetDownsampleBlock2D" for attention in attends],
+        up_block_types=["AttnUpBlock2D" if attention else "ResnetUpsampleBlock2D" for attention in reversed(attends)],
         downsample_type="resnet",
         upsample_type="resnet",
         attention_head_dim=64 if shape.arch == "adm" else None,
         resnet_time_scale_shift="scale_shift" if shape.arch == "adm" else "default",
         dropout=0.05,
     ).to(DEVICE)
+    timer.results["parameters"] = unet.num_parameters()
     optimizer, average = torch.optim.AdamW(unet.parameters(), 1e-4), EMAModel(unet.parameters())
     clean = torch.rand(shape.batch, 3, shape.side, shape.side, device=DEVICE) * 2 - 1
     torch.backends.cudnn.benchmark = True
@@ -212,7 +214,8 @@ def report(name: str, shape: Shape, rows: dict[str, dict[str, Any]], rate: float
         speed, sampling = shape.batch / row["step"], shape.batch / row["sampling"]
         figures = f"{speed:>9,.1f}{row['step'] / own:>9.2f}{speed * flops / rate:>9.0%}{sampling:>10,.1f}"
         print(f"  {contender:<20}{figures}{row['peak'] / 2**30:>10.2f}{row['start']:>9.1f}")
-        print(f"  {'':<4}" + ", ".join(f"{kind} {share:.0%}" for kind, share in row["shares"].items()))
+        shares = ", ".join(f"{kind} {share:.0%}" for kind, share in row["shares"].items())
+        print(f"  {'':<4}{row['parameters']:,} parameters; {shares}")
 
 
 def main() -> None:
