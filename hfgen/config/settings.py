@@ -173,7 +173,7 @@ class TrainSettings(Section):
     graphs: Auto = "auto"
     """Replay forward and backward passes as CUDA graphs: true, false, or auto, which does so on a single machine."""
     kernels: bool = True
-    """Use hfgen's fused Triton kernels on a CUDA GPU."""
+    """Use hfgen's fused group norm, which on a CUDA GPU is a Triton kernel. It has no second derivative."""
     threads: PositiveCount | None = None
     """CPU threads for each process; by default its share of the cores."""
 

@@ -66,6 +66,14 @@ class Resample(nn.Module):
         return F.conv_transpose2d(x, 4 * kernel, stride=2, padding=self.padding, groups=channels)
 
 
+class DoublingConv(nn.Conv2d):
+    """Repeat each pixel 2×2, and convolve 3×3. Taps that meet the same pixel are added first, which saves 5/9 of it."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        summed = F.avg_pool2d(F.pad(self.weight, (1, 1, 1, 1)), 2, stride=1, divisor_override=1)
+        return F.conv_transpose2d(x, summed.flip(2, 3).transpose(0, 1), self.bias, stride=2, padding=1)
+
+
 class Attention(nn.Module):
     """Residual self-attention over all positions. The rows of `qkv` are ordered [query | key | value] × head × part."""
 
@@ -100,8 +108,9 @@ class Block(nn.Module):
         super().__init__()
         self.style = style
         self.resample = resample or nn.Identity()
+        self.repeats = resample is not None and resample.is_box and resample.direction == "up"
         self.norm0 = GroupNorm(inputs, style.norm_eps, silu=True)
-        self.conv0 = nn.Conv2d(inputs, outputs, 3, padding=1)
+        self.conv0 = (DoublingConv if self.repeats else nn.Conv2d)(inputs, outputs, 3, padding=1)
         self.affine = nn.Linear(embed_dim, outputs * (2 if style.modulates else 1))
         self.norm1 = GroupNorm(outputs, style.norm_eps, silu=True, dropout=dropout)
         self.conv1 = nn.Conv2d(outputs, outputs, 3, padding=1)
@@ -111,11 +120,13 @@ class Block(nn.Module):
         self.attention = Attention(outputs, heads, style) if attention and heads else nn.Identity()
 
     def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
-        h = self.conv0(self.resample(self.norm0(x)))
+        if self.repeats:  # so both convolutions can run on a quarter of the pixels
+            h, x = self.conv0(self.norm0(x)), self.resample(self.skip(x))
+        else:
+            h, x = self.conv0(self.resample(self.norm0(x))), self.skip(self.resample(x))
         condition = self.affine(embedding)
         h = self.norm1(h, None, *condition.chunk(2, dim=1)) if self.style.modulates else self.norm1(h, condition)
-        h = self.conv1(h)
-        x = h + self.skip(self.resample(x))
+        x = x + self.conv1(h)
         return self.attention(x if self.style.skip_scale == 1 else x * self.style.skip_scale)
 
 

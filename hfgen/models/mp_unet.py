@@ -12,6 +12,7 @@ from diffusers.models.unets.unet_2d import UNet2DOutput
 from torch import Tensor, nn
 
 from hfgen.models.base import StrictModel
+from hfgen.models.dropout import Dropout
 from hfgen.models.layers import Resample, attend, count_heads
 from hfgen.models.magnitude import MPFourier, MPLayer, mp_cat, mp_silu, mp_sum, normalise
 from hfgen.models.unet import conditioning, plan_levels, run_decoder
@@ -43,7 +44,7 @@ class MPBlock(nn.Module):
         self.conv_res0 = MPLayer(outputs if encodes else inputs, outputs, 3)
         self.emb_linear = MPLayer(embed_dim, outputs)
         self.emb_gain = nn.Parameter(torch.zeros(()))
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
         self.conv_res1 = MPLayer(outputs, outputs, 3)
         if self.heads:
             self.qkv, self.proj = MPLayer(outputs, 3 * outputs), MPLayer(outputs, outputs)

@@ -1,11 +1,13 @@
-"""Group normalisation with what surrounds it in a block: plain, in a form that compiles well, and as one kernel."""
+"""Group normalisation with what surrounds it in a block: plain, by channel for a CPU, and as one kernel."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hfgen.models import kernels
+from hfgen.models.dropout import dropout
 from hfgen.models.kernels.group_norm import fits, group_norm
+from hfgen.models.kernels.group_norm_cpu import GroupNormByChannel
 
 
 class GroupNorm(nn.GroupNorm):
@@ -24,14 +26,14 @@ class GroupNorm(nn.GroupNorm):
     ) -> Tensor:
         if has_kernel(x.device) and fits(x, self.num_groups):
             return self.fused(x, offset, scale, shift)
-        form = self.by_moments if torch.compiler.is_compiling() else self.plain
+        form = self.by_channel if x.is_cpu and self.training and kernels.are_allowed() else self.plain
         x = form(x, offset, scale, shift)
-        return F.dropout(F.silu(x) if self.silu else x, self.dropout, self.training)
+        return dropout(F.silu(x) if self.silu else x, self.dropout, self.training)
 
     def fused(self, x: Tensor, offset: Tensor | None, scale: Tensor | None, shift: Tensor | None) -> Tensor:
-        dropout = self.dropout if self.training else 0.0
-        seeds = torch.randint(2**31, (len(x),), device=x.device) if dropout else None
-        constants = self.num_groups, self.eps, self.silu, dropout
+        rate = self.dropout if self.training else 0.0
+        seeds = torch.randint(2**31, (len(x),), device=x.device) if rate else None
+        constants = self.num_groups, self.eps, self.silu, rate
         return group_norm(x, self.weight, self.bias, offset, scale, shift, seeds, *constants)[0]
 
     def plain(self, x: Tensor, offset: Tensor | None, scale: Tensor | None, shift: Tensor | None) -> Tensor:
@@ -41,28 +43,12 @@ class GroupNorm(nn.GroupNorm):
             return x
         return torch.addcmul(shift[:, :, None, None], x, 1 + scale[:, :, None, None])
 
-    def by_moments(self, x: Tensor, offset: Tensor | None, scale: Tensor | None, shift: Tensor | None) -> Tensor:
-        """Reduce each channel over its positions, which suits channels-last memory, and pool only those small results.
-
-        The moments are taken about one pixel's value, so that they keep their digits when the mean dwarfs the spread.
-        """
-        values = x.float()
-        pivot = values[:, :, x.shape[2] // 2, x.shape[3] // 2].detach()
-        centred = values - pivot[:, :, None, None]
-        residual = centred.mean((2, 3))
-        variances = centred.square().mean((2, 3)) - residual.square()
-        means = pivot + residual if offset is None else pivot + residual + offset.float()
-
-        def pooled(of_channels: Tensor) -> Tensor:
-            groups = of_channels.unflatten(1, (self.num_groups, -1))
-            return groups.mean(2, keepdim=True).expand_as(groups).flatten(1)
-
-        deviations = means - pooled(means)
-        gain = self.weight * (pooled(variances + deviations.square()) + self.eps).rsqrt()
-        bias = self.bias + (deviations - residual) * gain
+    def by_channel(self, x: Tensor, offset: Tensor | None, scale: Tensor | None, shift: Tensor | None) -> Tensor:
+        values, gain, level = x.to(torch.promote_types(x.dtype, torch.float32)), self.weight, self.bias
         if scale is not None and shift is not None:
-            gain, bias = gain * (1 + scale.float()), bias * (1 + scale.float()) + shift.float()
-        return torch.addcmul(bias[:, :, None, None], centred, gain[:, :, None, None]).to(x.dtype)
+            gain, level = gain * (1 + scale), level * (1 + scale) + shift
+        offset = values.new_zeros(()) if offset is None else offset
+        return GroupNormByChannel.apply(values, offset, gain, level, self.num_groups, self.eps).to(x.dtype)
 
 
 @torch.compiler.assume_constant_result

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from hfgen.errors import UserError, listing
 from hfgen.models import tokens
 from hfgen.models.base import StrictModel
+from hfgen.models.dropout import Dropout
 from hfgen.models.unet import conditioning
 
 ARCHITECTURES = ("dit", "ucgm", "jit")
@@ -97,7 +98,7 @@ class TransformerBlock(nn.Module):
         self.qkv, self.proj = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.qk_gains = nn.Parameter(torch.ones(2, width // plan.heads)) if plan.qk_norm else None
         self.up, self.down = nn.Linear(width, hidden * (2 if plan.swiglu else 1)), nn.Linear(hidden, width)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
 
     def forward(self, x: Tensor, condition: Tensor, rotation: Tensor | None) -> Tensor:
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = self.modulation(condition).chunk(6, dim=2)

@@ -25,8 +25,8 @@ def results(form, shape, conditions, mean, dtype):
 @pytest.mark.parametrize("mean", [0, 300])
 @pytest.mark.parametrize("conditions", [(False, False, False), (True, False, False), (False, True, True)])
 @pytest.mark.parametrize("shape", [(2, 16, 8, 8), (3, 20, 5, 7), (1, 6, 1, 1), (2, 192, 3, 2)])
-def test_the_moment_form_matches_the_plain_one_in_float64(shape, conditions, mean):
-    ours = results(GroupNorm.by_moments, shape, conditions, mean, torch.float32)
+def test_the_form_by_channel_matches_the_plain_one_in_float64(shape, conditions, mean):
+    ours = results(GroupNorm.by_channel, shape, conditions, mean, torch.float32)
     exact = results(GroupNorm.plain, shape, conditions, mean, torch.float64)
     for actual, expected in zip(ours, exact, strict=True):
         assert reference.error(actual, expected) < (2e-4 if mean else 5e-6)

@@ -2,9 +2,11 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 from hfgen import EDMUNet, HfgenError
+from hfgen.models.layers import DoublingConv
 from support import reference
 
 
@@ -67,3 +69,12 @@ def test_a_missing_tensor_is_an_error():
     save_file({key: value.clone() for key, value in weights.items() if key != "head.bias"}, path)
     with pytest.raises(HfgenError, match=r"lack head\.bias"):
         EDMUNet.from_pretrained("unet")
+
+
+@pytest.mark.parametrize("size", [(1, 1), (4, 4), (5, 3)])
+def test_a_doubling_convolution_equals_repeating_and_then_convolving(size):
+    torch.manual_seed(0)
+    conv, x = DoublingConv(3, 5, 3, padding=1).double(), torch.randn(2, 3, *size, dtype=torch.float64).requires_grad_()
+    outputs = conv(x), F.conv2d(F.interpolate(x, scale_factor=2), conv.weight, conv.bias, padding=1)
+    ours, plain = ((y, *torch.autograd.grad(y.square().sum(), [x, *conv.parameters()])) for y in outputs)
+    torch.testing.assert_close(ours, plain)

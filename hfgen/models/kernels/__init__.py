@@ -1,4 +1,4 @@
-"""Triton kernels. Each has a plain twin, and is used only after it has agreed with that twin on the device at hand."""
+"""Fused operators, each with a plain twin. A Triton kernel is used only once it has agreed with that on the device."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -25,9 +25,13 @@ def allowed(wanted: bool) -> Iterator[None]:
         _allowed.pop()
 
 
+def are_allowed() -> bool:
+    return _allowed[-1]
+
+
 def usable(name: str, device: torch.device, check: Callable[[torch.device], None]) -> bool:
     """Whether to use a kernel. `check` runs once, and raises if the kernel cannot run or gives other results."""
-    if device.type not in DEVICE_TYPES or not _allowed[-1]:
+    if device.type not in DEVICE_TYPES or not are_allowed():
         return False
     if (name, device) not in _verdicts:
         _judge(name, device, check)
