@@ -13,15 +13,15 @@ import numpy as np
 import torch
 
 import hfgen
+from hfgen.hardware import device_name, peak_memory
 from hfgen.methods.base import Progress
 from hfgen.methods.registry import find_method
-from hfgen.training.hardware import device_name, peak_memory
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 CYCLE, WARM_UP, TIMED = 16, 3, 2
 WHOLE = ["train.batch_size=64", "train.micro_batch=64"]
 TRAINING = {
-    "small": ("stylegan2", "quickstart", 32, ["method.aug=ada", "method.pl_weight=2"]),
+    "small": ("stylegan2", "quickstart", 32, ["method.augment=ada", "method.pl_weight=2"]),
     "stylegan2-32": ("stylegan2", "paper512", 32, [*WHOLE, "model.mapping_layers=2"]),
     "stylegan2-256": ("stylegan2", "paper256", 256, WHOLE),
     "stylenerf-256": ("stylenerf", "ffhq256", 256, ["method.growth=0,0"]),

@@ -25,10 +25,10 @@ from hfgen.config.schema import validate
 from hfgen.config.text import find_config, read_config
 from hfgen.data.motion import walkers
 from hfgen.data.motion.dataset import open_motion
-from hfgen.data.motion.settings import MotionSettings
+from hfgen.data.motion.settings import MotionDataSettings
+from hfgen.hardware import inference_world
 from hfgen.methods.belfusion import BeLFusion
 from hfgen.randomness import SampleRandom
-from hfgen.training.hardware import inference_world
 
 PARTS = ("latency", "multimodal", "step")
 
@@ -63,7 +63,7 @@ def latency(model: str | None, device: torch.device) -> None:
 
 def build_sets(source: Path, threshold: float) -> str:
     start = time.perf_counter()
-    dataset = open_motion(MotionSettings(source=str(source), multimodal_futures=50, multimodal_threshold=threshold))
+    dataset = open_motion(MotionDataSettings(source=str(source), multimodal_futures=50, multimodal_threshold=threshold))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return f"{dataset.info.count:,} windows: {time.perf_counter() - start:.0f} s, peak {peak / 1e9:.2f} GB"
 

@@ -23,11 +23,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import hfgen
 from hfgen.config.text import Values, parse_overrides
+from hfgen.hardware import device_name
 from hfgen.methods.base import Method, Progress
 from hfgen.methods.flow import Flow
 from hfgen.methods.tbsm import TBSM
 from hfgen.pipelines.sampling import default_batch_size, generate
-from hfgen.training.hardware import device_name
 
 SIDE = 256 if ON_GPU else 32
 JIT = {"arch": "jit", "size": "b" if ON_GPU else "xs", "patch_size": 16 if ON_GPU else 8}

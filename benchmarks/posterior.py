@@ -34,7 +34,7 @@ def compare(options: argparse.Namespace, root: Path) -> None:
     def score(sampler: str, cases: int, **sampling: Any) -> tuple[dict[str, float], float]:
         settings = {"eval.sampler": sampler, "eval.cases": cases, "eval.sensors": SENSORS if is_published else None}
         start = time.perf_counter()  # the samples come back to the host, so the clock waits for the device
-        result = hfgen.evaluate(pipeline, "builtin:darcy", num=count, data_settings=settings, **sampling)
+        result = hfgen.evaluate(pipeline, "builtin:darcy", num=count, overrides=settings, **sampling)
         return result.scores, (time.perf_counter() - start) / cases
 
     score("covariance", 1, num_inference_steps=1)  # warm up

@@ -14,8 +14,9 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,9 +29,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import hfgen
+from hfgen.hardware import device_name, peak_memory
 from hfgen.methods.base import Progress
 from hfgen.methods.edm import EDM
-from hfgen.training.hardware import device_name, peak_memory
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -203,6 +204,12 @@ def measure(contender: str, name: str, options: argparse.Namespace, settings: li
     return results | {"start": results["ready"] - start}
 
 
+def median_row(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    if failed := [row for row in rows if "failure" in row]:
+        return failed[0]
+    return rows[0] | {key: median(row[key] for row in rows) for key in ("step", "sampling", "peak", "start")}
+
+
 def report(name: str, shape: Shape, rows: dict[str, dict[str, Any]], rate: float) -> None:
     flops, own = training_flops(shape), rows["hfgen"].get("step", float("nan"))
     print(f"\n{name}, batch {shape.batch}, {flops / 1e9:.1f} GFLOP a picture")
@@ -224,6 +231,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=0, help="default: the shape's")
     parser.add_argument("--steps", type=int, default=30, help="timed steps")
     parser.add_argument("--against", nargs="*", default=["eager", "compiled"], choices=["eager", "compiled"])
+    parser.add_argument("--rounds", type=int, default=1, help="take turns this often, and report the medians")
     parser.add_argument("--warm", action="store_true", help="measure with the caches of an earlier launch")
     parser.add_argument("--one", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -240,7 +248,10 @@ def main() -> None:
     print(f"{device_name(DEVICE)}, torch {torch.__version__}: {rate / 1e12:.2f} TFLOP/s in a large matrix product")
     for name, shape in shapes.items():
         contenders = ["hfgen", *(f"Diffusers, {mode}" for mode in options.against)]
-        report(name, shape, {contender: measure(contender, name, options, settings) for contender in contenders}, rate)
+        rounds = [
+            [measure(contender, name, options, settings) for contender in contenders] for _ in range(options.rounds)
+        ]
+        report(name, shape, dict(zip(contenders, map(median_row, zip(*rounds, strict=True)), strict=True)), rate)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Train generative models on the Hugging Face stack.
 
-The names in `__all__` are the public Python API. They load on first use, so that importing hfgen costs nothing.
+The names below are the public Python API, with the methods and attributes that the manual or their docstrings describe.
+Every submodule is private, and may change. The names load on first use, so that importing hfgen costs nothing.
 """
 
 from importlib import import_module
@@ -8,42 +9,44 @@ from typing import Any
 
 __version__ = "0.1.0"
 
-_HOMES = {
-    "AutoPipeline": "pipelines.auto",
-    "Batch": "methods.base",
-    "BeLFusionPipeline": "pipelines.belfusion",
-    "BehaviourDenoiser": "models.motion",
-    "BehaviourModel": "models.motion",
-    "DiffusionPDEPipeline": "pipelines.diffusionpde",
-    "DiffusionTransformer": "models.transformer",
-    "EDM2Pipeline": "pipelines.edm",
-    "EDM2UNet": "models.mp_unet",
-    "EDMPipeline": "pipelines.edm",
-    "EDMScheduler": "schedulers.edm",
-    "EDMUNet": "models.unet",
-    "FeatureNetwork": "evaluation.features",
-    "Features": "evaluation.features",
-    "FieldCovariance": "models.covariance",
-    "FlowPipeline": "pipelines.flow",
-    "FlowScheduler": "schedulers.flow",
-    "HfgenError": "errors",
-    "Interrupted": "errors",
-    "Method": "methods.base",
-    "Observation": "pipelines.posterior.observations",
-    "ObservationEncoder": "models.motion",
-    "Optimizer": "methods.base",
-    "Phase": "methods.base",
-    "Settings": "config.settings",
-    "Stage": "methods.base",
-    "StyleGAN2Discriminator": "models.stylegan.discriminator",
-    "StyleGAN2Generator": "models.stylegan.generator",
-    "StyleGAN2Pipeline": "pipelines.stylegan2",
-    "StyleNeRFGenerator": "models.stylenerf.generator",
-    "StyleNeRFPipeline": "pipelines.stylenerf",
-    "TBSMPipeline": "pipelines.tbsm",
-    "evaluate": "evaluation.evaluating",
-    "train": "training.launch",
+_PUBLIC = {
+    # Training and scoring
+    "training.launch": ("train",),
+    "cli": ("train_script",),
+    "evaluation.evaluating": ("evaluate",),
+    "evaluation.features": ("FeatureNetwork", "Features"),
+    "errors": ("HfgenError", "Interrupted", "UserError"),
+    # Pipelines
+    "pipelines.auto": ("AutoPipeline",),
+    "pipelines.edm": ("EDMPipeline", "EDM2Pipeline"),
+    "pipelines.flow": ("FlowPipeline",),
+    "pipelines.tbsm": ("TBSMPipeline",),
+    "pipelines.stylegan2": ("StyleGAN2Pipeline",),
+    "pipelines.stylenerf": ("StyleNeRFPipeline",),
+    "pipelines.diffusionpde": ("DiffusionPDEPipeline",),
+    "pipelines.posterior.observations": ("Observation",),
+    "pipelines.belfusion": ("BeLFusionPipeline",),
+    # Their components, which saved pipelines name
+    "models.unet": ("EDMUNet",),
+    "models.mp_unet": ("EDM2UNet",),
+    "models.transformer": ("DiffusionTransformer",),
+    "models.stylegan.generator": ("StyleGAN2Generator",),
+    "models.stylegan.discriminator": ("StyleGAN2Discriminator",),
+    "models.stylenerf.generator": ("StyleNeRFGenerator",),
+    "models.covariance": ("FieldCovariance",),
+    "models.motion": ("BehaviourModel", "ObservationEncoder", "BehaviourDenoiser"),
+    "schedulers.edm": ("EDMScheduler",),
+    "schedulers.flow": ("FlowScheduler",),
+    # For a method of your own
+    "methods.base": ("Method", "Phase", "Optimizer", "Stage", "Batch", "Progress"),
+    "data.dataset": ("DataInfo",),
+    "randomness": ("SampleRandom",),
+    "config.section": ("Section",),
+    "config.settings": ("Settings", "OptimSettings", "EMASettings", "TrainSettings"),
+    "pipelines.base": ("Pipeline",),
 }
+_HOMES = {name: module for module, names in _PUBLIC.items() for name in names}
+
 __all__ = list(_HOMES)
 
 

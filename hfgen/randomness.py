@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Iterable
 from typing import Self
 
 import torch
@@ -13,6 +14,11 @@ _MASK = 0xFFFFFFFF
 def derive_seed(*parts: int | str) -> int:
     """A 63-bit seed that is unrelated to the seed of any other `parts`."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
+def numbered_generators(numbers: Iterable[int], *seed: int | str) -> list[torch.Generator]:
+    """A generator for each sample, which depends on the seed and on the sample's number alone."""
+    return [torch.Generator().manual_seed(derive_seed(*seed, "sample", number)) for number in numbers]
 
 
 def _mix(x: Tensor) -> Tensor:

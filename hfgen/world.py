@@ -17,7 +17,7 @@ import torch.distributed as dist
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch import Tensor
 
-from hfgen.errors import HfgenError, UserError
+from hfgen.errors import HfgenError, UserError, first_line
 
 T = TypeVar("T")
 
@@ -37,8 +37,16 @@ def _disconnect() -> None:
     gc.collect()  # a group's threads end with the last reference to it
 
 
+def _checked(device: str) -> torch.device:
+    try:
+        return torch.empty(1, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(f"Cannot use the device {device}: {first_line(error)}. Try --device cpu.") from None
+
+
 class World:
-    def __init__(self) -> None:
+    def __init__(self, device: str | None = None) -> None:
+        """Each process works on the device that Accelerate gives it, unless one is named."""
         launched = int(os.environ.get("WORLD_SIZE", "1"))
         # Without `cpu`, several processes on a machine with no GPU would each train alone.
         on_cpu = launched > 1 and not (torch.cuda.is_available() or torch.xpu.is_available())
@@ -49,8 +57,8 @@ class World:
             raise UserError(f"{launched} processes were launched, but they are not connected. Use `accelerate launch`.")
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
         self.is_main = self.rank == 0
-        device = self.accelerator.device
-        self.device = torch.device("cpu") if device.type == "cpu" else device
+        own = self.accelerator.device
+        self.device = _checked(device) if device else torch.device("cpu") if own.type == "cpu" else own
         if self.size > 1:
             _host_group()
 

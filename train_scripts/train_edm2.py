@@ -1,8 +1,6 @@
 """Train an EDM2 diffusion model: accelerate launch train_scripts/train_edm2.py [--config FILE] [key=value ...]"""
 
-import sys
-
-from hfgen.cli import main
+import hfgen
 
 if __name__ == "__main__":
-    main(["train", "edm2", *sys.argv[1:]])
+    hfgen.train_script("edm2")

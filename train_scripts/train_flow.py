@@ -1,8 +1,6 @@
 """Train a flow-matching model: accelerate launch train_scripts/train_flow.py [--config FILE] [key=value ...]"""
 
-import sys
-
-from hfgen.cli import main
+import hfgen
 
 if __name__ == "__main__":
-    main(["train", "flow", *sys.argv[1:]])
+    hfgen.train_script("flow")

@@ -1,8 +1,6 @@
 """Train StyleNeRF: accelerate launch train_scripts/train_stylenerf.py [--config FILE] [key=value ...]"""
 
-import sys
-
-from hfgen.cli import main
+import hfgen
 
 if __name__ == "__main__":
-    main(["train", "stylenerf", *sys.argv[1:]])
+    hfgen.train_script("stylenerf")

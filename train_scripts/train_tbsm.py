@@ -1,8 +1,6 @@
 """Train a one-step generator: accelerate launch train_scripts/train_tbsm.py [--config FILE] [key=value ...]"""
 
-import sys
-
-from hfgen.cli import main
+import hfgen
 
 if __name__ == "__main__":
-    main(["train", "tbsm", *sys.argv[1:]])
+    hfgen.train_script("tbsm")

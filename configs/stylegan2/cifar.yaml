@@ -4,7 +4,7 @@ model:
   mapping_layers: 2
 discriminator:
   mbstd_group: 32
-  architecture: orig
+  arch: orig
 method:
   gamma: 0.01
   pl_weight: 0

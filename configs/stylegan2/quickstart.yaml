@@ -13,7 +13,7 @@ model:
 discriminator:
   mapping_layers: 0
 method:
-  aug: noaug  # a run this short does not overfit
+  augment: 0  # a run this short does not overfit
   gamma: 0.05
   pl_weight: 0
   style_mixing: 0

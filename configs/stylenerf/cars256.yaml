@@ -15,7 +15,7 @@ camera:
 discriminator:
   mbstd_group: 8
 method:
-  aug: noaug
+  augment: 0
   gamma: 0.5
   nerf_path_weight: 0
 ema:

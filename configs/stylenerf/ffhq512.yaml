@@ -6,7 +6,7 @@ data:
 discriminator:
   mbstd_group: 8
 method:
-  aug: noaug
+  augment: 0
   gamma: 0.5
 ema:
   rampup: null

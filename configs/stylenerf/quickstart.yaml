@@ -29,7 +29,7 @@ model:
 discriminator:
   channel_base: 256
 method:
-  aug: noaug
+  augment: 0
   gamma: 0.2
   r1_every: 8
   pl_weight: 0

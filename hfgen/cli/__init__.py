@@ -5,18 +5,38 @@ import os
 import sys
 import time
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from hfgen import __version__
 from hfgen.cli import convert, data, ema, evaluate, predict, push, render, sample, solve, train
 from hfgen.errors import HfgenError, UserError, is_out_of_memory
 
+if TYPE_CHECKING:
+    from hfgen.methods.base import Method
+
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    _run(build_parser(), arguments)
+
+
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="hfgen", description="Train generative models on the Hugging Face stack.")
     parser.add_argument("--version", action="version", version=f"hfgen {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in (train, sample, solve, predict, render, evaluate, push, data, ema, convert):
         command.add_parser(commands)
+    return parser
+
+
+def train_script(method: "str | type[Method]", arguments: Sequence[str] | None = None) -> None:
+    """The whole of a training script: `[--config FILE] [key=value ...] [--dry-run] [--help]` for one method."""
+    parser = argparse.ArgumentParser(**train.PARSER)
+    train.add_arguments(parser)
+    parser.set_defaults(method=method)
+    _run(parser, arguments)
+
+
+def _run(parser: argparse.ArgumentParser, arguments: Sequence[str] | None) -> None:
     options, rest = parser.parse_known_args(arguments)
     try:
         for argument in rest:  # argparse stops collecting settings at the first flag among them

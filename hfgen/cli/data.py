@@ -51,7 +51,7 @@ def run_inspect(options: argparse.Namespace) -> None:
 
 
 def run_pack(options: argparse.Namespace) -> None:
-    from hfgen.training.hardware import inference_world
+    from hfgen.hardware import inference_world
     from hfgen.training.latents import pack_source
 
     scan, kind = _scan(options)

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hfgen.cli.options import add_scoring, numbers, positive, sampling_arguments, scoring_arguments
+from hfgen.cli.options import add_scoring, counting_arguments, numbers, positive, sampling_arguments, scoring_arguments
 from hfgen.errors import UserError
 
 
@@ -30,21 +30,22 @@ def run(options: argparse.Namespace) -> None:
     if not options.data and (len(stds) > 1 or not options.out):
         raise UserError("Give one --std and --out to rebuild an average, or --data to score several.")
 
-    from hfgen.evaluation.evaluating import make_evaluator, score
+    from hfgen.evaluation.evaluating import scoring_request
+    from hfgen.evaluation.pictures import make_evaluator, score
     from hfgen.files import refuse_to_overwrite
-    from hfgen.training.hardware import inference_world
+    from hfgen.hardware import inference_world
     from hfgen.training.posthoc import Reconstruction
 
-    world, best = inference_world(), stds[0]
+    world, best = inference_world(options.device), stds[0]
     if options.out:
         refuse_to_overwrite(options.out.expanduser())
     reconstruction = Reconstruction(options.folder.expanduser(), stds, options.step)
     if options.data:
         if not (shape := getattr(reconstruction.pipeline.to(world.device), "image_shape", None)):
             raise UserError("Only a model of pictures can be swept. Build each average with --out, and score that.")
-        evaluator = make_evaluator(shape, **scoring_arguments(options), world=world)
-        counts = {"num": options.num, "seed": options.seed, "batch_size": options.batch_size}
-        results, best = reconstruction.sweep(stds, partial(score, evaluator, **counts, **sampling_arguments(options)))
+        evaluator = make_evaluator(shape, *scoring_request(**scoring_arguments(options)), options.features, world)
+        arguments = counting_arguments(options) | sampling_arguments(options)
+        results, best = reconstruction.sweep(stds, partial(score, evaluator, **arguments))
         if world.is_main:
             _print(results, best, options.json)
     if options.out and world.is_main:

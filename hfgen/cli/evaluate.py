@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from hfgen.cli.options import MODEL_HELP, add_scoring, sampling_arguments, scoring_arguments
+from hfgen.cli.options import MODEL_HELP, add_scoring, counting_arguments, sampling_arguments, scoring_arguments
 
 
 def add_parser(commands: Any) -> None:
@@ -21,11 +21,13 @@ def add_parser(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> None:
     from hfgen.evaluation.evaluating import evaluate
-    from hfgen.training.hardware import inference_world
+    from hfgen.hardware import inference_world
 
-    world = inference_world()
-    counts = {"num": options.num, "seed": options.seed, "batch_size": options.batch_size}
-    result = evaluate(options.model, **scoring_arguments(options), **counts, **sampling_arguments(options))
+    world = inference_world(options.device)
+    arguments = counting_arguments(options) | sampling_arguments(options)
+    result = evaluate(
+        options.model, features=options.features, device=options.device, **scoring_arguments(options), **arguments
+    )
     if not world.is_main:
         return
     if options.json:

@@ -16,6 +16,10 @@ def numbers(text: str) -> list[float]:
     return [float(item) for item in text.split(",")]
 
 
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="such as cpu or cuda:1 (default: the GPU, if there is one)")
+
+
 def add_sampling(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("sampling")
     group.add_argument("--seed", type=int, default=0, help="(default: 0)")
@@ -56,16 +60,18 @@ def add_scoring(parser: argparse.ArgumentParser, default_metrics: str | None, re
     group.add_argument("--num", type=positive, help=count)
     group.add_argument("--json", action="store_true", help="print JSON")
     group.add_argument("settings", nargs="*", default=[], metavar="data.key=value", help="how to read the data")
+    add_device(parser)
     add_sampling(parser)
 
 
 def scoring_arguments(options: argparse.Namespace) -> dict[str, Any]:
-    from hfgen.config.text import parse_overrides
-
     stray = [item for item in options.metrics if "=" in item]  # settings that directly follow the metrics
     return {
         "data": options.data,
         "metrics": ",".join(item for item in options.metrics if item not in stray),
-        "features": options.features,
-        "data_settings": parse_overrides(options.settings + stray),
+        "overrides": options.settings + stray,
     }
+
+
+def counting_arguments(options: argparse.Namespace) -> dict[str, Any]:
+    return {"num": options.num, "seed": options.seed, "batch_size": options.batch_size}

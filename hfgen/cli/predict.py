@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from hfgen.cli.options import MODEL_HELP, positive
+from hfgen.cli.options import MODEL_HELP, add_device, positive
 from hfgen.errors import UserError
 
 
@@ -21,7 +21,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--behaviour", metavar="CLIP", help="one future, which does what this clip does from its start")
     parser.add_argument("--seed", type=int, default=0, help="(default: 0)")
     parser.add_argument("--steps", type=positive, help="sampling steps (default: the model's)")
-    parser.add_argument("--device", help="such as cpu or cuda:1 (default: the GPU, if there is one)")
+    add_device(parser)
     parser.set_defaults(run=run)
 
 
@@ -35,9 +35,9 @@ def run(options: argparse.Namespace) -> None:
         raise UserError("--behaviour gives one future and draws no noise, so leave --num and --steps out.")
 
     from hfgen.config.text import parse_overrides
+    from hfgen.hardware import inference_world
     from hfgen.pipelines.belfusion import BeLFusionPipeline
-    from hfgen.pipelines.predicting import open_clip, predict, save_futures
-    from hfgen.training.hardware import inference_world
+    from hfgen.pipelines.motion.predicting import open_clip, predict, save_futures
 
     device, settings = inference_world(options.device).device, parse_overrides(options.settings)
     pipeline = BeLFusionPipeline.from_pretrained(options.model).to(device)

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from hfgen.cli.options import MODEL_HELP, positive
+from hfgen.cli.options import MODEL_HELP, add_device, positive
 from hfgen.errors import UserError
 
 
@@ -21,31 +21,19 @@ def add_parser(commands: Any) -> None:
     parser.add_argument(
         "--threshold", type=float, help="the density at the mesh's surface (default: by the scene's size)"
     )
-    parser.add_argument("--device", help="such as cpu or cuda:1 (default: the GPU, if there is one)")
+    add_device(parser)
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:
-    import torch
-
-    from hfgen.files import replacing
-    from hfgen.pipelines import views
+    from hfgen.hardware import inference_world
     from hfgen.pipelines.auto import AutoPipeline
     from hfgen.pipelines.stylenerf import StyleNeRFPipeline
-    from hfgen.randomness import derive_seed
-    from hfgen.training.hardware import inference_world
+    from hfgen.pipelines.styles.views import render_to
 
     pipeline = AutoPipeline.from_pretrained(options.model).to(inference_world(options.device).device)
     if not isinstance(pipeline, StyleNeRFPipeline):
         raise UserError(f"{options.model} holds a {type(pipeline).__name__}, which has no shape. Use hfgen sample.")
-    label = options.classes or (0 if pipeline.num_classes else None)
-    ws = pipeline.styles(
-        1, label, options.truncation, torch.Generator().manual_seed(derive_seed(options.seed, "sample", 0))
-    )
-    mesh = pipeline.mesh(ws, options.mesh_resolution, options.threshold) if options.mesh_resolution else None
-    (out := options.out.expanduser()).mkdir(parents=True, exist_ok=True)
-    views.write_views(pipeline, ws, out, options.frames)
-    if mesh is not None:
-        with replacing(out / "mesh.ply") as draft:
-            mesh.export(draft, "ply")
+    chosen = options.seed, options.classes, options.truncation
+    render_to(options.out.expanduser(), pipeline, *chosen, options.frames, options.mesh_resolution, options.threshold)
     print(options.out)

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from hfgen.cli.options import MODEL_HELP, add_sampling, positive, sampling_arguments
+from hfgen.cli.options import MODEL_HELP, add_device, add_sampling, positive, sampling_arguments
 
 
 def add_parser(commands: Any) -> None:
@@ -14,7 +14,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--out", type=Path, required=True, help="a folder for PNG files, or a .npz file")
     parser.add_argument("--num", type=positive, default=16, help="how many (default: 16)")
     parser.add_argument("--classes", default="all", help="all, or ids and names such as 3,7 or cat; taken in turn")
-    parser.add_argument("--device", help="such as cpu or cuda:1 (default: the GPU, if there is one)")
+    add_device(parser)
     precisions = ["auto", "bf16", "fp16", "fp32"]
     parser.add_argument("--precision", choices=precisions, default="auto", help="of pictures' networks (default: auto)")
     add_sampling(parser)
@@ -22,10 +22,10 @@ def add_parser(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    from hfgen.hardware import inference_world
     from hfgen.pipelines.auto import AutoPipeline
     from hfgen.pipelines.image import ImagePipeline
     from hfgen.pipelines.sampling import sample_to
-    from hfgen.training.hardware import inference_world
 
     world = inference_world(options.device)
     pipeline = AutoPipeline.from_pretrained(options.model).to(world.device)

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from hfgen.cli.options import MODEL_HELP, positive
+from hfgen.cli.options import MODEL_HELP, add_device, positive
 from hfgen.errors import UserError
 
 
@@ -21,7 +21,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--num", type=positive, default=100, help="how many samples (default: 100)")
     out = "for samples, mean, std and fields; the figure is written beside it, as FILE.png"
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.npz", help=out)
-    parser.add_argument("--device", help="such as cpu or cuda:1 (default: the GPU, if there is one)")
+    add_device(parser)
     group = parser.add_argument_group("sampling")
     samplers = "covariance (default; nothing to tune), diffusionpde, fundps, daps, or gaussian for a Gaussian process"
     group.add_argument("--sampler", type=str.lower, default="covariance", help=samplers)
@@ -47,10 +47,10 @@ def per_field(text: str) -> float | dict[str, float]:
 
 
 def run(options: argparse.Namespace) -> None:
+    from hfgen.hardware import inference_world
     from hfgen.pipelines.auto import AutoPipeline
     from hfgen.pipelines.diffusionpde import DiffusionPDEPipeline
     from hfgen.pipelines.posterior.solving import solve_to
-    from hfgen.training.hardware import inference_world
 
     world = inference_world(options.device)
     if not world.is_main:

@@ -6,17 +6,21 @@ from typing import Any
 from hfgen.errors import UserError
 from hfgen.methods.registry import METHODS, find_method
 
+PARSER: dict[str, Any] = {
+    "description": "With no config and no data.source, runs the method's quickstart. With data.source and no config, "
+    "sizes the model for the data. Running the same command again resumes the run.",
+    "add_help": False,
+    "allow_abbrev": False,
+}
+
 
 def add_parser(commands: Any) -> None:
-    parser = commands.add_parser(
-        "train",
-        help="train a model, or resume its run",
-        description="With no config and no data.source, runs the method's quickstart. With data.source and no config, "
-        "sizes the model for the data. Running the same command again resumes the run.",
-        add_help=False,
-        allow_abbrev=False,
-    )
+    parser = commands.add_parser("train", help="train a model, or resume its run", **PARSER)
     parser.add_argument("method", nargs="?", help=f"one of: {', '.join(METHODS)}")
+    add_arguments(parser)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("settings", nargs="*", default=[], metavar="key=value", help="settings that beat the config's")
     parser.add_argument("--config", metavar="FILE", help="a YAML file, or the name of a shipped config")
     parser.add_argument("--dry-run", action="store_true", help="print the resolved run and write nothing")

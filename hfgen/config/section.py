@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic.fields import FieldInfo
@@ -37,8 +37,6 @@ def _switch(value: Any) -> Any:
 Listed = BeforeValidator(_items)
 """Lets a list be written `1,2,2` as well as `[1, 2, 2]`."""
 AnyCase = BeforeValidator(_word)
-Switch = BeforeValidator(_switch)
-"""For `Literal["auto", True, False]`."""
 
 Count = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
 PositiveCount = Annotated[int, Field(ge=1), BeforeValidator(_whole)]
@@ -46,6 +44,10 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Text = Annotated[str, Field(min_length=1)]
+Names = Annotated[list[Text], Listed, Field(min_length=1)]
+Words = Annotated[list[Annotated[Text, AnyCase]], Listed]
+Auto = Annotated[Literal["auto", True, False], BeforeValidator(_switch)]
 Side = Annotated[int, Field(ge=1, le=8192)]
 Size = Annotated[tuple[Side, Side], BeforeValidator(_size)]
 

@@ -1,12 +1,12 @@
 """The settings that every method has."""
 
-from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from hfgen.config.section import (
     AnyCase,
+    Auto,
     Count,
     Fraction,
     Listed,
@@ -16,20 +16,12 @@ from hfgen.config.section import (
     Probability,
     Section,
     Size,
-    Switch,
+    Text,
+    Words,
 )
-from hfgen.errors import UserError, did_you_mean, listing
-
-Text = Annotated[str, Field(min_length=1)]
-Auto = Annotated[Literal["auto", True, False], Switch]
 
 RelativeWidth = Annotated[float, Field(ge=0.001, le=0.2886)]
 
-PATH_METRICS = ("ppl", "ppl_zfull", "ppl_wfull", "ppl_zend", "ppl_wend")
-SHAPE_METRICS = ("reprojection", "path_gap", "flatness")
-MODEL_METRICS = (*PATH_METRICS, *SHAPE_METRICS)
-"""Those that need the model, and not only its samples."""
-PICTURE_METRICS = ("fd", "kid", "precision", "recall", "density", "coverage", "is", "memorization", *MODEL_METRICS)
 DURATIONS = ("steps", "kimg", "epochs", "minutes")
 
 
@@ -209,7 +201,7 @@ class EvalSettings(Section):
     """Steps between evaluations; 0 is off. When on, there is one at the end too."""
     per_epoch: NonNegative | None = None
     """Evaluations in each epoch, instead of `every`; 0 is off."""
-    metrics: Annotated[list[Annotated[Text, AnyCase]], Listed, Field(min_length=1)] = ["fd"]
+    metrics: Annotated[Words, Field(min_length=1)] = ["fd"]
     """Of fd, kid, precision, recall, density, coverage, is, memorization, ppl, loss. The first decides the best."""
     features: Text = "dinov2-small"
     """dinov2-small, dinov2-large, inception, pixels, or a `transformers` vision model by id or folder."""
@@ -254,9 +246,3 @@ class Settings(Section):
     checkpoint: CheckpointSettings = CheckpointSettings()
     eval: EvalSettings = EvalSettings()
     hub: HubSettings = HubSettings()
-
-
-def check_metrics(wanted: Sequence[str], known: Sequence[str]) -> None:
-    for name in wanted:
-        if name not in known:
-            raise UserError(f"Unknown metric {name}.{did_you_mean(name, known)} Choose among {listing(known, 20)}.")

@@ -14,9 +14,16 @@ from hfgen.errors import UserError, did_you_mean, first_line, listing
 from hfgen.files import decode_text
 
 Values = dict[str, Any]
+Overrides = Mapping[str, Any] | Iterable[str]
 
 _NULLS = ("", "~", "null", "none")
 _MAX_BYTES = 2**20
+
+
+def shipped_configs(method: str) -> dict[str, Path]:
+    package = Path(__file__).parents[1]
+    root = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {file.stem: file for file in sorted((root / method).glob("*.yaml"))}
 
 
 def find_config(config: str | Path, method: str) -> Path:
@@ -24,9 +31,7 @@ def find_config(config: str | Path, method: str) -> Path:
     path = Path(config).expanduser()
     if path.is_file():
         return path
-    package = Path(__file__).parents[1]
-    root = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    shipped = {file.stem: file for file in sorted((root / method).glob("*.yaml"))}
+    shipped = shipped_configs(method)
     if path.stem in shipped and path.parent in (Path(), Path("configs", method)):
         return shipped[path.stem]
     remedy = f"Give a YAML file or one of {listing(shipped, 20)}." if shipped else "Give a YAML file."
@@ -68,9 +73,12 @@ def _collect(node: yaml.MappingNode, prefix: str, values: Values, path: Path) ->
             values[key] = child.value if child.style else _scalar(child.value)
 
 
-def parse_overrides(arguments: Iterable[str]) -> Values:
+def parse_overrides(arguments: Overrides) -> Values:
+    """From a mapping, nested or with dotted keys, or from `key=value` texts."""
+    if isinstance(arguments, Mapping):
+        return flatten(arguments)
     values: Values = {}
-    for argument in arguments:
+    for argument in [arguments] if isinstance(arguments, str) else arguments:
         key, equals, value = argument.partition("=")
         if not equals:
             raise UserError(f"Cannot read {argument!r}. Settings are written key=value, as in train.steps=100.")

@@ -19,8 +19,9 @@ from hfgen.convert.snapshot import Stored, read_snapshot
 from hfgen.convert.stylegan2 import convert_stylegan2
 from hfgen.errors import UserError, first_line
 from hfgen.files import refuse_to_overwrite, replacing
+from hfgen.pipelines.auto import AutoPipeline
 from hfgen.pipelines.base import Pipeline
-from hfgen.pipelines.card import model_card
+from hfgen.pipelines.card import NVIDIA_LICENSE, model_card
 
 TRANSFER_NETS = "https://nvlabs-fi-cdn.nvidia.com/stylegan2-ada-pytorch/pretrained/transfer-learning-source-nets/"
 ALIASES = {
@@ -52,7 +53,9 @@ def convert(source: str | Path) -> Pipeline:
         raise
     except (LookupError, AttributeError, TypeError, ValueError, ArithmeticError, RuntimeError) as error:
         raise UserError(f"The network in {source} is not laid out as {method}'s are: {first_line(error)}.") from None
-    project, license = ("stylegan2-ada-pytorch", "other") if method == "stylegan2" else (method, "cc-by-nc-sa-4.0")
+    project, license = (
+        ("stylegan2-ada-pytorch", NVIDIA_LICENSE) if method == "stylegan2" else (method, "cc-by-nc-sa-4.0")
+    )
     facts = {"Converted from": f"{path.name}, a snapshot in the format of NVlabs/{project}"}
     pipeline.card = model_card(path.stem, pipeline.usage(), method=method, facts=facts, license=license)
     return pipeline
@@ -72,8 +75,8 @@ def load_any(model: str) -> Pipeline:
         name = f"snapshot-{hashlib.sha256(address.encode()).hexdigest()[:32]}"
         if not (cached := Path(constants.HF_ASSETS_CACHE, "hfgen", name)).exists():
             convert_to(address, cached)
-        return Pipeline.from_pretrained(cached)
-    return convert(model) if model.lower().endswith(".pkl") else Pipeline.from_pretrained(model)
+        return AutoPipeline.from_pretrained(cached)
+    return convert(model) if model.lower().endswith(".pkl") else AutoPipeline.from_pretrained(model)
 
 
 def _address(source: str) -> str:

@@ -17,7 +17,8 @@ _DISCRIMINATOR_ORDER = (
     "block_kwargs mapping_kwargs epilogue_kwargs"
 ).split()
 _NAMES = {
-    **{name: name for name in ("z_dim", "w_dim", "architecture", "channel_base", "channel_max", "use_noise")},
+    **{name: name for name in ("z_dim", "w_dim", "channel_base", "channel_max", "use_noise")},
+    "architecture": "arch",
     "c_dim": "label_dim",
     "img_resolution": "sample_size",
     "num_layers": "mapping_layers",

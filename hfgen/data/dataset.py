@@ -19,8 +19,8 @@ from hfgen.data.records import Block, Broken, Decodes, Label, Record, Source, fe
 from hfgen.data.selection import Part
 from hfgen.data.sources import list_source, open_source
 from hfgen.data.storage.local import LocalFile
-from hfgen.data.threads import thread_map
 from hfgen.errors import UserError, first_line, listing
+from hfgen.threads import thread_map
 
 MIXED_SIDE = 64
 """The largest default resolution for pictures of many sizes."""
@@ -211,7 +211,7 @@ def _probe(source: Source, settings: DataSettings, remote: bool) -> tuple[int, t
         channels, height, width = source.latents.picture_shape
         return channels, (height, width)
     blocks = source.blocks[:: -(-len(source.blocks) // (2 if remote else 8))]
-    each = (32 if remote and not source.streamed else 256) // len(blocks)
+    each = 1 if source.generated else (32 if remote and not source.streamed else 256) // len(blocks)
     records: list[Record] = []
     for block in thread_map(read_block, blocks, threads=2):
         if isinstance(block, Broken):

@@ -1,6 +1,5 @@
 """Telling which format a list of files is in, and looking inside the archives among them."""
 
-import re
 from dataclasses import dataclass, field, replace
 from types import ModuleType
 
@@ -49,7 +48,7 @@ def _unpack(files: list[File]) -> tuple[list[File], list[Broken]]:
     contents: dict[str, list[File]] = {}
     broken = []
     for file in files:
-        stem = re.sub(r"(?i)\.(zip|tgz|tar(\.\w+)?)$", "", file.name)
+        stem = archives.stem(file)
         try:
             contents[stem] = list(archives.members(file))
         except archives.Damaged as error:

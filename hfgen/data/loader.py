@@ -14,10 +14,10 @@ from hfgen.data.cache import Cache
 from hfgen.data.dataset import Dataset, Sample
 from hfgen.data.order import Cursor, Lane, Loaded, Plan, Window
 from hfgen.data.records import Broken, Record
-from hfgen.data.threads import in_background
 from hfgen.data.workers import Decoded, Workers
 from hfgen.errors import UserError
 from hfgen.randomness import derive_seed
+from hfgen.threads import in_background
 
 _NEARBY_ATTEMPTS, _ATTEMPTS = 8, 200
 
@@ -25,7 +25,7 @@ _NEARBY_ATTEMPTS, _ATTEMPTS = 8, 200
 class Share(NamedTuple):
     """One process's part of one step's batch."""
 
-    images: np.ndarray
+    samples: np.ndarray
     """uint8 [N, H, W, C] for pictures; float32 for anything else."""
     labels: np.ndarray
     positions: np.ndarray
@@ -123,18 +123,18 @@ class Loader:
 
     def _finish(self, job: _Job) -> Share:
         decoded = iter(job.decoded.result())
-        images, labels = [], []
+        arrays, labels = [], []
         for slot, sample in zip(job.slots, job.samples, strict=True):
             piece = slot.piece
             if isinstance(sample, Record):
                 sample = self._keep(piece, slot.row, sample, next(decoded))
             if isinstance(sample, Broken):
                 piece, sample = self._stand_in(slot, sample)
-            images.append(sample[0][:, ::-1] if piece.part.flipped else sample[0])
+            arrays.append(sample[0][:, ::-1] if piece.part.flipped else sample[0])
             labels.append(sample[1])
         kind = np.float32 if self.dataset.source.label_dim else np.int64
         positions = np.array([slot.position for slot in job.slots])
-        return Share(np.stack(images), np.array(labels, kind), positions, job.cursors)
+        return Share(np.stack(arrays), np.array(labels, kind), positions, job.cursors)
 
     def _find(self, piece: Loaded, row: int) -> Sample | Broken | Record:
         return self._cache.samples[piece.part.block].get(row) or piece.records[row]

@@ -77,4 +77,4 @@ class Bears:
 
 
 def source(settings: DataSettings) -> Source:
-    return Source([Bears(min(1024, max(settings.resolution or [64])))], decoded=True)
+    return Source([Bears(min(1024, max(settings.resolution or [64])))], decoded=True, generated=True)

@@ -1,25 +1,24 @@
 """Writing a dataset decoded: to one `.npz` file, or to parquet shards that `datasets` reads too."""
 
 import io
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from math import prod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 from PIL import Image
 
 from hfgen.data.dataset import DataInfo
 from hfgen.data.latents import MARK, PackedLatents
-from hfgen.data.npz import write_npz
 from hfgen.data.scan import Scan
+from hfgen.data.writing import write_pictures, write_shards
 from hfgen.errors import UserError
-from hfgen.files import refuse_to_overwrite, replacing
+from hfgen.files import refuse_to_overwrite
 
-_GROUP_BYTES, _SHARD_BYTES = 2**23, 2**29
+_GROUP_BYTES = 2**23
 
 
 def pack(
@@ -27,16 +26,11 @@ def pack(
 ) -> None:
     """With `latents`, what `transform` makes of each batch is written as such."""
     refuse_to_overwrite(out)
-
-    def batches() -> Iterator[tuple[np.ndarray, list[int]]]:
-        for images, labels in scan:
-            yield transform(images), labels
-        scan.dataset.check_broken(scan.broken.values())  # while the output is still a draft
-
+    batches = ((transform(images), labels) for images, labels in scan.checked())
     if out.suffix.lower() == ".npz":
-        write_npz(batches(), out, scan.dataset.info.class_names, latents)
+        write_pictures(batches, out, scan.dataset.info.class_names, latents)
     else:
-        _write_parquet(batches(), out.resolve(), scan.dataset.info, latents)
+        _write_parquet(batches, out.resolve(), scan.dataset.info, latents)
 
 
 def _write_parquet(
@@ -56,15 +50,7 @@ def _write_parquet(
     group_rows = min(100, max(1, _GROUP_BYTES // (4 * prod(latents.shape) if latents else prod(info.shape))))
     rows = ({column: cell(x), "label": label} for batch in batches for x, label in zip(*batch, strict=True))
     groups = (pa.Table.from_pylist(group, schema) for group in iter(lambda: list(islice(rows, group_rows)), []))
-    with replacing(folder) as draft:
-        draft.mkdir()
-        for shard, first in enumerate(groups):
-            path, written = draft / f"train-{shard:05d}.parquet", 0
-            with pq.ParquetWriter(path, schema, write_statistics=list(labelled)) as writer:
-                for group in chain([first], groups):
-                    writer.write_table(group)
-                    if (written := written + group.nbytes) >= _SHARD_BYTES:
-                        break
+    write_shards(groups, folder, statistics=list(labelled))
 
 
 def _png(pixels: np.ndarray) -> Any:

@@ -72,6 +72,8 @@ class Source:
     """Whether the blocks know how many records they hold."""
     decoded: bool = False
     """Whether records hold pixels already."""
+    generated: bool = False
+    """Whether records are made on demand, and so are all whole and of one size."""
     latents: PackedLatents | None = None
     broken: list[Broken] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

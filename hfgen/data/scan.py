@@ -10,7 +10,8 @@ from tqdm import tqdm
 
 from hfgen.data.dataset import Dataset
 from hfgen.data.records import Broken, Record, read_block
-from hfgen.data.workers import Decoded, Workers, usable_cores
+from hfgen.data.workers import Decoded, Workers
+from hfgen.threads import usable_cores
 
 _CHUNK = 64
 
@@ -32,6 +33,11 @@ class Scan:
 
     def __iter__(self) -> Iterator[tuple[np.ndarray, list[int]]]:
         return (chunk[1:] for chunk in self.chunks())
+
+    def checked(self) -> Iterator[tuple[np.ndarray, list[int]]]:
+        """The same batches, and then an error if too much was broken: while what they went into is still a draft."""
+        yield from self
+        self.dataset.check_broken(self.broken.values())
 
     def chunks(self) -> Iterator[tuple[Place, np.ndarray, list[int]]]:
         dataset, count = self.dataset, self.dataset.settings.workers

@@ -59,11 +59,14 @@ class Unpickler(pickle.Unpickler):
         return self.allowed[known]
 
 
+def npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    old = np.lib.format.read_magic(stream) == (1, 0)
+    return (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(stream)
+
+
 def read_npy(stream: IO[bytes]) -> Any:
     """The array in a `.npy` stream. Where NumPy pickled it, the dicts and lists of arrays that it holds."""
-    version = np.lib.format.read_magic(stream)
-    read_header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
-    shape, fortran, dtype = read_header(stream)
+    shape, fortran, dtype = npy_header(stream)
     if dtype.hasobject:
         allowed = NUMERIC_ARRAYS | {"numpy.dtype": _AnyDtype, "collections.OrderedDict": dict}
         return _plain(Unpickler(stream, allowed).load(), {})

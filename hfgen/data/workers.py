@@ -1,6 +1,5 @@
 """Decoding in worker processes. They hold no state, so their number never affects a run."""
 
-import contextlib
 import multiprocessing
 import os
 import signal
@@ -9,7 +8,6 @@ import threading
 import time
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -17,19 +15,10 @@ import numpy as np
 from hfgen.data.records import Broken, Decodes, Record, fetch
 from hfgen.data.storage.files import File
 from hfgen.data.storage.local import LocalFile
-from hfgen.data.threads import thread_map
 from hfgen.errors import HfgenError
+from hfgen.threads import thread_map
 
 Decoded = list[np.ndarray | Broken]
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on, within its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, max(1, round(int(quota) / int(period))))
-    return cores
 
 
 class Workers:

@@ -7,13 +7,12 @@ from typing import Annotated, NamedTuple
 import numpy as np
 import torch
 
-from hfgen.config.section import AnyCase, NonNegative, PositiveCount, Section
-from hfgen.config.settings import Text
+from hfgen.config.section import AnyCase, Names, NonNegative, PositiveCount, Section, Text
 from hfgen.data.dataset import Dataset
 from hfgen.data.fields.cases import Reference, find_cases, read_cases
 from hfgen.data.fields.channels import UnknownField
 from hfgen.data.fields.opening import open_fields
-from hfgen.data.fields.settings import FieldSettings, Names, Positives
+from hfgen.data.fields.settings import FieldDataSettings, Positives
 from hfgen.data.fields.units import per_field
 from hfgen.data.records import Broken, read_block
 from hfgen.errors import UserError, listing
@@ -56,7 +55,7 @@ class Case(NamedTuple):
 
 
 def open_cases(
-    pipeline: DiffusionPDEPipeline, data: FieldSettings, settings: CaseSettings, seed: int
+    pipeline: DiffusionPDEPipeline, data: FieldDataSettings, settings: CaseSettings, seed: int
 ) -> Iterator[Case]:
     config = pipeline.config
     observed = settings.observed or config.fields[-1:]
@@ -122,7 +121,7 @@ def _read(boxes: Boxes, field: np.ndarray) -> np.ndarray:
     return boxes({boxes.field: torch.tensor(field[None], dtype=torch.float64)})[0].numpy()
 
 
-def _held_out(pipeline: DiffusionPDEPipeline, data: FieldSettings) -> Dataset:
+def _held_out(pipeline: DiffusionPDEPipeline, data: FieldDataSettings) -> Dataset:
     """At the model's resolution, with its fields by name where the data has those names, and else by position."""
     (_, *grid), names = pipeline.sample_shape, pipeline.config.fields
     data = data.model_copy(update={"resolution": data.resolution or tuple(grid)})

@@ -10,7 +10,6 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from hfgen.config.settings import MODEL_METRICS, PATH_METRICS, SHAPE_METRICS
 from hfgen.data.dataset import Dataset
 from hfgen.data.selection import shuffled
 from hfgen.errors import UserError
@@ -19,6 +18,7 @@ from hfgen.evaluation.path_length import path_length
 from hfgen.evaluation.reference import load_reference
 from hfgen.evaluation.shapes import shape_scores
 from hfgen.metrics.distributions import Moments, frechet_distance, inception_score, kernel_distance
+from hfgen.metrics.names import MANIFOLD_METRICS, MODEL_METRICS, PATH_METRICS, SHAPE_METRICS
 from hfgen.metrics.neighbours import copy_ratios, manifold_scores
 from hfgen.pipelines import sampling
 from hfgen.pipelines.image import ImagePipeline
@@ -28,9 +28,6 @@ from hfgen.world import World
 PAPER_COUNT = 50_000
 COPY_RATIO = 1 / 3
 """A sample whose `copy_ratios` lies below this counts as a copy of a training picture."""
-
-_MANIFOLD = ("precision", "recall", "density", "coverage")
-_HIGHER_IS_BETTER = (*_MANIFOLD, "is", "flatness")
 
 
 @dataclass
@@ -55,10 +52,6 @@ class Result:
         facts = {"count": self.count, "reference_count": self.reference_count, "features": self.features}
         scores = {name: score if math.isfinite(score) else None for name, score in self.scores.items()}
         return scores | facts | {"comparable": self.caveat is None, "note": self.caveat}
-
-
-def is_better(metric: str, score: float, than: float) -> bool:
-    return score > than if metric in _HIGHER_IS_BETTER else score < than
 
 
 class Evaluator:
@@ -128,7 +121,7 @@ class Evaluator:
             scores["kid"] = kernel_distance(real.to(device), fake.to(device))
         if "is" in wanted:
             scores["is"] = inception_score(torch.cat(logits))
-        if wanted & set(_MANIFOLD):
+        if wanted & set(MANIFOLD_METRICS):
             scores |= manifold_scores(real.to(device), fake.to(device))
         del real, fake, logits
         if self.originals:

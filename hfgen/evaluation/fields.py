@@ -10,13 +10,13 @@ from tqdm import tqdm
 
 from hfgen.config.schema import validate
 from hfgen.config.section import Section
-from hfgen.config.settings import check_metrics
-from hfgen.data.fields.settings import FieldSettings
+from hfgen.data.fields.settings import FieldDataSettings
 from hfgen.errors import UserError, listing
 from hfgen.evaluation.cases import Case, CaseSettings, open_cases
 from hfgen.evaluation.evaluator import Result
 from hfgen.metrics import ensembles
 from hfgen.metrics.ensembles import Ensemble, relative_error
+from hfgen.metrics.names import check_metrics
 from hfgen.pipelines.diffusionpde import DiffusionPDEPipeline, FieldPipelineOutput
 from hfgen.world import World
 
@@ -27,7 +27,7 @@ INTERVAL = 1.645
 
 
 class ScoringSettings(Section):
-    data: FieldSettings = FieldSettings()
+    data: FieldDataSettings = FieldDataSettings()
     eval: CaseSettings = CaseSettings()
 
 

@@ -12,16 +12,16 @@ from tqdm import tqdm
 
 from hfgen.config.schema import validate
 from hfgen.config.section import Count, PositiveCount, Section
-from hfgen.config.settings import check_metrics
 from hfgen.config.text import Values
 from hfgen.data.motion.dataset import MotionDataset, open_motion
 from hfgen.data.motion.multimodal import similar_sets
-from hfgen.data.motion.settings import MotionSettings
+from hfgen.data.motion.settings import MotionDataSettings
 from hfgen.data.motion.space import PoseSpace
 from hfgen.errors import UserError
 from hfgen.evaluation.evaluator import Result
 from hfgen.metrics import motion
 from hfgen.metrics.distributions import Moments, frechet_distance
+from hfgen.metrics.names import check_metrics
 from hfgen.pipelines.belfusion import BeLFusionPipeline
 from hfgen.randomness import derive_seed
 from hfgen.world import World
@@ -36,7 +36,7 @@ Predictor = Callable[[Tensor, np.ndarray], Tensor]
 """From observed poses and their windows' numbers to [N, samples, frames, joints, 3]."""
 
 
-class Protocol(Section):
+class WindowSettings(Section):
     futures: PositiveCount = 50
     """How many futures are drawn for each window that is scored."""
     stride: PositiveCount | None = None
@@ -46,8 +46,8 @@ class Protocol(Section):
 
 
 class _Settings(Section):
-    data: MotionSettings = MotionSettings()
-    eval: Protocol = Protocol()
+    data: MotionDataSettings = MotionDataSettings()
+    eval: WindowSettings = WindowSettings()
 
 
 @dataclass

@@ -11,7 +11,7 @@ from hfgen.errors import UserError
 from hfgen.metrics.geometry import Reprojection, View, plane_residual, reproject
 from hfgen.pipelines.image import ImagePipeline
 from hfgen.pipelines.stylenerf import StyleNeRFPipeline
-from hfgen.randomness import derive_seed
+from hfgen.randomness import numbered_generators
 from hfgen.world import World
 
 IDENTITIES, TURN, MAX_SIDE = 256, 0.3, 128
@@ -28,8 +28,7 @@ def shape_scores(
     network, extent, found = pipeline.generator, pipeline.generator.prior.extent, []
     mine = range(min(count, IDENTITIES))[world.rank :: world.size]
     for index in tqdm(mine, unit=" objects", unit_scale=world.size, disable=world.rank > 0 or None, leave=False):
-        random = torch.Generator().manual_seed(derive_seed(seed, "sample", index))
-        ws = pipeline.styles(1, classes[index] if classes else None, generator=random)
+        ws = pipeline.styles(1, classes[index] if classes else None, generator=numbered_generators([index], seed))
         first, second = (_view(pipeline, ws, side * TURN / 2) for side in (-1, 1))
         gap = torch.zeros(())
         if "path_gap" in metrics:

@@ -10,7 +10,6 @@ from hfgen.config.text import Values
 from hfgen.data.dataset import DataInfo
 from hfgen.models import transformer
 from hfgen.models.mp_unet import EDM2UNet
-from hfgen.models.tokens import smallest_patch
 from hfgen.models.transformer import DiffusionTransformer
 from hfgen.models.unet import EDMUNet
 
@@ -145,12 +144,3 @@ def describe_backbone(network: Any, section: type[Section]) -> Values:
     """The keys of `section` under which the network is built again. Dropout is a choice of each run."""
     config = {"arch": "edm2"} | dict(network.config)
     return {f"model.{key}": config[key] for key in section.model_fields if key in config and key != "dropout"}
-
-
-def suggest_transformer(data: DataInfo, gpu_memory: int | None) -> Values:
-    if gpu_memory:
-        return {"model.size": "b" if data.count >= 100_000 else "s"}
-    return {
-        "model.size": "xs",
-        "model.patch_size": smallest_patch(data.shape[1], data.shape[2], max_tokens=64, at_least=2),
-    }

@@ -8,9 +8,11 @@ from diffusers import DiffusionPipeline
 from PIL import Image
 from torch import Tensor, nn
 
-from hfgen.config.settings import PICTURE_METRICS, OptimSettings, Settings
+from hfgen.config.settings import OptimSettings, Settings
 from hfgen.config.text import Values
 from hfgen.data.dataset import DataInfo, Dataset, open_dataset
+from hfgen.errors import UserError
+from hfgen.metrics.names import SAMPLE_METRICS
 from hfgen.pipelines import sampling
 from hfgen.pipelines.image import ImagePipeline
 from hfgen.randomness import SampleRandom
@@ -28,6 +30,17 @@ class Batch(NamedTuple):
     """One-hot float32 [N, classes], or label vectors; None when training is unconditional."""
     random: SampleRandom
     """Draw all noise from this, and the run will not depend on how its batches are split."""
+
+    def part(self, rows: slice) -> "Batch":
+        """Its random streams start again from their first draw."""
+        labels = None if self.labels is None else self.labels[rows]
+        return Batch(self.samples[rows], labels, SampleRandom(self.random.keys[rows]))
+
+    def withholding_labels(self, probability: float) -> "Batch":
+        """With that share of the labels set to zeros, as classifier-free guidance needs."""
+        if self.labels is None or not probability:
+            return self
+        return self._replace(labels=self.labels * self.random.chance(1 - probability, 1))
 
 
 class Progress(NamedTuple):
@@ -79,13 +92,14 @@ class Stage(NamedTuple):
 class Method(nn.Module):
     """Networks are attributes, and any other state is a buffer; checkpoints hold both."""
 
-    name: ClassVar[str]
+    name: ClassVar[str] = "custom"
+    """For run folders and model cards."""
     schema: ClassVar[type[Settings]] = Settings
     averaged: ClassVar[tuple[str, ...]] = ()
     """The networks of which the loop keeps a moving average."""
     frozen: tuple[str, ...] = ()
     """The networks that are never trained, and stay out of checkpoints."""
-    metrics: ClassVar[tuple[str, ...]] = (*PICTURE_METRICS, "loss")
+    metrics: ClassVar[tuple[str, ...]] = (*SAMPLE_METRICS, "loss")
     """What `eval.metrics` may name. Any beyond these come from `score`."""
     takes_label_vectors: ClassVar[bool] = False
     """Whether labels may be float vectors, of length `data.label_dim`."""
@@ -161,3 +175,10 @@ class Method(nn.Module):
     def inherit(cls, pipeline: DiffusionPipeline) -> Values:
         """The settings under which the networks fit the weights of `pipeline`, for `run.init_from`."""
         return {}
+
+
+def require_kind(pipeline: DiffusionPipeline, *kinds: type) -> None:
+    """For `inherit`: refuse a model that the method cannot start from."""
+    if not isinstance(pipeline, kinds):
+        wanted = " or ".join(kind.__name__ for kind in kinds)
+        raise UserError(f"run.init_from holds a {type(pipeline).__name__}, but this method starts from a {wanted}.")

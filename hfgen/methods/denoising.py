@@ -1,6 +1,5 @@
 """What EDM and EDM2 share: a denoiser trained on noisy samples, its sampler, and sizes that suit the data."""
 
-import math
 from typing import Annotated, Any, ClassVar, Literal
 
 from diffusers import DiffusionPipeline
@@ -8,12 +7,9 @@ from torch import Tensor
 
 from hfgen.config.section import AnyCase, Fraction, NonNegative, Positive, PositiveCount, Section
 from hfgen.config.text import Values
-from hfgen.data.dataset import DataInfo
-from hfgen.errors import UserError
 from hfgen.methods.backbones import describe_backbone, is_static
-from hfgen.methods.base import Batch, Loss, Method, Optimizer, Phase
+from hfgen.methods.base import Batch, Loss, Method, Optimizer, Phase, require_kind
 from hfgen.pipelines.denoiser import DenoiserPipeline
-from hfgen.randomness import SampleRandom
 from hfgen.schedulers.preconditioning import Preconditioning
 
 
@@ -58,12 +54,9 @@ class Denoising(Method):
         optimizer = Optimizer("unet", [self.unet], self.settings.optim)
         return [Phase("denoise", self.loss, [optimizer], dense=True, static=is_static(self.unet))]
 
-    def errors(
-        self, clean: Tensor, labels: Tensor | None, random: SampleRandom, *conditions: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def errors(self, batch: Batch, *conditions: Tensor) -> tuple[Tensor, Tensor]:
         """λ(σ)·(D(clean + σ·noise; σ) − clean)² for each element, and each sample's σ."""
-        if labels is not None and self.settings.method.label_dropout:
-            labels = labels * random.chance(1 - self.settings.method.label_dropout, 1)
+        clean, labels, random = batch.withholding_labels(self.settings.method.label_dropout)
         sigma = self.precond.draw_sigma(random)
         noisy = clean + sigma[:, None, None, None] * random.normal(*clean.shape[1:])
         return self.precond.loss(self.unet, clean, noisy, sigma, labels, *conditions), sigma
@@ -80,44 +73,7 @@ class Denoising(Method):
         )
 
     @classmethod
-    def suggest(cls, data: DataInfo, gpu_memory: int | None, processes: int = 1) -> Values:
-        side, pixels = min(data.shape[1:]), math.prod(data.shape[1:])
-        levels = 1 + max(0, math.ceil(math.log2(side / 8)))  # halve until the shorter side is 8 or less
-        shared = {
-            "model.channel_mult": [1] * (levels - 4) + [1, 2, 2, 2][:levels],
-            "method.label_dropout": 0.1 if data.num_classes else 0,
-            "optim.warmup": 0.03,
-            "optim.schedule": "cosine",
-        }
-        if gpu_memory is None:
-            batch_size = 16 if pixels <= 48**2 else 8
-            return shared | {
-                "model.channels": 16,
-                "model.num_blocks": 1,
-                "model.attn_resolutions": [],
-                "model.embed_mult": 8,
-                "model.dropout": 0,
-                "method.p_mean": -0.1,
-                "optim.betas": [0.9, 0.99],
-                "train.batch_size": batch_size,
-                "train.micro_batch": min(batch_size, max(1, 2**18 // pixels)),
-                "train.minutes": 10,
-            }
-        batch_size = 128 if pixels <= 64**2 else 32
-        return shared | {
-            "model.channels": 128 if data.count >= 10_000 else 64,
-            "model.num_blocks": 2,
-            "model.attn_resolutions": [side >> level for level in range(levels) if 8 < side >> level <= 16],
-            "model.dropout": 0.1,
-            "train.batch_size": batch_size,
-            "train.micro_batch": min(batch_size, max(1, gpu_memory // 2**16 // pixels)),
-            "train.kimg": min(20_000, max(2_000, data.count // 5)),
-        }
-
-    @classmethod
     def inherit(cls, pipeline: DiffusionPipeline) -> Values:
-        if not isinstance(pipeline, cls.exports):
-            kinds = type(pipeline).__name__, cls.exports.__name__
-            raise UserError("run.init_from names an {}, but this method starts only from an {}.".format(*kinds))
+        require_kind(pipeline, cls.exports)
         architecture = describe_backbone(pipeline.unet, cls.schema.sections()["model"])
         return architecture | {"method.sigma_data": pipeline.config.precond.get("sigma_data", 0.5)}

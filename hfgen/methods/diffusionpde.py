@@ -10,14 +10,14 @@ from PIL import Image
 from pydantic import Field
 from torch import Tensor
 
-from hfgen.config.section import AnyCase, Count, Listed, Positive, PositiveCount, Probability
-from hfgen.config.settings import EvalSettings, Text
+from hfgen.config.section import Count, Positive, PositiveCount, Probability, Words
+from hfgen.config.settings import EvalSettings
 from hfgen.config.text import Values
 from hfgen.data.dataset import DataInfo
 from hfgen.data.fields.opening import FieldDataset, FieldInfo, open_fields
-from hfgen.data.fields.settings import FieldSettings
+from hfgen.data.fields.settings import FieldDataSettings
 from hfgen.errors import UserError, did_you_mean, listing
-from hfgen.methods.base import Batch, Loss
+from hfgen.methods.base import Batch, Loss, require_kind
 from hfgen.methods.denoising import SamplerSettings
 from hfgen.methods.edm import EDM, EDMNoiseSettings, EDMSettings
 from hfgen.models.covariance import FieldCovariance
@@ -28,8 +28,6 @@ from hfgen.pipelines.edm import EDMPipeline
 
 _CALIBRATION_SAMPLES, _CALIBRATION_VALUES = 4096, 2**26
 _PREVIEW_SAMPLES = 6
-
-Words = Annotated[list[Annotated[Text, AnyCase]], Listed]
 
 
 class FieldNoiseSettings(EDMNoiseSettings):
@@ -62,7 +60,7 @@ class FieldEvalSettings(EvalSettings):
 
 
 class DiffusionPDESettings(EDMSettings):
-    data: FieldSettings = FieldSettings()
+    data: FieldDataSettings = FieldDataSettings()
     method: FieldNoiseSettings = FieldNoiseSettings()
     sampler: FieldSamplerSettings = FieldSamplerSettings()
     eval: FieldEvalSettings = FieldEvalSettings()
@@ -130,7 +128,7 @@ class DiffusionPDE(EDM):
         )
 
     @classmethod
-    def open_data(cls, settings: FieldSettings) -> FieldDataset:
+    def open_data(cls, settings: FieldDataSettings) -> FieldDataset:
         return open_fields(settings)
 
     @classmethod
@@ -146,8 +144,7 @@ class DiffusionPDE(EDM):
     @classmethod
     def inherit(cls, pipeline: DiffusionPipeline) -> Values:
         """The normalisation is not inherited: new data is brought to the same range by its own."""
-        if not isinstance(pipeline, DiffusionPDEPipeline):
-            raise UserError(f"run.init_from names a {type(pipeline).__name__}, which is no prior over fields.")
+        require_kind(pipeline, DiffusionPDEPipeline)
         prior = EDMPipeline(pipeline.unet, pipeline.scheduler, precond=pipeline.config.precond)
         return super().inherit(prior) | {"method.normalization_scale": pipeline.config.normalization_scale}
 

@@ -10,9 +10,10 @@ from hfgen.config.text import Values
 from hfgen.data.augment import LABEL_DIM, Augmentation
 from hfgen.data.dataset import DataInfo
 from hfgen.errors import UserError
-from hfgen.methods.backbones import BackboneSettings, build_backbone, suggest_transformer
+from hfgen.methods.backbones import BackboneSettings, build_backbone
 from hfgen.methods.base import Batch, Loss
 from hfgen.methods.denoising import Denoising, NoiseSettings, SamplerSettings
+from hfgen.methods.sizing import CPU_NOISE, suggest_transformer, suggest_unet
 from hfgen.pipelines.edm import EDMPipeline
 from hfgen.schedulers.preconditioning import preconditioning
 
@@ -45,19 +46,19 @@ class EDM(Denoising):
         self.unet = build_backbone(settings.model, data, LABEL_DIM if method.augment else 0)
 
     def loss(self, batch: Batch) -> Loss:
-        clean, labels, random = batch
         if probability := self.settings.method.augment:
-            augmentation = Augmentation.draw(random, probability)
-            errors, _ = self.errors(augmentation(clean), labels, random, augmentation.labels)
+            augmentation = Augmentation.draw(batch.random, probability)
+            errors, _ = self.errors(batch._replace(samples=augmentation(batch.samples)), augmentation.labels)
         else:
-            errors, _ = self.errors(clean, labels, random)
+            errors, _ = self.errors(batch)
         # The paper's rates and Adam's epsilon assume a sum over the pixels. Their mean is the figure to read.
         return errors.sum() / len(errors), {"loss": errors.mean()}
 
     @classmethod
     def suggest(cls, data: DataInfo, gpu_memory: int | None, processes: int = 1) -> Values:
-        own = {"optim.lr": 5e-4} if gpu_memory else {"model.arch": "adm", "method.augment": 0, "optim.lr": 3e-3}
-        return super().suggest(data, gpu_memory, processes) | suggest_transformer(data, gpu_memory) | own
+        on_cpu = CPU_NOISE | {"model.arch": "adm", "method.augment": 0, "optim.lr": 3e-3}
+        networks = suggest_unet(data, gpu_memory) | suggest_transformer(data, gpu_memory)
+        return networks | ({"optim.lr": 5e-4} if gpu_memory else on_cpu)
 
     @classmethod
     def inherit(cls, pipeline: DiffusionPipeline) -> Values:

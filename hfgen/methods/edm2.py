@@ -11,6 +11,7 @@ from hfgen.data.dataset import DataInfo
 from hfgen.methods.backbones import Levels, MagnitudeSettings, Width
 from hfgen.methods.base import Batch, Loss, Progress
 from hfgen.methods.denoising import Denoising, NoiseSettings, SamplerSettings
+from hfgen.methods.sizing import CPU_NOISE, suggest_unet
 from hfgen.models.magnitude import force_weight_norm
 from hfgen.models.mp_unet import EDM2UNet
 from hfgen.pipelines.edm import EDM2Pipeline
@@ -60,11 +61,11 @@ class EDM2(Denoising):
         force_weight_norm(self.unet)
 
     def loss(self, batch: Batch) -> Loss:
-        errors, sigma = self.errors(*batch)
+        errors, sigma = self.errors(batch)
         logvar = self.unet.logvar(self.precond.coefficients(sigma).c_noise)[:, None, None, None]
         loss = errors / logvar.exp() + logvar  # each noise level is weighted by the inverse of its own expected error
         return loss.sum() / len(loss), {"loss": loss.mean(), "error": errors.mean()}
 
     @classmethod
     def suggest(cls, data: DataInfo, gpu_memory: int | None, processes: int = 1) -> Values:
-        return super().suggest(data, gpu_memory, processes) | {"optim.lr": 0.01 if gpu_memory else 0.04}
+        return suggest_unet(data, gpu_memory) | ({"optim.lr": 0.01} if gpu_memory else CPU_NOISE | {"optim.lr": 0.04})

@@ -20,7 +20,9 @@ METHODS = {
 }
 
 
-def find_method(name: str) -> "type[Method]":
+def find_method(name: "str | type[Method]") -> "type[Method]":
+    if not isinstance(name, str):
+        return name
     if name not in METHODS:
         raise UserError(f"Unknown method {name}.{did_you_mean(name, METHODS)} The methods are: {listing(METHODS)}.")
     return getattr(import_module(f"hfgen.methods.{name}"), METHODS[name])

@@ -45,7 +45,7 @@ class LatentSpace:
         return _on_device((tuple(self.mean), tuple(self.std)), device)[:, :, None, None]
 
 
-class Decoder(nn.Module):
+class LatentDecoder(nn.Module):
     """From a model's latents to pixels clamped to [−1, 1], for a loss that is taken on pictures."""
 
     def __init__(self, name: str, space: LatentSpace, gradient_checkpointing: bool = False) -> None:

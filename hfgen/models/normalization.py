@@ -9,6 +9,9 @@ from hfgen.models.dropout import dropout
 from hfgen.models.kernels.group_norm import fits, group_norm
 from hfgen.models.kernels.group_norm_cpu import GroupNormByChannel
 
+_LARGE = 2**17
+"""With fewer elements, the many small operations of the form by channel cost more than it saves."""
+
 
 class GroupNorm(nn.GroupNorm):
     """dropout(silu(norm(x + offset)·(1 + scale) + shift)), where those three are optional and [N, C].
@@ -26,7 +29,8 @@ class GroupNorm(nn.GroupNorm):
     ) -> Tensor:
         if has_kernel(x.device) and fits(x, self.num_groups):
             return self.fused(x, offset, scale, shift)
-        form = self.by_channel if x.is_cpu and self.training and kernels.are_allowed() else self.plain
+        pays = x.is_cpu and self.training and x.numel() >= _LARGE
+        form = self.by_channel if pays and kernels.are_allowed() else self.plain
         x = form(x, offset, scale, shift)
         return dropout(F.silu(x) if self.silu else x, self.dropout, self.training)
 
@@ -44,7 +48,7 @@ class GroupNorm(nn.GroupNorm):
         return torch.addcmul(shift[:, :, None, None], x, 1 + scale[:, :, None, None])
 
     def by_channel(self, x: Tensor, offset: Tensor | None, scale: Tensor | None, shift: Tensor | None) -> Tensor:
-        values, gain, level = x.to(torch.promote_types(x.dtype, torch.float32)), self.weight, self.bias
+        values, gain, level = x.to(torch.promote_types(x.dtype, torch.float32)), self.weight[None], self.bias[None]
         if scale is not None and shift is not None:
             gain, level = gain * (1 + scale), level * (1 + scale) + shift
         offset = values.new_zeros(()) if offset is None else offset

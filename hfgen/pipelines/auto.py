@@ -1,9 +1,17 @@
 """Loading a model without knowing its method."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import diffusers
+from diffusers import DiffusionPipeline
+
+import hfgen
+from hfgen.errors import UserError
+from hfgen.pipelines import layout
 from hfgen.pipelines.base import Pipeline
+from hfgen.pipelines.stock import extended
 
 
 class AutoPipeline:
@@ -14,4 +22,24 @@ class AutoPipeline:
 
     @staticmethod
     def from_pretrained(pretrained_model_name_or_path: str | Path, **kwargs: Any) -> Any:
-        return Pipeline.from_pretrained(pretrained_model_name_or_path, **kwargs)
+        return _AnyPipeline.from_pretrained(pretrained_model_name_or_path, **kwargs)
+
+
+class _AnyPipeline(Pipeline):
+    @classmethod
+    def _saved_class(cls, name: str, folder: Path) -> Any:
+        """One of hfgen's, one of Diffusers', or one that the running program has defined."""
+        if name in hfgen.__all__:
+            return layout.find_class("hfgen", name, (Pipeline,))
+        if name in dir(diffusers):
+            return extended(layout.find_class("diffusers", name, (DiffusionPipeline,)))
+        for kind in _descendants(DiffusionPipeline):
+            if kind.__name__ == name and not kind.__module__.startswith("hfgen."):
+                return extended(kind)
+        raise UserError(f"{folder} holds a {name}, which is not a class that this hfgen loads. Import it first.")
+
+
+def _descendants(kind: Any) -> Iterator[Any]:
+    for child in kind.__subclasses__():
+        yield child
+        yield from _descendants(child)

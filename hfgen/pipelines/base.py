@@ -98,7 +98,8 @@ class Pipeline(DiffusionPipeline):
         model, weights = layout.earlier_weights(pretrained_model_name_or_path)
         folder = layout.locate(model, **download)
         index = layout.read_index(folder)
-        kind = cls._saved_class(index, folder)
+        saved = index.get("_class_name")
+        kind = cls._saved_class(str(saved[-1] if isinstance(saved, list) else saved), folder)
         parameters = list(inspect.signature(kind.__init__).parameters)[1:]
         for name in kwargs.keys() - parameters:
             raise UserError(f"from_pretrained has no argument {name}.{did_you_mean(name, parameters)}")
@@ -143,11 +144,7 @@ class Pipeline(DiffusionPipeline):
                 raise UserError(f"{path} is damaged, or belongs to another model: {first_line(error)}.") from None
 
     @classmethod
-    def _saved_class(cls, index: dict[str, Any], folder: Path) -> Any:
-        saved = index.get("_class_name")
-        name = str(saved[-1] if isinstance(saved, list) else saved)
-        if cls is Pipeline:
-            return layout.find_class("hfgen", name, (Pipeline,))
+    def _saved_class(cls, name: str, folder: Path) -> Any:
         if name not in (parent.__name__ for parent in cls.__mro__):
             raise UserError(f"{folder} holds a {name}, not a {cls.__name__}. Load it with hfgen.AutoPipeline.")
         return cls

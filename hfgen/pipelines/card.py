@@ -14,6 +14,11 @@ from PIL import Image
 from hfgen.files import decode_text
 from hfgen.pipelines.layout import CARD, PREVIEW
 
+NVIDIA_LICENSE = "nvidia-source-code-license"
+_NVIDIA_TERMS = {
+    "cc-by-nc-sa-4.0": "CC BY-NC-SA 4.0: non-commercial use only, with attribution, derivatives under the same terms",
+    NVIDIA_LICENSE: "the NVIDIA Source Code License: non-commercial use only, for research or evaluation",
+}
 _LOADING = re.compile(r'^pipe = AutoPipeline\.from_pretrained\(".*"\)$', re.MULTILINE)
 
 
@@ -37,8 +42,8 @@ class Card:
 
     @property
     def license(self) -> str | None:
-        match = re.search(r"^license: ([\w.-]+)$", self.text.partition("\n---")[0], re.MULTILINE)
-        return match[1] if match else None
+        found = dict(re.findall(r"^(license|license_name): ([\w.-]+)$", self.text.partition("\n---")[0], re.MULTILINE))
+        return NVIDIA_LICENSE if found.get("license_name") == NVIDIA_LICENSE else found.get("license")
 
     def noting(self, note: str) -> Self:
         """The card with a closing note, for weights other than those that it was written for."""
@@ -64,17 +69,12 @@ def model_card(
     if dataset:
         metadata["datasets"] = [dataset]
     if license:
-        metadata["license"] = license
+        metadata |= {"license": "other", "license_name": license} if license == NVIDIA_LICENSE else {"license": license}
     parts = [f"---\n{yaml.safe_dump(metadata)}---", f"# {_escape(title)}", "A generative model made with hfgen."]
-    if license == "cc-by-nc-sa-4.0":
+    if license in _NVIDIA_TERMS:
         parts.append(
             "These weights come from a snapshot made with NVIDIA's code. NVIDIA publishes that code and its networks "
-            "under CC BY-NC-SA 4.0: non-commercial use only, with attribution, and derivatives under the same terms."
-        )
-    elif license == "other" and method == "stylegan2":
-        parts.append(
-            "These weights come from a snapshot made with NVIDIA's code. NVIDIA publishes that code and its networks "
-            "under the NVIDIA Source Code License: non-commercial use only, for research or evaluation."
+            f"under {_NVIDIA_TERMS[license]}."
         )
     png = None
     if preview is not None:

@@ -11,14 +11,15 @@ from diffusers import EDMDPMSolverMultistepScheduler, EDMEulerScheduler, ModelMi
 from torch import Tensor
 
 from hfgen.errors import UserError
+from hfgen.pipelines.backbone import BackbonePipeline
 from hfgen.pipelines.guidance import choose_guide
-from hfgen.pipelines.image import Generators, ImagePipeline, Labels, names_by_id
+from hfgen.pipelines.image import Generators, Labels, names_by_id
 from hfgen.schedulers.edm import EDMScheduler
 from hfgen.schedulers.levels import DEFAULT_RANGES
 from hfgen.schedulers.preconditioning import EDM, IDDPM, Preconditioning, preconditioning
 
 
-class DenoiserPipeline(ImagePipeline):
+class DenoiserPipeline(BackbonePipeline):
     """A network, its preconditioning and a scheduler.
 
     Args:
@@ -31,8 +32,6 @@ class DenoiserPipeline(ImagePipeline):
         latent_space: For a latent model, the fields of a `LatentSpace`.
     """
 
-    model_cpu_offload_seq = "unet->vae"
-    _optional_components = ["vae"]
     default_steps: ClassVar[int] = 18
 
     def __init__(
@@ -82,14 +81,6 @@ class DenoiserPipeline(ImagePipeline):
             **options,
         )
         return self
-
-    @property
-    def num_classes(self) -> int:
-        return self.unet.config.num_classes
-
-    @property
-    def latent_shape(self) -> tuple[int, ...]:
-        return self.unet.sample_shape
 
     @property
     def preconditioning(self) -> Preconditioning:

@@ -21,7 +21,7 @@ from hfgen.pipelines.posterior import guided, published
 from hfgen.pipelines.posterior.observations import Fields, Observation
 from hfgen.pipelines.posterior.problem import Problem
 from hfgen.pipelines.posterior.solving import solve_to
-from hfgen.randomness import derive_seed
+from hfgen.randomness import numbered_generators
 from hfgen.schedulers.edm import EDMScheduler
 from hfgen.schedulers.levels import noise_levels
 from hfgen.schedulers.preconditioning import preconditioning
@@ -196,8 +196,7 @@ class DiffusionPDEPipeline(Pipeline):
 
     def generators(self, count: int, *seed: int | str) -> list[torch.Generator]:
         """With these, sample i depends on the seed and i alone."""
-        numbers = range(self._count(count, None))
-        return [torch.Generator().manual_seed(derive_seed(*seed, "sample", number)) for number in numbers]
+        return numbered_generators(range(self._count(count, None)), *seed)
 
     def default_micro_batch(self) -> int:
         """A backward pass keeps every activation, so this is smaller than for pictures."""

@@ -9,25 +9,15 @@ from diffusers import FlowMatchEulerDiscreteScheduler, ModelMixin, SchedulerMixi
 from torch import Tensor
 
 from hfgen.errors import UserError
+from hfgen.pipelines.backbone import BackbonePipeline
 from hfgen.pipelines.guidance import choose_guide
-from hfgen.pipelines.image import Generators, ImagePipeline, Labels
+from hfgen.pipelines.image import Generators, Labels
 from hfgen.schedulers.convention import Convention
 from hfgen.schedulers.flow import FlowScheduler
 
 
-class PathPipeline(ImagePipeline):
-    """A network, `unet` whatever its architecture, on the straight path from data at t = 0 to noise at t = 1."""
-
-    model_cpu_offload_seq = "unet->vae"
-    _optional_components = ["vae"]
-
-    @property
-    def num_classes(self) -> int:
-        return self.unet.config.num_classes
-
-    @property
-    def latent_shape(self) -> tuple[int, ...]:
-        return self.unet.sample_shape
+class PathPipeline(BackbonePipeline):
+    """A network on the straight path from data at t = 0 to noise at t = 1."""
 
     @property
     def convention(self) -> Convention:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from hfgen.errors import UserError
-from hfgen.pipelines.base import Pipeline
+from hfgen.pipelines.auto import AutoPipeline
 from hfgen.pipelines.image import ImagePipeline
 
 P = TypeVar("P", bound=ImagePipeline)
@@ -24,7 +24,7 @@ def choose_guide(pipeline: P, guide: Any, scale: float, interval: Any, kind: typ
     if scale == 1:
         raise UserError("A guide does nothing at a guidance scale of 1. Set one such as 2.")
     if isinstance(guide, str | Path):
-        guide = Pipeline.from_pretrained(guide).to(pipeline.device)
+        guide = AutoPipeline.from_pretrained(guide).to(pipeline.device)
     if not isinstance(guide, kind) or guide.latent_shape[0] != pipeline.latent_shape[0]:
         raise UserError(f"The guide must be {kind_name} with the same channels as this one.")
     if guide.num_classes not in (0, pipeline.num_classes):

@@ -87,6 +87,10 @@ class ImagePipeline(Pipeline):
         arguments = f"class_labels={json.dumps(self.class_names[:2])}" if self.num_classes else "batch_size=2"
         return f'pipe({arguments}).images[0].save("sample.png")'
 
+    def pixels(self, labels: list[int] | None, generators: list[torch.Generator], **options: Any) -> np.ndarray:
+        """uint8 [N, H, W, C], a picture for each generator. Previews, scores and `hfgen sample` all sample by this."""
+        return self(class_labels=labels, generator=generators, output_type="uint8", **options).images
+
     def class_id(self, label: int | str) -> int:
         """The id of a class given by id or by name. Letter case counts only where names differ by nothing else."""
         names = self.class_names

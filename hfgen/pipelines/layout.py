@@ -5,10 +5,9 @@ never runs them: its own loader looks the class names up among its public ones.
 """
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
-
-import diffusers
 
 import hfgen
 from hfgen import hub
@@ -59,11 +58,11 @@ def read_index(folder: Path) -> dict[str, Any]:
 
 
 def find_class(library: str, name: str, bases: tuple[type, ...]) -> Any:
-    """A class that an index names. Only hfgen's public classes and Diffusers' own can be named."""
-    package = {"hfgen": hfgen, "diffusers": diffusers}.get(library)
-    found = getattr(package, name, None) if package else None
+    """A class that an index names, from hfgen, Diffusers or a module that is loaded already. Nothing is imported."""
+    found = getattr(sys.modules.get(library), name, None)
     if not (isinstance(found, type) and issubclass(found, bases)):
-        raise UserError(f"The pipeline needs {library}.{name}, which is not a class that this hfgen loads.")
+        remedy = "Upgrade hfgen." if library == "hfgen" else "If it is your own, import it first."
+        raise UserError(f"The pipeline needs {library}.{name}, which is not a class that this hfgen loads. {remedy}")
     return found
 
 

@@ -1,9 +1,17 @@
-"""From tensors in the models' range, [−1, 1], to pictures and grids."""
+"""From tensors in the models' range, [−1, 1], to pictures, grids and animations."""
+
+from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+
+from hfgen.errors import UserError
+from hfgen.files import replacing
+
+_ANIMATED = {".gif": "gif", ".webp": "webp", ".png": "png"}
 
 
 def from_bytes(images: Tensor) -> Tensor:
@@ -33,3 +41,11 @@ def grid(images: np.ndarray, columns: int, min_side: int = 56) -> Image.Image:
         row, column = divmod(index, columns)
         sheet.paste(tile, (column * width, row * height))
     return sheet
+
+
+def save_animation(pictures: Sequence[Image.Image], path: Path, fps: float) -> None:
+    if path.suffix.lower() not in _ANIMATED:
+        raise UserError(f"Cannot save an animation as {path.name}. End its name in {', '.join(_ANIMATED)}.")
+    with replacing(path) as draft:
+        options = {"save_all": True, "append_images": pictures[1:], "duration": 1000 / fps, "loop": 0}
+        pictures[0].save(draft, _ANIMATED[path.suffix.lower()], **options)

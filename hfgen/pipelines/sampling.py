@@ -8,17 +8,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from PIL import Image
 from tqdm import tqdm
 
-from hfgen.data.npz import write_npz
+from hfgen.data.writing import write_pictures
 from hfgen.errors import UserError
 from hfgen.files import safe_name
-from hfgen.pipelines.base import Pipeline
+from hfgen.pipelines.auto import AutoPipeline
 from hfgen.pipelines.image import ImagePipeline
 from hfgen.pipelines.pictures import grid, to_picture
-from hfgen.randomness import derive_seed
+from hfgen.randomness import numbered_generators
 from hfgen.world import World
 
 log = logging.getLogger(__name__)
@@ -58,14 +57,13 @@ def generate(
         raise UserError(f"A {type(pipeline).__name__} has no {name}. Leave that option out.")
     pipeline.set_progress_bar_config(disable=True)
     if isinstance(options.get("guide"), str | Path):  # load it once, and not for every batch
-        options["guide"] = Pipeline.from_pretrained(options["guide"]).to(pipeline.device)
+        options["guide"] = AutoPipeline.from_pretrained(options["guide"]).to(pipeline.device)
     starts = range(0, count, batch_size)[share[0] :: share[1]]
     hidden = None if progress and share[0] == 0 else True
     for start in tqdm(starts, unit=" pictures", unit_scale=batch_size * share[1], disable=hidden, leave=False):
         indices = range(start, start + batch_size)
-        generators = [torch.Generator().manual_seed(derive_seed(seed, "sample", index)) for index in indices]
         labels = [classes[index % len(classes)] for index in indices] if classes else None
-        images = pipeline(class_labels=labels, generator=generators, output_type="uint8", **options).images
+        images = pipeline.pixels(labels, numbered_generators(indices, seed), **options)
         yield Samples(start, images[: count - start], labels and labels[: count - start])
 
 
@@ -101,7 +99,7 @@ def sample_to(
     if not world.is_main:
         list(batches)  # it takes part in every round, and receives nothing
     elif is_archive:
-        write_npz((batch[1:] for batch in batches), out, pipeline.class_names)
+        write_pictures((batch[1:] for batch in batches), out, pipeline.class_names)
     else:
         _write_folder(batches, out, pipeline.class_names, len(classes))
 

@@ -9,9 +9,9 @@ from diffusers import ModelMixin
 from PIL import Image
 from torch import Tensor
 
-from hfgen.pipelines import latent_space
 from hfgen.pipelines.image import Generators, Labels
-from hfgen.pipelines.styled import StyledPipeline
+from hfgen.pipelines.styles.base import StyledPipeline
+from hfgen.pipelines.styles.search import Search, read_target
 
 
 class StyleGAN2Pipeline(StyledPipeline):
@@ -88,7 +88,7 @@ class StyleGAN2Pipeline(StyledPipeline):
         """
         random = torch.Generator().manual_seed(seed)
         cloud = self.styles(1000, class_labels, generator=random)[:, 0]
-        target = latent_space.read_target(image, self.image_shape).to(self.device)
-        search = latent_space.Search(cloud.mean(0), cloud, self.generator.num_ws, extended, random)
+        target = read_target(image, self.image_shape).to(self.device)
+        search = Search(cloud.mean(0), cloud, self.generator.num_ws, extended, random)
         draw = partial(self.generator, noise=self.generator.const_noise())
         return search.run(draw, target, features, self.progress_bar(range(steps)), steps)

@@ -13,12 +13,13 @@ from PIL import Image
 from torch import Tensor
 
 from hfgen.cameras import MAX_PITCH, Cameras
-from hfgen.config.settings import SHAPE_METRICS
 from hfgen.errors import UserError
+from hfgen.metrics.names import SHAPE_METRICS
 from hfgen.models.stylenerf.generator import Scene, enlarged
-from hfgen.pipelines import latent_space, meshes
 from hfgen.pipelines.image import Generators, Labels
-from hfgen.pipelines.styled import StyledPipeline
+from hfgen.pipelines.styles import meshes
+from hfgen.pipelines.styles.base import StyledPipeline
+from hfgen.pipelines.styles.search import Search, read_target
 
 PerPicture = float | Sequence[float] | Tensor | None
 
@@ -159,9 +160,9 @@ class StyleNeRFPipeline(StyledPipeline):
             raise UserError(f"radius must be over {prior.extent:g}, and fov lies between 0 and 180 degrees.")
         return Scene(ws, cameras, background)
 
-    def orbit(self, frames: int) -> dict[str, Tensor]:
+    def orbit(self, num_frames: int) -> dict[str, Tensor]:
         """`yaw` and `pitch` along a closed path: a full turn if the prior has one, else an ellipse within it."""
-        prior, angles = self.generator.prior, torch.arange(frames) * (2 * math.pi / frames)
+        prior, angles = self.generator.prior, torch.arange(num_frames) * (2 * math.pi / num_frames)
         reach = 2 / 3 if prior.distribution == "normal" else 0.45
         path = prior.cameras(0.5 + reach * torch.stack([angles.sin(), angles.cos(), 0 * angles], dim=1))
         return {"yaw": angles if prior.yaw[1] - prior.yaw[0] > 6 else path.yaw, "pitch": path.pitch}
@@ -177,7 +178,7 @@ class StyleNeRFPipeline(StyledPipeline):
     ) -> Projection:
         """The ws and the camera whose picture is nearest to `image`. The arguments are `StyleGAN2Pipeline`'s."""
         network, random = self.generator, torch.Generator().manual_seed(seed)
-        target = latent_space.read_target(image, self.image_shape).to(self.device)
+        target = read_target(image, self.image_shape).to(self.device)
         cloud, growth = self.styles(1000, class_labels, generator=random)[:, 0], network.growth()
         with torch.no_grad():
             start = cloud.mean(0) if self.encoder is None else network.w_avg + self.encoder(target)[0]
@@ -191,7 +192,7 @@ class StyleNeRFPipeline(StyledPipeline):
             picture = network(Scene(ws, cameras(), plain.background), growth, network.const_noise())
             return enlarged(picture, target.shape[2] // picture.shape[2])
 
-        search = latent_space.Search(start, cloud, network.num_ws, extended, random)
+        search = Search(start, cloud, network.num_ws, extended, random)
         ws = search.run(draw, target, features, self.progress_bar(range(steps)), steps, [modes])
         return Projection(ws, cameras().yaw.item(), cameras().pitch.item())
 

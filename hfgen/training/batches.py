@@ -59,4 +59,4 @@ class Batches:
             SampleRandom(self.upload(SampleRandom.at(derive_seed(purpose), torch.from_numpy(share.positions)).keys))
             for purpose in ("latents", "noise")
         )
-        return Batch(self.samples(self.upload(share.images), latents), self.labels(self.upload(share.labels)), noise)
+        return Batch(self.samples(self.upload(share.samples), latents), self.labels(self.upload(share.labels)), noise)

@@ -6,14 +6,17 @@ from collections import deque
 from collections.abc import Iterator
 
 import torch
-from diffusers import DiffusionPipeline
 from torch import Tensor, nn
 
 from hfgen import graphs
 from hfgen.config.settings import Settings
 from hfgen.data.dataset import Dataset
 from hfgen.data.loader import Share
+from hfgen.errors import UserError
 from hfgen.methods.base import Method, Optimizer, Phase, Progress
+from hfgen.pipelines.base import Pipeline
+from hfgen.pipelines.image import ImagePipeline
+from hfgen.pipelines.stock import extend
 from hfgen.precision import autocast, to_memory_format
 from hfgen.randomness import SampleRandom, derive_seed
 from hfgen.training.averaging import Averages, ema_decay, power_decay
@@ -83,7 +86,7 @@ class Engine:
         def keys(*purpose: str) -> Tensor:
             return self.batches.upload(SampleRandom.at(derive_seed(seed, *purpose, progress.step), slots).keys)
 
-        samples = self.batches.samples(self.batches.upload(share.images), SampleRandom(keys("latents")))
+        samples = self.batches.samples(self.batches.upload(share.samples), SampleRandom(keys("latents")))
         labels = self.batches.labels(self.batches.upload(share.labels))
         metrics: dict[str, Tensor | float] = {}
         self.method.before_step(progress)
@@ -114,12 +117,14 @@ class Engine:
         return sum(int(guard.skipped) for guard in guards), max(int(guard.streak) for guard in guards)
 
     @contextlib.contextmanager
-    def evaluating(self) -> Iterator[DiffusionPipeline]:
+    def evaluating(self) -> Iterator[Pipeline]:
         """The method's pipeline, on the averaged weights, ready to sample."""
         networks = dict(self.method.named_children()) | dict(self.averages.networks.items())
         with self._resting(), autocast(self.world.device, self.precision):
-            pipeline = self.method.pipeline(networks)
+            pipeline = extend(self.method.pipeline(networks))
             if self.latents:
+                if not isinstance(pipeline, ImagePipeline):
+                    raise UserError(f"{type(pipeline).__name__} cannot work in latents. Leave data.vae out.")
                 pipeline.use_latents(self.latents.space, self.latents.encoder.vae)
             yield pipeline
 

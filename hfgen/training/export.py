@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from diffusers import DiffusionPipeline
 from PIL import Image
 from safetensors import SafetensorError
 
@@ -18,7 +17,7 @@ from hfgen.training.folder import defines_run
 from hfgen.training.request import Setup
 
 
-def export(pipeline: DiffusionPipeline, into: Path, setup: Setup, progress: Progress, previews: Path) -> None:
+def export(pipeline: Pipeline, into: Path, setup: Setup, progress: Progress, previews: Path) -> None:
     settings, dataset, method = setup.settings, setup.dataset, setup.record.method
     shown = {key: value for key, value in dump(settings).items() if defines_run(key) and value is not None}
     for key in shown.keys() & {"data.source", "data.vae", "run.init_from"}:
@@ -34,7 +33,7 @@ def export(pipeline: DiffusionPipeline, into: Path, setup: Setup, progress: Prog
     latest = max(previews.glob("step-*.png"), default=None)
     card = model_card(
         settings.run.name or f"{method} on {source}",
-        pipeline.usage() if isinstance(pipeline, Pipeline) else "",
+        pipeline.usage(),
         method=method,
         dataset=dataset.hub_id,
         facts={name: fact for name, fact in facts.items() if fact},

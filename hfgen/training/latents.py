@@ -57,7 +57,7 @@ class Encoder:
         mean, std = settings.latent_mean, settings.latent_std
         if mean is None or std is None:
             with Loader(self.dataset, 0, _BATCH) as loader:
-                batches = [torch.from_numpy(share.images) for share in islice(loader, _MEASURED_BATCHES)]
+                batches = [torch.from_numpy(share.samples) for share in islice(loader, _MEASURED_BATCHES)]
             centres, spreads = torch.cat([self.moments(batch.to(self.device)) for batch in batches]).chunk(2, dim=1)
             variance = centres.var((0, 2, 3)) + spreads.square().mean((0, 2, 3))
             mean, std = mean or centres.mean((0, 2, 3)).tolist(), std or variance.sqrt().tolist()

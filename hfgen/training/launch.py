@@ -6,14 +6,13 @@ from pathlib import Path
 
 import torch
 
-from hfgen import hub
-from hfgen.config.text import to_yaml
+from hfgen import hardware, hub
+from hfgen.config.text import Overrides, to_yaml
 from hfgen.errors import HfgenError, UserError, is_out_of_memory
 from hfgen.methods.base import Method
 from hfgen.methods.registry import find_method
 from hfgen.models import kernels
 from hfgen.randomness import derive_seed
-from hfgen.training import hardware
 from hfgen.training.console import Console
 from hfgen.training.engine import Engine, micro_batch_size
 from hfgen.training.folder import RunFolder
@@ -21,7 +20,7 @@ from hfgen.training.journal import check_trackers
 from hfgen.training.latents import Latents
 from hfgen.training.loop import Loop
 from hfgen.training.publisher import catch_up
-from hfgen.training.request import Overrides, Request, Setup
+from hfgen.training.request import Request, Setup
 from hfgen.training.run import Run
 from hfgen.training.stages import Stages
 from hfgen.training.summary import Choices, summary
@@ -43,7 +42,7 @@ def train(
         overrides: Settings that beat the config's, as `{"train.steps": 100}` or as `["train.steps=100"]`.
         dry_run: Print what would be done, and write nothing.
     """
-    request = Request.parse(find_method(method) if isinstance(method, str) else method, config, overrides)
+    request = Request.parse(find_method(method), config, overrides)
     check_trackers(request.settings.log.trackers)
     world, console = World(), Console()
     folder = RunFolder.choose(request.settings.run.dir, request.method.name, request.defining)
@@ -70,6 +69,7 @@ def _launch(
                 f"{to_yaml(setup.record.settings)}\n{summary(outline, setup, choices, world, folder, stages.names)}"
             )
             return
+        setup = setup._replace(repo_id=world.on_main(partial(_begin, setup, folder)))
         for stage in world.on_main(stages.due):
             console.file = folder.log if world.is_main else None
             log.info(f"Stage {stage.name}")
@@ -100,7 +100,7 @@ def _launch(
 
 
 def _set_up(request: Request, folder: RunFolder, world: World, dry_run: bool) -> Setup:
-    """Everything that can refuse a launch happens here, and before the run folder is made, where that is possible."""
+    """A launch that is refused here has written nothing, unless it fetches its state from the Hub."""
     name, pushing = request.method.name, request.settings.hub
     record = folder.recall(name, request.defining)
     if not dry_run and (folder.manifest.exists() or pushing.training_state):
@@ -111,13 +111,16 @@ def _set_up(request: Request, folder: RunFolder, world: World, dry_run: bool) ->
     setup = request.start(world) if record is None else request.resume(record, world)
     request.method.check(setup.settings, setup.info, micro_batch_size(setup.settings, world.size))
     check_validation(setup.settings, setup.dataset)
-    Stages(request.method, setup.settings, folder)  # for its checks
-    if dry_run:
-        return setup
+    return setup
+
+
+def _begin(setup: Setup, folder: RunFolder) -> str | None:
+    """Make the repository and the run folder, and return the repository's full id."""
+    pushing = setup.settings.hub
     repo_id = pushing.repo_id and hub.prepare_repository(pushing.repo_id, pushing.private)
     folder.lock()
     folder.write(setup.record)
-    return setup._replace(repo_id=repo_id)
+    return repo_id
 
 
 def _run(

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Literal
 
+from hfgen import hardware
 from hfgen.data.loader import Loader, Share
 from hfgen.errors import HfgenError
-from hfgen.methods.base import Method
-from hfgen.training import hardware
 from hfgen.training.compilation import auto_budget
 from hfgen.training.console import Console
 from hfgen.training.feed import Feed
@@ -143,7 +142,7 @@ class Loop:
         return skipped, streak
 
     def _diagnose(self) -> None:
-        if self.world.is_main and type(self.engine.method).diagnose is not Method.diagnose:
+        if self.world.is_main:
             with self.engine.evaluating() as pipeline:
                 for warning in set(self.engine.method.diagnose(pipeline)) - self._warnings:
                     log.warning(f"At step {self.clock.step:,}: {warning}")

@@ -10,8 +10,9 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from hfgen.errors import HfgenError, UserError, first_line, listing
-from hfgen.evaluation.evaluator import Result, is_better
+from hfgen.evaluation.evaluator import Result
 from hfgen.files import FORMAT_VERSION, refuse_to_overwrite, replacing
+from hfgen.metrics.names import is_better
 from hfgen.pipelines.auto import AutoPipeline
 from hfgen.pipelines.base import Pipeline
 from hfgen.training.averaging import power_exponent

@@ -14,10 +14,10 @@ from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundErro
 
 from hfgen import hub
 from hfgen.config.text import Values
-from hfgen.data.threads import in_background
 from hfgen.errors import UserError, first_line
 from hfgen.files import remove
 from hfgen.pipelines.base import upload_pipeline
+from hfgen.threads import in_background
 from hfgen.training.folder import RunFolder, defines_run
 
 log = logging.getLogger(__name__)

@@ -1,25 +1,23 @@
 """From what the user asked for to a run's final settings and its data."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from hfgen import hardware
 from hfgen.config.schema import dump, merge, validate
-from hfgen.config.settings import DURATIONS, DataSettings, Settings, check_metrics
-from hfgen.config.text import Values, find_config, flatten, parse_overrides, read_config
+from hfgen.config.settings import DURATIONS, DataSettings, Settings
+from hfgen.config.text import Overrides, Values, find_config, parse_overrides, read_config, shipped_configs
 from hfgen.convert.importing import load_any
 from hfgen.data.dataset import DataInfo, Dataset
 from hfgen.data.sources import canonical
 from hfgen.errors import UserError
 from hfgen.methods.base import Method
-from hfgen.training import hardware
+from hfgen.metrics.names import check_metrics
 from hfgen.training.folder import Record, defines_run
 from hfgen.training.latents import Encoder
 from hfgen.training.transfer import Weights, data_settings, pipeline_weights
 from hfgen.world import World
-
-Overrides = Mapping[str, Any] | Sequence[str]
 
 MAX_DEFAULT_SIDE = 1024
 _SOME_GPU = 2**34
@@ -49,12 +47,12 @@ class Request:
 
     @classmethod
     def parse(cls, method: type[Method], config: str | Path | None, overrides: Overrides) -> "Request":
-        typed = flatten(overrides) if isinstance(overrides, Mapping) else parse_overrides(overrides)
+        typed = parse_overrides(overrides)
         stated = merge(method.schema, {} if config is None else read_config(find_config(config, method.name)), typed)
         for key in ("data.source", "data.vae", "run.init_from", "eval.source"):
             if isinstance(stated.get(key), str):
                 stated[key] = canonical(stated[key])
-        is_bare = config is None and stated.get("data.source") is None
+        is_bare = config is None and stated.get("data.source") is None and "quickstart" in shipped_configs(method.name)
         quickstart = read_config(find_config("quickstart", method.name)) if is_bare else {}
         return cls(method, quickstart, stated, sizes_itself=config is None and not is_bare)
 

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hfgen.data import threads
+from hfgen import threads
 from hfgen.data.order import Cursor
 from hfgen.errors import HfgenError, UserError, listing
 from hfgen.training.checkpoints import Checkpoint, host_copy

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Self
 
+from hfgen import hardware
 from hfgen.config.schema import show
-from hfgen.data.workers import usable_cores
 from hfgen.methods.base import Method
 from hfgen.precision import choose_precision
-from hfgen.training import hardware
+from hfgen.threads import usable_cores
 from hfgen.training.engine import micro_batch_size
 from hfgen.training.folder import RunFolder
 from hfgen.training.request import Setup

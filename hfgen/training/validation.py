@@ -9,16 +9,15 @@ import torch
 from diffusers import DiffusionPipeline
 from PIL import Image
 
-from hfgen.config.settings import PICTURE_METRICS, DataSettings, Settings
+from hfgen.config.settings import DataSettings, Settings
 from hfgen.data.dataset import Dataset
 from hfgen.errors import UserError
-from hfgen.evaluation.evaluating import open_pictures
-from hfgen.evaluation.evaluator import Evaluator, is_better
+from hfgen.evaluation.evaluator import Evaluator
 from hfgen.evaluation.features import load_features
-from hfgen.methods.base import Batch
+from hfgen.evaluation.pictures import open_pictures
+from hfgen.metrics.names import PICTURE_METRICS, is_better
 from hfgen.pipelines.image import ImagePipeline
 from hfgen.pipelines.sampling import default_batch_size
-from hfgen.randomness import SampleRandom
 from hfgen.training.engine import Engine
 from hfgen.world import World
 
@@ -99,17 +98,14 @@ class Validation:
             return {}
         values = defaultdict(list)
         size, micro = engine.settings.train.batch_size, engine.micro_batch
-        for samples, labels, random in engine.batches.fixed(
-            self.held_out, self.settings.samples, size, world.rank, world.size
-        ):
-            for part in (slice(start, start + micro) for start in range(0, len(samples), micro)):
-                inputs = samples[part], None if labels is None else labels[part]
+        for batch in engine.batches.fixed(self.held_out, self.settings.samples, size, world.rank, world.size):
+            for part in (slice(start, start + micro) for start in range(0, len(batch.samples), micro)):
                 if "loss" in wanted:
                     with engine.averages.swapped_in():
-                        loss = method.validation_loss(Batch(*inputs, SampleRandom(random.keys[part])))
+                        loss = method.validation_loss(batch.part(part))
                     values["loss"].append(loss[1].get("loss", loss[0]) if isinstance(loss, tuple) else loss)
                 if wanted - {"loss"}:
-                    for name, value in method.score(pipeline, Batch(*inputs, SampleRandom(random.keys[part]))).items():
+                    for name, value in method.score(pipeline, batch.part(part)).items():
                         values[name].append(value)
         means = torch.stack([torch.stack(series).float().mean().to(world.device) for series in values.values()])
         return dict(zip(values, world.mean(means).tolist(), strict=True))

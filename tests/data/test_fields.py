@@ -223,7 +223,7 @@ def test_a_task_streams_from_its_folder_on_the_hub_in_one_order_for_any_processe
         for rank in range(processes):
             with Loader(dataset, 0, 4, rank=rank, processes=processes) as loader:
                 for share in islice(loader, 5):
-                    found |= dict(zip(share.positions.tolist(), share.images[:, 1, 0, 0].tolist(), strict=True))
+                    found |= dict(zip(share.positions.tolist(), share.samples[:, 1, 0, 0].tolist(), strict=True))
         return [found[position] for position in range(20)]
 
     assert epoch(1) == epoch(2) and sorted(epoch(1)) == pytest.approx(sorted(U[:, 0, 0]))

@@ -11,7 +11,7 @@ import hfgen
 from hfgen import AutoPipeline, HfgenError
 from hfgen.cli import main
 from hfgen.evaluation.evaluator import Evaluator, Result
-from support import runs
+from support import forks, runs
 from support.data import encode, picture, put, write_folder, write_parquet
 from support.runs import metrics, train
 
@@ -84,7 +84,7 @@ def test_reference_features_are_cached_by_data_and_preprocessing():
     np.savez("samples.npz", images=np.stack([picture(n) for n in range(100, 110)]))
 
     def extracted(**settings):
-        result = hfgen.evaluate("samples.npz", "data", "fd", network := Counting(), data_settings=settings)
+        result = hfgen.evaluate("samples.npz", "data", "fd", network := Counting(), overrides=settings)
         return network.seen - 10, result.scores["fd"]
 
     first = extracted()
@@ -114,7 +114,7 @@ def test_two_processes_score_and_sample_as_one_does(model, capsys, tmp_path):
         assert json.loads(shared.stdout)[key] == pytest.approx(alone[key], rel=1e-4)
 
     command = ["sample", model, "--num", "9", "--batch-size", "4", "--out"]
-    runs.run([*runs.launcher(2), "-m", "hfgen", *command, "two.npz"])
+    forks.run(2, "hfgen", *command, "two.npz")
     main([*command, "one.npz"])
     assert all(np.array_equal(np.load("one.npz")[key], np.load("two.npz")[key]) for key in ("images", "labels"))
 
@@ -158,8 +158,8 @@ def test_the_best_model_is_kept_and_patience_survives_a_resume(monkeypatch):
 def test_two_processes_evaluate_during_a_run_on_held_out_data():
     settings = {"eval__every": 2, "data__validation": 20, "optim__eps": 1e-2, **SCORING}
     train(run__dir="one", **settings)
-    runs.launch(2, **settings)
+    forks.run(2, runs.SCRIPT, *runs.arguments(**settings))
     assert metrics()[-1]["eval/fd"] == pytest.approx(metrics("one")[-1]["eval/fd"], rel=0.01)
     held_out = {"data.validation": 20, "data.subset": 100}
-    result = hfgen.evaluate("one", "builtin:fashion", "fd", "pixels", num=16, data_settings=held_out)
+    result = hfgen.evaluate("one", "builtin:fashion", "fd", "pixels", num=16, overrides=held_out)
     assert (result.reference_count, result.scores["fd"]) == (20, pytest.approx(metrics("one")[-1]["eval/fd"], rel=0.01))

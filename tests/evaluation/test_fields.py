@@ -56,12 +56,12 @@ def block_means(u):
 def test_an_exact_prior_scores_at_the_floor_on_cases_in_posteriorbenchs_layout(pipe, observe, metadata):
     write_cases(pipe, observe, metadata)
     settings = {"data.name": "Poisson", "eval.noise": NOISE}
-    report = hfgen.evaluate(pipe, "bench", data_settings=settings).report()
+    report = hfgen.evaluate(pipe, "bench", overrides=settings).report()
     assert (report["cases"], report["count"]) == (2, 100)
     for name in [*METRICS[:4], "relative_error_f", "coverage_f"]:
         assert report[name] == pytest.approx(report[f"{name}_floor"], rel=0.3), name
     vague = hfgen.evaluate(
-        pipe, "bench", "mmd", data_settings=settings | {"eval.noise": 0.1, "eval.sampler": "gaussian", "eval.cases": 1}
+        pipe, "bench", "mmd", overrides=settings | {"eval.noise": 0.1, "eval.sampler": "gaussian", "eval.cases": 1}
     )
     assert list(vague.scores) == ["mmd", "mmd_floor"] and vague.scores["mmd"] > 2 * vague.scores["mmd_floor"]
 
@@ -70,7 +70,7 @@ def test_held_out_fields_are_matched_by_name_and_are_covered(pipe):
     f, u = physical(pipe, 20, seed=2).swapaxes(0, 1)
     np.savez("held.npz", u_test=u, f_test=f, u_train=0 * u, f_train=f)
     settings = {"eval.sampler": "gaussian", "eval.columns": 2, "eval.observed": "f,u", "eval.noise": "0.05,1e-4"}
-    result = hfgen.evaluate(pipe, "held.npz", data_settings=settings)
+    result = hfgen.evaluate(pipe, "held.npz", overrides=settings)
     assert (result.reference_count, result.facts["sensors"]) == (20, 64)
     assert result.scores["coverage_f"] == pytest.approx(0.9, abs=0.04)
     assert result.scores["sensor_misfit"] == pytest.approx(1, abs=0.1)
@@ -83,9 +83,9 @@ def test_held_out_fields_are_matched_by_name_and_are_covered(pipe):
         ({"metrics": "fd"}, "Unknown metric fd"),
         ({"metrics": "residual"}, "has no residual"),
         ({"features": "pixels"}, "without --features"),
-        ({"data_settings": {"eval.observed": "p"}}, "no field p"),
-        ({"data_settings": {"eval.sensors": 300}}, "more than a 16×16 grid has"),
-        ({"data_settings": {"data.fields": "u"}}, "The model has the fields f, u"),
+        ({"overrides": {"eval.observed": "p"}}, "no field p"),
+        ({"overrides": {"eval.sensors": 300}}, "more than a 16×16 grid has"),
+        ({"overrides": {"data.fields": "u"}}, "The model has the fields f, u"),
     ],
 )
 def test_a_mistake_is_named(pipe, arguments, message):

@@ -9,7 +9,7 @@ from hfgen.cli import main
 from hfgen.errors import UserError
 from hfgen.evaluation.motion import METRICS, Scorer
 from hfgen.world import World
-from support import runs
+from support import forks
 from support.data import shared_data
 from support.motion import motion, random_pipeline, reference, save, walk
 
@@ -47,8 +47,8 @@ def test_scores_do_not_depend_on_the_batch_size_or_the_processes():
     whole = scores(pipe).scores
     assert whole.keys() == {prefix + name for name in METRICS for prefix in ("", "zero_velocity_")}
     assert scores(pipe, batch_size=3).scores == pytest.approx(whole, rel=1e-4, abs=1e-6)
-    command = [*runs.launcher(2), "-m", "hfgen", "eval", "model", "--data", "a.npz", "--num", "3", "--json"]
-    report = json.loads(runs.run(command).stdout.splitlines()[-1])
+    command = ["hfgen", "eval", "model", "--data", "a.npz", "--num", "3", "--json"]
+    report = json.loads(next(line for line in forks.run(2, *command).splitlines() if line.startswith("{")))
     assert {name: report[name] for name in whole} == pytest.approx(whole, rel=1e-4, abs=1e-6)
 
 
@@ -57,7 +57,7 @@ def test_the_models_own_protocol_is_the_default():
     assert scores(pipe).reference_count == 2 * 8
     pipe.register_to_config(evaluation={"eval.stride": 10, "eval.first_frame": 5})
     assert scores(pipe).reference_count == 2 * 3
-    assert scores(pipe, data_settings={"eval.stride": 1, "data.future_frames": 30}).reference_count == 2 * 2
+    assert scores(pipe, overrides={"eval.stride": 1, "data.future_frames": 30}).reference_count == 2 * 2
 
 
 def test_the_frechet_distance_is_in_the_features_that_are_named():

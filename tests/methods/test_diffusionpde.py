@@ -194,10 +194,3 @@ def test_an_augmentation_that_breaks_the_equation_is_refused(settings, message):
     with pytest.raises(UserError, match=message):
         hfgen.train("diffusionpde", TINY, BRIEF | settings)
     assert not Path("run").exists()
-
-
-@pytest.mark.parametrize(
-    "path", sorted((runs.ROOT / "configs/diffusionpde").glob("*.yaml")), ids=lambda path: path.stem
-)
-def test_the_shipped_configs_are_valid(path):
-    assert validate(DiffusionPDE.schema, read_config(path)).data.source

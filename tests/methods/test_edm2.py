@@ -11,7 +11,7 @@ from hfgen.methods.base import Progress
 from hfgen.methods.edm2 import EDM2, EDM2Settings
 from hfgen.models.magnitude import MPLayer
 from hfgen.training.schedule import learning_rate
-from support import reference, runs
+from support import forks, reference, runs
 from support.runs import metrics, state, train_edm2
 
 COUNTS = {key[5:]: count for key, count in reference.FACTS["parameter_counts"].items() if key.startswith("edm2-")}
@@ -98,5 +98,5 @@ def test_the_script_resumes_on_two_processes():
     train_edm2(run__dir="unbroken", **SMALL)
     train_edm2(train__steps=2, **SMALL)
     arguments = [argument for argument in runs.arguments(**SMALL) if not argument.startswith("model.arch")]
-    runs.run([*runs.launcher(2), runs.SCRIPT.with_name("train_edm2.py"), *arguments])
+    forks.run(2, runs.script("edm2"), *arguments)
     runs.assert_same_up_to_rounding("run", "unbroken")

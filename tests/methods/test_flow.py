@@ -5,7 +5,6 @@ from diffusers import DiffusionPipeline
 import hfgen
 from hfgen import AutoPipeline, HfgenError
 from hfgen.config.schema import validate
-from hfgen.config.text import read_config
 from hfgen.data.dataset import DataInfo
 from hfgen.methods.flow import Flow
 from hfgen.methods.tbsm import TBSM
@@ -93,9 +92,7 @@ def test_settings_that_cannot_work_are_refused(changes, message):
 
 
 @pytest.mark.parametrize("kind", [Flow, TBSM])
-def test_shipped_configs_and_suggestions_are_valid(kind):
-    for path in (runs.ROOT / "configs" / kind.name).iterdir():
-        assert validate(kind.schema, read_config(path)).data.source
+def test_suggestions_are_valid(kind):
     for shape in ((1, 28, 28), (3, 96, 160), (3, 27, 33), (5, 4, 4), (3, 1024, 1024)):
         for gpu_memory in (None, 16 * 2**30):
             sizes = validate(kind.schema, kind.suggest(DataInfo(1000, shape, ("a", "b")), gpu_memory)).train

@@ -7,7 +7,7 @@ import torch
 from scipy.stats import norm
 from torch import nn
 
-from hfgen.methods.scattering import FeatureNorm, bearing, scatter, scattering_vector, unit
+from hfgen.methods.tbsm.scattering import FeatureNorm, bearing, scatter, scattering_vector, unit
 from hfgen.models.tracker import SpectralLinear, Tracker
 from support.paths import energy_distance
 

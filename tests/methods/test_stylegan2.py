@@ -16,7 +16,7 @@ from hfgen.data.dataset import DataInfo
 from hfgen.methods.stylegan2 import StyleGAN2
 from hfgen.methods.stylegan2.controller import AdaptiveAugmentation
 from hfgen.methods.stylegan2.settings import AdversarialSettings
-from support import data, reference, runs
+from support import data, forks, reference, runs
 from support.gradients import record
 
 TINY = runs.ROOT / "tests/support/tiny/stylegan2.yaml"
@@ -78,9 +78,9 @@ def test_the_controller_steers_to_its_target_and_is_capped():
 def test_each_phase_has_the_same_gradient_on_two_processes():
     script = runs.ROOT / "tests/support/gradients.py"
     settings = [f"{key}={value}" for key, value in QUIET.items() if key != "run.dir"]
-    settings += ["train.steps=1", "train.micro_batch=2", "method.aug=fixed", "method.p=0.7", "method.target=null"]
+    settings += ["train.steps=1", "train.micro_batch=2", "method.augment=0.7"]
     settings += ["optim.lr=1e-30"]  # at a kink of the activation, a rounding error in an update makes R1 jump
-    runs.run([*runs.launcher(2), script, "stylegan2", TINY, "two.pt", "run.dir=two", *settings])
+    forks.run(2, script, "stylegan2", TINY, "two.pt", "run.dir=two", *settings)
     one = record("stylegan2", TINY, ["run.dir=one", *settings])
     assert len(one) == 4
     assert all(gradient.norm() > 0.01 for gradient in one)
@@ -105,7 +105,7 @@ def test_it_learns_a_dark_class_and_a_light_one():
         images=np.random.default_rng(0).integers(0, 100, (200, 4, 4)) + 150 * labels[:, None, None],
         labels=labels,
     )
-    plain = {"method__aug": "noaug", "method__augpipe": None, "method__target": None, "method__pl_weight": 0}
+    plain = {"method__augment": 0, "method__pl_weight": 0}
     brisk = {"optim__eps": 1e-8, "optim__lr": 0.02, "optim__schedule": "linear", "method__r1_every": 16}
     train(
         data__source="two.npz", data__resolution=4, train__steps=250, discriminator__mapping_layers=0, **plain | brisk
@@ -178,9 +178,9 @@ def test_commands(capsys):
 @pytest.mark.parametrize(
     ("changes", "remedy"),
     [
-        ({"method__p": 0.2}, "Add method.aug=fixed"),
-        ({"method__aug": "fixed"}, "method.p=0.2"),
-        ({"method__aug": "noaug"}, "Add method.aug=ada"),
+        ({"method__augment": "fixed"}, "ada to adapt it, or a fixed one"),
+        ({"method__transforms": "rotate"}, "one of blit, geom"),
+        ({"method__augment": 2}, "less than or equal to 1"),
         ({"data__source": "plain.npy", "data__conditional": True}, "has no labels"),
         ({"train__batch_size": 6, "discriminator__mbstd_group": 4}, "mbstd_group=2"),
         ({"data__resolution": 28}, "data.resolution=32"),

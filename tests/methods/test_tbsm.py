@@ -1,19 +1,17 @@
-import json
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-import transformers
-from diffusers import AutoencoderKL, DiffusionPipeline
+from diffusers import DiffusionPipeline
 
 import hfgen
 from hfgen import AutoPipeline, HfgenError
 from hfgen.cli import main
 from hfgen.methods.tbsm import TBSM
-from support import reference, runs
-from support.data import dataset, put, read_all, write_folder
+from support import reference, runs, stand_ins
+from support.data import dataset, read_all, write_folder
 from support.paths import QUIET, batch, build, dotted, energy_distance, shake, train
 
 PICTURES = 2 * torch.rand(6, 1, 8, 8, generator=torch.Generator().manual_seed(0)) - 1
@@ -113,12 +111,8 @@ def test_it_starts_as_the_denoiser_that_it_is_given(name):
 
 
 def test_latent_models_learn_through_their_decoder_and_frozen_networks_stay_out_of_checkpoints():
-    torch.manual_seed(0)
-    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
-    AutoencoderKL(block_out_channels=[8, 8], norm_num_groups=4, **blocks).save_pretrained("vae")
-    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4, 6], depths=[1, 1])
-    transformers.ResNetForImageClassification(config).save_pretrained("net")
-    put("net/preprocessor_config.json", json.dumps({"size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}))
+    stand_ins.vae("vae", levels=2)
+    stand_ins.feature_network("net")
     source = str(write_folder("data", 16))
     train("flow", run__dir="base", data__source=source, data__vae="vae")
     shutil.rmtree("vae")

@@ -23,11 +23,11 @@ def test_resampling_follows_its_definition(taps):
     torch.testing.assert_close(Filter(taps).down(x), fir(x, taps, 1, 2, (k - 1) // 2, (k - 2) // 2, 1))
 
 
-@pytest.mark.parametrize("architecture", ["orig", "skip", "resnet"])
-def test_penalties_have_the_gradients_that_pytorch_gives(architecture):
+@pytest.mark.parametrize("arch", ["orig", "skip", "resnet"])
+def test_penalties_have_the_gradients_that_pytorch_gives(arch):
     torch.manual_seed(0)
-    generator = StyleGAN2Generator(z_dim=4, w_dim=4, architecture=architecture, **SMALL)
-    judge = StyleGAN2Discriminator(architecture=architecture, **SMALL)
+    generator = StyleGAN2Generator(z_dim=4, w_dim=4, arch=arch, **SMALL)
+    judge = StyleGAN2Discriminator(arch=arch, **SMALL)
     ws, labels = torch.randn(4, 6, 4, requires_grad=True), torch.eye(4, 3)
     weights = [*generator.blocks.parameters(), *judge.parameters()]
 
@@ -43,7 +43,7 @@ def test_penalties_have_the_gradients_that_pytorch_gives(architecture):
 
 def test_a_residual_generator_adds_an_enlarged_shortcut():
     torch.manual_seed(0)
-    block = StyleGAN2Generator(z_dim=4, w_dim=4, architecture="resnet", **SMALL).blocks[1]
+    block = StyleGAN2Generator(z_dim=4, w_dim=4, arch="resnet", **SMALL).blocks[1]
     x, ws = torch.randn(2, 8, 4, 4), torch.randn(2, 3, 4)
     shortcut = Filter([1, 3, 3, 1]).up(F.conv2d(x, block.skip.weight / 8**0.5))
     main = block.conv1(block.conv0(x, ws[:, 0], None), ws[:, 1], None)

@@ -44,7 +44,7 @@ def test_growth_is_continuous_in_both_networks():
     torch.testing.assert_close(network(scene, Growth(2, 0.0)), enlarged(small, 2))
     screen = pixel_grid(3)
     torch.testing.assert_close(network.trace(scene, Growth(2, 0.0), screen), network.trace(scene, Growth(1), screen))
-    judge, large = StyleGAN2Discriminator(32, architecture="skip", channel_max=4), network(scene, Growth(2))
+    judge, large = StyleGAN2Discriminator(32, arch="skip", channel_max=4), network(scene, Growth(2))
     for images in (small, large):
         torch.testing.assert_close(judge(images, fade=torch.tensor(0.0)), judge(F.avg_pool2d(images, 2)))
     torch.testing.assert_close(judge(large, fade=torch.tensor(1.0)), judge(large))

@@ -7,7 +7,7 @@ from hfgen.cameras import CameraPrior, Cameras, pixel_grid
 from hfgen.data.objects import Shape, bear
 from hfgen.metrics.geometry import View, plane_residual, reproject
 from hfgen.models.stylenerf.volume import encode, march, march_outside, resample, spaced
-from hfgen.pipelines.meshes import surface
+from hfgen.pipelines.styles.meshes import surface
 from hfgen.randomness import SampleRandom
 
 BALL = Shape(torch.zeros(1, 3), torch.full((1, 3), 0.08), torch.ones(1, 3), 100)

@@ -116,8 +116,8 @@ def run_order(data, batch_size, steps, processes=1, seed=0, **options):
     for rank in range(processes):
         with Loader(data, seed, batch_size, rank=rank, processes=processes, **options) as loader:
             for share in islice(loader, steps):
-                assert len(share.images) == batch_size // processes
-                by_position |= dict(zip(share.positions.tolist(), numbers(share.images), strict=True))
+                assert len(share.samples) == batch_size // processes
+                by_position |= dict(zip(share.positions.tolist(), numbers(share.samples), strict=True))
             cursors |= share.cursors
     assert len(by_position) == batch_size * steps
     return [by_position[position] for position in sorted(by_position)], cursors

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from hfgen.data.fields.opening import open_fields
-from hfgen.data.fields.settings import FieldSettings
+from hfgen.data.fields.settings import FieldDataSettings
 from hfgen.data.scan import Scan
 
 random = np.random.default_rng(0)
@@ -17,7 +17,7 @@ MEAN, STD = [7.5, 0.006], [4.5, 0.004]
 
 
 def fields(source, **settings):
-    return open_fields(FieldSettings(source=str(source), **settings))
+    return open_fields(FieldDataSettings(source=str(source), **settings))
 
 
 def samples(dataset):

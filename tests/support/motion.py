@@ -11,7 +11,7 @@ from scipy.spatial.transform import Rotation
 import hfgen
 from hfgen.data.motion import walkers
 from hfgen.data.motion.dataset import open_motion
-from hfgen.data.motion.settings import MotionSettings
+from hfgen.data.motion.settings import MotionDataSettings
 from hfgen.data.motion.skeleton import SKELETONS
 from hfgen.schedulers.sqrt import sqrt_scheduler
 from support.runs import ROOT
@@ -54,7 +54,7 @@ def save(path, positions, **fields):
 
 
 def motion(source, **settings):
-    return open_motion(MotionSettings(source=str(source), **settings))
+    return open_motion(MotionDataSettings(source=str(source), **settings))
 
 
 def reasons(dataset):

@@ -1,6 +1,8 @@
 """Tiny runs, in this process and through the real launcher."""
 
+import inspect
 import json
+import math
 import os
 import subprocess
 import sys
@@ -53,7 +55,7 @@ def train_edm2(**changes):
 
 
 def arguments(**changes):
-    return ["--config", "quickstart", *(f"{key}={show(value)}" for key, value in tiny(**changes).items())]
+    return ["--config", "quickstart", *typed(tiny(**changes))]
 
 
 def launcher(processes=1, *options):
@@ -112,3 +114,29 @@ def assert_same_up_to_rounding(first, second):
     """Adam turns a gradient that is zero but for rounding into a full step, so these runs need a large `optim.eps`."""
     ours, theirs = ({k: v for k, v in state(run).items() if not k.startswith("optimizer")} for run in (first, second))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-5)
+
+
+def tiny_config(method):
+    """It trains in a moment at a batch of 8, has no dropout, and has a large `optim.eps`."""
+    path = ROOT / "tests/support/tiny" / f"{method}.yaml"
+    return path if path.exists() else "quickstart"
+
+
+def script(method):
+    return SCRIPT.with_name(f"train_{method}.py")
+
+
+def typed(settings):
+    return [f"{key}={show(value)}" for key, value in settings.items()]
+
+
+def draw(pipe, seed=0):
+    """One call of any pipeline, as a tensor."""
+    parameters, options = inspect.signature(pipe.__call__).parameters, {}
+    if "observed" in parameters:
+        shape = pipe.format.observed_frames, pipe.format.joints, 3
+        options = {"observed": torch.linspace(-0.5, 0.5, math.prod(shape)).reshape(shape), "num_futures": 2}
+    elif "output_type" in parameters:
+        options = {"batch_size": 2, "output_type": "raw"}
+    pipe.set_progress_bar_config(disable=True)
+    return torch.as_tensor(pipe(generator=torch.Generator().manual_seed(seed), **options)[0])

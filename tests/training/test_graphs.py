@@ -6,7 +6,7 @@ import torch
 
 from hfgen.graphs import Replayed
 from hfgen.methods.edm import EDM
-from support import reference, runs, tape
+from support import forks, reference, runs, tape
 from support.tape import TapeRecorder
 
 BUSY = {"train__micro_batch": 4, "train__steps": 6, "method__augment": 0.5, "optim__schedule": "cosine"}
@@ -27,7 +27,7 @@ def test_a_replayed_run_equals_a_plain_one_through_accumulation_previews_and_a_r
 
 def test_two_processes_replay_and_then_exchange_gradients():
     runs.train(run__dir="plain", **BUSY)
-    runs.run([*runs.launcher(2), tape.__file__, "train", "edm", *runs.arguments(**BUSY)])
+    forks.run(2, tape.__file__, "train", "edm", *runs.arguments(**BUSY))
     runs.assert_same_up_to_rounding("run", "plain")
 
 

@@ -1,5 +1,6 @@
-"""Runs started by the real `accelerate launch`."""
+"""Runs in processes of their own, many of them started by the real `accelerate launch`."""
 
+import contextlib
 import os
 import pty
 import random
@@ -16,8 +17,8 @@ import torch
 
 import hfgen
 from hfgen import AutoPipeline, HfgenError
-from hfgen.training.hardware import choose_threads
-from support import runs, toy_gan
+from hfgen.hardware import choose_threads
+from support import forks, runs, toy_gan
 from support.data import write_parquet
 from support.runs import SCRIPT, arguments, checkpoint_steps, launch, launcher, metrics, state, train
 
@@ -31,11 +32,21 @@ def workers(process):
     return [child for child in everyone if child.ppid() == process.pid and str(SCRIPT) in child.cmdline()]
 
 
+def wait_for_the_end(process):
+    """Where nothing adopts orphans, as in a container, an ended one stays behind as a zombie."""
+    deadline = time.monotonic() + 60
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while process.status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+
+
 def test_one_process_two_and_two_with_accumulation_reach_the_same_weights():
-    launch(1, run__dir="one", checkpoint__every=3, **SPLITTABLE)
+    train(run__dir="one", checkpoint__every=3, **SPLITTABLE)
     assert (state("one", 4)["model/unet.head.weight"] - state("one", 3)["model/unet.head.weight"]).abs().max() > 1e-3
     for name, micro_batch in (("two", 4), ("accumulating", 2)):
-        printed = launch(2, run__dir=name, train__micro_batch=micro_batch, **SPLITTABLE).stdout
+        command = SCRIPT, *arguments(run__dir=name, train__micro_batch=micro_batch, **SPLITTABLE)
+        printed = runs.run([*launcher(2), *command]).stdout if name == "two" else forks.run(2, *command)
         assert printed.count(f"2 × {4 // micro_batch} × {micro_batch}") == 1
         runs.assert_same_up_to_rounding(name, "one")
         for key in ("loss", "grad_norm"):
@@ -44,7 +55,7 @@ def test_one_process_two_and_two_with_accumulation_reach_the_same_weights():
 
 def test_every_phase_of_a_gan_agrees_across_processes():
     hfgen.train(toy_gan.ToyGAN, overrides=toy_gan.SETTINGS | {"run.dir": "one"})
-    runs.run([*launcher(2), toy_gan.__file__, "run.dir=two", "train.micro_batch=2"])
+    forks.run(2, toy_gan.__file__, "run.dir=two", "train.micro_batch=2")
     torch.testing.assert_close(state("two"), state("one"), rtol=1e-4, atol=1e-6)
     assert metrics("two")[0]["r1/loss"] == pytest.approx(metrics("one")[0]["r1/loss"], rel=1e-4)
 
@@ -54,8 +65,8 @@ def test_a_stream_with_a_broken_row_resumes_on_four_processes_and_then_on_one(hu
     settings = SPLITTABLE | {"data__source": "me/uneven", "data__cache": False}
     train(run__dir="unbroken", train__steps=20, **settings)
     train(train__steps=3, **settings)
-    result = launch(4, train__steps=16, data__workers=1, train__micro_batch=1, **settings)
-    assert result.stderr.count("00001-of-00003.parquet, row 2:") == 1 and "Traceback" not in result.stderr
+    printed = forks.run(4, SCRIPT, *arguments(train__steps=16, data__workers=1, train__micro_batch=1, **settings))
+    assert printed.count("00001-of-00003.parquet, row 2:") == 1 and "Traceback" not in printed
     train(train__steps=20, **settings)
     runs.assert_same_up_to_rounding("run", "unbroken")
 
@@ -66,9 +77,9 @@ def test_kills_at_any_moment_change_nothing():
     train(run__dir="unbroken", **settings)
     delays = random.Random(0)
     for step in (3, 14, 25):  # with a checkpoint after every step, most kills fall inside a save or an export
-        process = runs.start([*launcher(), SCRIPT, *arguments(checkpoint__every=1, data__workers=1, **settings)])
-        runs.wait_for_step(process, "run", step)
-        (worker,) = workers(process)
+        started = forks.Launch(1, SCRIPT, *arguments(checkpoint__every=1, data__workers=1, **settings))
+        started.wait_until(lambda step=step: any(row["step"] >= step for row in metrics()))
+        (decoder,) = (worker := psutil.Process(started.ranks[0].pid)).children()
         worker.suspend()
         if step == 3:
             with pytest.raises(HfgenError, match="Another run is using"):
@@ -76,7 +87,8 @@ def test_kills_at_any_moment_change_nothing():
         worker.resume()
         time.sleep(delays.uniform(0, 0.1))
         worker.kill()
-        process.communicate(timeout=60)  # it returns only once the loader's worker has let go of the pipe too
+        assert started.wait() == [-signal.SIGKILL]
+        wait_for_the_end(decoder)
     assert checkpoint_steps()[-1] < 60
     train(**settings)
     runs.assert_identical("run", "unbroken")
@@ -118,8 +130,8 @@ def test_a_hub_outage_for_one_process_makes_all_save_and_fail(hub):
     hub.add_dataset("me/outage", write_parquet("repo", [400, 400]))
     settings = {"data__source": "me/outage", "data__cache": False, "data__shuffle_buffer": 64, **SPLITTABLE}
     hub.fault = lambda method, path: 503 if "train-00000" in path and len(metrics()) >= 2 else None
-    result = launch(2, check=False, train__steps=300, data__retry_minutes=0.01, **settings)
-    assert result.returncode != 0 and "The Hub kept failing" in result.stderr
+    started = forks.Launch(2, SCRIPT, *arguments(train__steps=300, data__retry_minutes=0.01, **settings))
+    assert started.wait() == [1, 1] and "The Hub kept failing" in started.printed
     stopped = metrics()[-1]["step"]
     assert checkpoint_steps() == [stopped]
     hub.fault = lambda method, path: None
@@ -172,7 +184,7 @@ def test_on_a_terminal_there_is_a_bar_and_every_core_is_used():
 
 
 def test_cores_are_shared_among_local_processes_whatever_the_launcher_set(monkeypatch):
-    monkeypatch.setattr("hfgen.training.hardware.usable_cores", lambda: 8)
+    monkeypatch.setattr("hfgen.hardware.usable_cores", lambda: 8)
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 16)
     assert os.environ["OMP_NUM_THREADS"] == "1"
     assert [choose_threads(None, 1), choose_threads(None, 4), choose_threads(3, 1)] == [8, 2, 3]

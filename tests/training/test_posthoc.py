@@ -59,7 +59,7 @@ def test_a_sweep_keeps_the_best_length(run, capsys):
     report = json.loads(capsys.readouterr().out)
     scores = {row["std"]: row["fd"] for row in report["results"]}
     assert list(scores) == [0.28, 0.03] and report["best"] == min(scores, key=scores.get)
-    again = hfgen.evaluate("best", "builtin:fashion", "fd", "pixels", num=64, data_settings={"data.subset": 200})
+    again = hfgen.evaluate("best", "builtin:fashion", "fd", "pixels", num=64, overrides={"data.subset": 200})
     assert again.scores["fd"] == pytest.approx(scores[report["best"]])
 
 

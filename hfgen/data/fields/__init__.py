@@ -7,7 +7,7 @@ from hfgen.data import splits
 from hfgen.data.fields import generated
 from hfgen.data.fields.opening import open_fields
 from hfgen.data.fields.packing import pack
-from hfgen.data.fields.settings import FieldSettings
+from hfgen.data.fields.settings import FieldDataSettings
 from hfgen.data.formats.arrays import npz_shapes
 from hfgen.data.kinds import Kind
 from hfgen.data.storage.files import suffix_of
@@ -34,4 +34,4 @@ def recognises(source: str) -> bool:
     return False
 
 
-KIND = Kind(FieldSettings, recognises, open_fields, pack)
+KIND = Kind(FieldDataSettings, recognises, open_fields, pack)

@@ -11,7 +11,7 @@ from hfgen.data import splits
 from hfgen.data.fields import containers
 from hfgen.data.fields.channels import FEW, Channels
 from hfgen.data.fields.containers import Variable, reading
-from hfgen.data.fields.settings import FieldSettings
+from hfgen.data.fields.settings import FieldDataSettings
 from hfgen.data.records import Broken, LazyRecords, Record, Source
 from hfgen.data.storage.files import File, shared_folder, suffix_of
 from hfgen.errors import UserError, listing
@@ -121,7 +121,7 @@ def splits_in(file: File) -> list[str]:
         return [] if suffix_of(file.name) == "npy" else list(_by_split(containers.variables(file)))
 
 
-def read(files: list[File], settings: FieldSettings, marks: Sequence[str]) -> tuple[Source, Channels]:
+def read(files: list[File], settings: FieldDataSettings, marks: Sequence[str]) -> tuple[Source, Channels]:
     if settings.axes and not (settings.axes.count("h") == settings.axes.count("w") == 1 >= settings.axes.count("n")):
         raise UserError(f"data.axes={settings.axes} needs one h, one w and at most one n, as in nchw.")
     units = _units(files, splits.usual_name(settings.split or "train"))
@@ -180,7 +180,7 @@ def _units(files: list[File], split: str) -> list[Unit]:
     return [Unit(dict(zip(names, row, strict=True)), split) for row in zip(*by_field.values(), strict=True)]
 
 
-def _is_one_sample(opened: dict[str, Variable], units: int, settings: FieldSettings, where: str) -> bool:
+def _is_one_sample(opened: dict[str, Variable], units: int, settings: FieldDataSettings, where: str) -> bool:
     if settings.axes:
         return "n" not in settings.axes
     if units == 1 or not opened or _groups(opened):

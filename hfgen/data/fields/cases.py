@@ -13,7 +13,7 @@ from hfgen.data import splits
 from hfgen.data.fields import tables
 from hfgen.data.fields.containers import reading
 from hfgen.data.fields.finding import find
-from hfgen.data.fields.settings import FieldSettings
+from hfgen.data.fields.settings import FieldDataSettings
 from hfgen.data.formats.tables import TableBlock, survey
 from hfgen.data.sources import list_source
 from hfgen.errors import UserError
@@ -35,7 +35,7 @@ class Reference(NamedTuple):
     """Block means."""
 
 
-def find_cases(settings: FieldSettings) -> list[TableBlock]:
+def find_cases(settings: FieldDataSettings) -> list[TableBlock]:
     """Those of `data.split`, or else of `validation` and then `test`. None, where the source holds plain fields."""
     if str(settings.source).startswith("builtin:"):
         return []

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from hfgen.data.fields.settings import MAX_FIELDS, FieldSettings
+from hfgen.data.fields.settings import MAX_FIELDS, FieldDataSettings
 from hfgen.data.records import Broken
 from hfgen.errors import HfgenError, UserError, did_you_mean, first_line, listing
 from hfgen.physics.random_fields import Grid
@@ -54,7 +54,7 @@ class Channels:
     notes: list[str]
 
     @classmethod
-    def choose(cls, shapes: Shapes, settings: FieldSettings, where: str, marks: Sequence[str] = ()) -> Self:
+    def choose(cls, shapes: Shapes, settings: FieldDataSettings, where: str, marks: Sequence[str] = ()) -> Self:
         """`marks` are further names that may tell a published layout."""
         grids = {name: shape for name, shape in shapes.items() if sum(side > 1 for side in shape) >= 2}
         held = listing((f"{name} {list(shape)}" for name, shape in shapes.items()), 12) or "no arrays"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from hfgen.data import splits
 from hfgen.data.fields import arrays, tables
 from hfgen.data.fields.containers import reading
-from hfgen.data.fields.settings import FieldSettings
+from hfgen.data.fields.settings import FieldDataSettings
 from hfgen.data.sources import Listing
 from hfgen.data.storage import archives
 from hfgen.data.storage.files import File, suffix_of
@@ -29,7 +29,7 @@ class Found(NamedTuple):
         return next((by_name[name] for name in names if name in by_name), None)
 
 
-def find(listed: Listing, settings: FieldSettings, cases: bool = False) -> Found:
+def find(listed: Listing, settings: FieldDataSettings, cases: bool = False) -> Found:
     """With `cases`, test cases are preferred to training data of the same name."""
     files, companions = listed.files, listed.companions
     archives.forget_archives()

@@ -7,7 +7,7 @@ import numpy as np
 
 from hfgen.data import splits
 from hfgen.data.fields.channels import Channels
-from hfgen.data.fields.settings import FieldSettings
+from hfgen.data.fields.settings import FieldDataSettings
 from hfgen.data.records import LazyRecords, Record, Source
 from hfgen.errors import UserError, listing
 from hfgen.physics.equations import EQUATIONS
@@ -43,7 +43,7 @@ class Solver:
         return fields[[equation.fields.index(channel.variable) for channel in self.channels.chosen.values()]]
 
 
-def read(settings: FieldSettings) -> tuple[Source, Solver]:
+def read(settings: FieldDataSettings) -> tuple[Source, Solver]:
     if settings.source not in SOURCES:
         raise UserError(f"data.source={settings.source} names no fields. The built-in ones are {listing(SOURCES)}.")
     name = SOURCES[settings.source]

@@ -13,8 +13,8 @@ from hfgen.data.dataset import DataInfo, Dataset, whole
 from hfgen.data.fields import generated, units
 from hfgen.data.fields.channels import Channels
 from hfgen.data.fields.finding import find
-from hfgen.data.fields.settings import FieldSettings
-from hfgen.data.fields.units import Moments
+from hfgen.data.fields.settings import FieldDataSettings
+from hfgen.data.fields.units import Statistics
 from hfgen.data.records import Broken, Record, Source, read_block
 from hfgen.data.sources import Listing, list_source
 from hfgen.errors import UserError, listing
@@ -62,7 +62,7 @@ class FieldDecoder:
 class FieldDataset(Dataset):
     noun = "samples"
 
-    settings: FieldSettings
+    settings: FieldDataSettings
     decoder: FieldDecoder
     stored: Grid = (0, 0)
     levels: tuple[tuple[float, float] | None, ...] = ()
@@ -90,10 +90,10 @@ class _Opened(NamedTuple):
     source: Source
     channels: Channels
     solver: generated.Solver | None = None
-    published: Moments | None = None
+    published: Statistics | None = None
 
 
-def open_fields(settings: FieldSettings, for_testing: bool = False) -> FieldDataset:
+def open_fields(settings: FieldDataSettings, for_testing: bool = False) -> FieldDataset:
     """`for_testing` makes `test` or `validation` the default split, and accepts a constant field."""
     listed = None if (settings.source or "builtin:").startswith("builtin:") else list_source(settings)
     if for_testing and not (settings.split or settings.validation):
@@ -103,9 +103,9 @@ def open_fields(settings: FieldSettings, for_testing: bool = False) -> FieldData
     names = _names(settings, channels)
     decoder = FieldDecoder(tuple(names), (len(names), *_resolution(channels.grid, settings)), solver)
     probe = _probe(source, decoder, channels.grid, str(settings.source))
-    decoder = _with_units(decoder, settings, Moments.of(probe), published, source.notes)
+    decoder = _with_units(decoder, settings, Statistics.of(probe), published, source.notes)
     probe = decoder.physical(probe)
-    measured = Moments.of(probe)
+    measured = Statistics.of(probe)
     for name, mean, std in zip(names, *measured, strict=True):
         if std <= 1e-7 * abs(mean) and not (settings.field_std or for_testing):
             raise UserError(f"The field {name} is constant, at {mean:g}. Leave it out of data.fields.")
@@ -135,7 +135,7 @@ def open_fields(settings: FieldSettings, for_testing: bool = False) -> FieldData
     return dataset.select(open_other)
 
 
-def _open_split(listed: Listing | None, settings: FieldSettings) -> _Opened:
+def _open_split(listed: Listing | None, settings: FieldDataSettings) -> _Opened:
     if listed is None:
         source, solver = generated.read(settings)
         return _Opened(source, solver.channels, solver)
@@ -149,14 +149,14 @@ def _open_split(listed: Listing | None, settings: FieldSettings) -> _Opened:
     return _Opened(source, channels, None, units.published_moments(metadata, channels) if metadata else None)
 
 
-def _names(settings: FieldSettings, channels: Channels) -> list[str]:
+def _names(settings: FieldDataSettings, channels: Channels) -> list[str]:
     names = settings.field_names or list(channels.chosen)
     if len(set(names)) != len(channels.chosen) or len(names) != len(channels.chosen):
         raise UserError(f"data.field_names needs a different name for each of {listing(channels.chosen)}.")
     return names
 
 
-def _resolution(stored: Grid, settings: FieldSettings) -> Grid:
+def _resolution(stored: Grid, settings: FieldDataSettings) -> Grid:
     height, width = settings.resolution or stored
     if stored[0] % height or stored[1] % width:
         half = f", such as [{stored[0] // 2},{stored[1] // 2}]" if stored[0] % 2 == stored[1] % 2 == 0 else ""
@@ -167,7 +167,7 @@ def _resolution(stored: Grid, settings: FieldSettings) -> Grid:
     return height, width
 
 
-def _equation(settings: FieldSettings, names: list[str], solver: generated.Solver | None) -> str | None:
+def _equation(settings: FieldDataSettings, names: list[str], solver: generated.Solver | None) -> str | None:
     if solver and tuple(solver.channels.chosen) == EQUATIONS[solver.equation].fields:
         return solver.equation
     if settings.equation and (solver or len(names) != len(EQUATIONS[settings.equation].fields)):
@@ -177,7 +177,11 @@ def _equation(settings: FieldSettings, names: list[str], solver: generated.Solve
 
 
 def _with_units(
-    decoder: FieldDecoder, settings: FieldSettings, stored: Moments, published: Moments | None, notes: list[str]
+    decoder: FieldDecoder,
+    settings: FieldDataSettings,
+    stored: Statistics,
+    published: Statistics | None,
+    notes: list[str],
 ) -> FieldDecoder:
     names, scale, offset = list(decoder.names), settings.scale, settings.offset
     if published and not (scale or offset) and units.is_stored_normalised(stored, published, "metadata.json"):

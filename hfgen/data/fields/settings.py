@@ -4,17 +4,16 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from hfgen.config.section import AnyCase, Listed, Positive, Size
-from hfgen.config.settings import DataSettings, Text
+from hfgen.config.section import AnyCase, Listed, Names, Positive, Size, Text
+from hfgen.config.settings import DataSettings
 
 MAX_FIELDS = 256
 
-Names = Annotated[list[Text], Listed, Field(min_length=1, max_length=MAX_FIELDS)]
 Numbers = Annotated[list[float], Listed]
 Positives = Annotated[list[Positive], Listed]
 
 
-class FieldSettings(DataSettings):
+class FieldDataSettings(DataSettings):
     omitted = (
         *("column", "label_column", "classes", "channels", "background", "conditional", "mirror"),
         *("vae", "vae_unit_range", "latent_mean", "latent_std"),

@@ -2,17 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from hfgen.data.fields.channels import Channels
 from hfgen.data.fields.containers import reading
-from hfgen.data.fields.settings import FieldSettings
+from hfgen.data.fields.settings import FieldDataSettings
 from hfgen.data.formats import tables
-from hfgen.data.formats.columns import is_grid
+from hfgen.data.formats.columns import nested_array, nesting
 from hfgen.data.records import LazyRecords, Record, Source
 from hfgen.data.storage.files import File
 
@@ -36,10 +34,10 @@ class Grids:
 
 
 def grids_of(schema: pa.Schema, where: str) -> Grids:
-    return Grids([field.name for field in schema if is_grid(field.type)])
+    return Grids([field.name for field in schema if nesting(field.type) >= 2])
 
 
-def read(files: list[File], settings: FieldSettings, marks: Sequence[str]) -> tuple[Source, Channels]:
+def read(files: list[File], settings: FieldDataSettings, marks: Sequence[str]) -> tuple[Source, Channels]:
     source, surveys = tables.survey(files, grids_of)
     first = surveys[0].blocks[0]
     with reading(first.file.name):
@@ -53,15 +51,6 @@ def read(files: list[File], settings: FieldSettings, marks: Sequence[str]) -> tu
 
 
 def cell(table: pa.Table | pa.RecordBatch, column: str, row: int) -> np.ndarray:
-    """Nested lists as an array, without going through Python's lists. A missing number becomes NaN."""
-    values: Any = table.column(column).slice(row, 1)
-    values = next(chunk for chunk in getattr(values, "chunks", [values]) if len(chunk))
-    values = getattr(values, "storage", values)
-    shape: list[int] = []
-    while hasattr(values, "value_lengths") or pa.types.is_fixed_size_list(values.type):
-        lengths = set(pc.list_value_length(values).to_pylist())
-        if len(lengths) != 1 or None in lengths:
-            raise ValueError(f"the field {column} is empty, or its rows differ in length")
-        shape += lengths
-        values = values.flatten()
-    return values.to_numpy(zero_copy_only=False).reshape(shape)
+    if (array := nested_array(table.column(column), row)) is None or not array.size:
+        raise ValueError(f"the field {column} is empty, or its rows differ in length")
+    return array

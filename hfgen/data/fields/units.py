@@ -16,22 +16,22 @@ TOLERANCE = 1.5
 """On the mean's error in standard deviations, plus the error of the logarithm of the standard deviation."""
 
 
-class Moments(NamedTuple):
+class Statistics(NamedTuple):
     """One number for each field."""
 
     mean: np.ndarray
     std: np.ndarray
 
     @classmethod
-    def of(cls, samples: np.ndarray) -> "Moments":
+    def of(cls, samples: np.ndarray) -> "Statistics":
         return cls(samples.mean((0, 2, 3), np.float64), samples.std((0, 2, 3), np.float64))
 
-    def distance(self, other: "Moments") -> float:
+    def distance(self, other: "Statistics") -> float:
         ratio = np.maximum(other.std / self.std, 1e-9)
         return float(np.mean(np.abs(other.mean - self.mean) / self.std + np.abs(np.log(ratio))))
 
 
-def published_moments(metadata: File, channels: Channels) -> Moments | None:
+def published_moments(metadata: File, channels: Channels) -> Statistics | None:
     """What the `stats` of a `metadata.json` say of the chosen channels."""
     try:
         content = json.loads(decode_text(metadata.read()))
@@ -48,12 +48,12 @@ def published_moments(metadata: File, channels: Channels) -> Moments | None:
     for name, index in zip(channels.chosen, order, strict=True):
         if not (np.isfinite(mean[index]) and 0 < std[index] < np.inf):
             raise UserError(f"{metadata.name} gives the field {name} a std of {std[index]:g} about {mean[index]:g}.")
-    return Moments(mean[order], std[order])
+    return Statistics(mean[order], std[order])
 
 
-def is_stored_normalised(stored: Moments, published: Moments, where: str) -> bool:
+def is_stored_normalised(stored: Statistics, published: Statistics, where: str) -> bool:
     """The files do not say, so the values decide."""
-    normalised = Moments(np.zeros_like(stored.mean), np.full_like(stored.std, STORED_STD))
+    normalised = Statistics(np.zeros_like(stored.mean), np.full_like(stored.std, STORED_STD))
     as_physical, as_normalised = published.distance(stored), normalised.distance(stored)
     if min(as_physical, as_normalised) > TOLERANCE:
         measured, stated = (listing(f"{m:.3g} ± {s:.3g}" for m, s in zip(*x, strict=True)) for x in (stored, published))

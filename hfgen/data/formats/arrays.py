@@ -18,6 +18,7 @@ from hfgen.data.latents import MARK, PackedLatents
 from hfgen.data.records import Label, LazyRecords, Record, Source
 from hfgen.data.storage.files import File, suffix_of
 from hfgen.data.storage.local import LocalFile
+from hfgen.data.unpickling import npy_header
 from hfgen.errors import HfgenError, UserError, first_line, listing
 
 MAX_ARRAY_BYTES = 2**34
@@ -176,12 +177,7 @@ def _value_range(images: np.ndarray) -> tuple[float, float]:
 def npz_shapes(file: File) -> dict[str, tuple[int, ...]]:
     with file.buffered(2**22) as stream, zipfile.ZipFile(stream) as archive:
         names = [name for name in archive.namelist() if name.endswith(".npy")]
-        return {name.removesuffix(".npy"): _header(archive.open(name))[0] for name in names}
-
-
-def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
-    old = np.lib.format.read_magic(stream) == (1, 0)
-    return (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(stream)
+        return {name.removesuffix(".npy"): npy_header(archive.open(name))[0] for name in names}
 
 
 def load_array(file: File, key: str | None) -> np.ndarray:
@@ -189,9 +185,9 @@ def load_array(file: File, key: str | None) -> np.ndarray:
         if key is not None:
             with zipfile.ZipFile(stream) as archive:
                 member = archive.open(f"{key}.npy")
-                return _read_values(member, *_header(member))
+                return _read_values(member, *npy_header(member))
         if suffix_of(file.name) == "npy":
-            shape, fortran, dtype = _header(stream)
+            shape, fortran, dtype = npy_header(stream)
             if isinstance(file, LocalFile) and not dtype.hasobject:
                 return np.asarray(np.load(file.path, mmap_mode="r"))
             return _read_values(stream, shape, fortran, dtype)

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from hfgen.config.settings import DataSettings
 from hfgen.data.labels import as_label, choose_label_column, find_column
@@ -27,7 +28,7 @@ class Columns:
             picture = find_column(schema.names, settings.column, "data.column", where)
         else:
             pictures = [field.name for field in schema if _is_encoded(field.type)]
-            pictures = pictures or [field.name for field in schema if is_grid(field.type)]
+            pictures = pictures or [field.name for field in schema if nesting(field.type) >= 2]
             if len(pictures) != 1:
                 raise UserError(
                     f"Cannot tell which column of {where} holds the pictures. "
@@ -71,11 +72,6 @@ def _is_encoded(kind: pa.DataType) -> bool:
     return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
 
 
-def is_grid(kind: pa.DataType) -> bool:
-    kind = getattr(kind, "storage_type", kind)
-    return hasattr(getattr(kind, "value_type", None), "value_type")
-
-
 def _content(cell: Any, table: File, name: str) -> File | bytes | np.ndarray | Broken:
     if isinstance(cell, bytes):
         return cell
@@ -88,3 +84,23 @@ def _content(cell: Any, table: File, name: str) -> File | bytes | np.ndarray | B
     except ValueError:
         pass
     return Broken(name, "the cell holds neither an encoded picture nor a grid of integers from 0 to 255")
+
+
+def nesting(kind: Any) -> int:
+    """How many lists deep a column's numbers lie."""
+    inner = getattr(getattr(kind, "storage_type", kind), "value_type", None)
+    return 0 if inner is None else 1 + nesting(inner)
+
+
+def nested_array(column: pa.Array | pa.ChunkedArray, row: int) -> np.ndarray | None:
+    """One row's nested lists, without going through Python's; None if they are ragged. A missing number is NaN."""
+    values: Any = column.slice(row, 1)
+    values = next(chunk for chunk in getattr(values, "chunks", [values]) if len(chunk))
+    values, shape = getattr(values, "storage", values), []
+    for _ in range(nesting(values.type)):
+        lengths = pc.unique(pc.list_value_length(values)).to_pylist()
+        if len(lengths) > 1 or None in lengths:
+            return None
+        shape.append(lengths[0] if lengths else 0)
+        values = values.flatten()
+    return values.to_numpy(zero_copy_only=False).reshape(shape)

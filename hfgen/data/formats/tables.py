@@ -16,8 +16,8 @@ from hfgen.data.labels import as_label, classes_of, same_classes
 from hfgen.data.latents import MARK, PackedLatents
 from hfgen.data.records import Broken, Label, Record, Source
 from hfgen.data.storage.files import File, suffix_of
-from hfgen.data.threads import thread_map
 from hfgen.errors import HfgenError, UserError, first_line
+from hfgen.threads import thread_map
 
 _DICTIONARY, _RECORD_BATCH = 2, 3  # message types in Arrow's Message.fbs
 

@@ -12,8 +12,8 @@ from hfgen.data.labels import choose_label_column, classes_of, find_column
 from hfgen.data.records import Broken, Label, Source, read_block
 from hfgen.data.storage.archives import Damaged, is_compressed_tar, is_tar, members
 from hfgen.data.storage.files import File
-from hfgen.data.threads import thread_map
 from hfgen.errors import UserError, listing
+from hfgen.threads import thread_map
 
 SMALL_DOWNLOAD, SMALL_ON_DISK = 2**28, 2**30
 """Up to these sizes, reading tar files through at the start is quick enough."""

@@ -10,7 +10,7 @@ from hfgen.data.kinds import Kind
 from hfgen.data.motion import walkers
 from hfgen.data.motion.dataset import open_motion
 from hfgen.data.motion.pack import pack
-from hfgen.data.motion.settings import MotionSettings
+from hfgen.data.motion.settings import MotionDataSettings
 
 _MARKS = {"parents", "joint_names", "clip_offsets", "positions", "positions_3d", "betas"}
 """Names of arrays and columns that only motion has."""
@@ -38,4 +38,4 @@ def _contents(path: Path) -> list[str]:
         return archive.namelist()
 
 
-KIND = Kind(MotionSettings, recognises, open_motion, pack)
+KIND = Kind(MotionDataSettings, recognises, open_motion, pack)

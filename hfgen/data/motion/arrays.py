@@ -11,7 +11,7 @@ import numpy as np
 
 from hfgen.data.labels import find_column, plain
 from hfgen.data.motion.clip import AXES, MAX_BYTES, Clip
-from hfgen.data.motion.settings import MotionSettings, axis_name, metres
+from hfgen.data.motion.settings import MotionDataSettings, axis_name, metres
 from hfgen.data.motion.skeleton import SKELETONS, Skeleton, columns_of
 from hfgen.data.records import Broken
 from hfgen.data.storage.files import File, suffix_of
@@ -40,7 +40,7 @@ RAW_AMASS = (
 )
 
 
-def read_arrays(file: File, settings: MotionSettings) -> Iterator[Clip | Broken]:
+def read_arrays(file: File, settings: MotionDataSettings) -> Iterator[Clip | Broken]:
     content = _load(file)
     if "betas" in content and not set(map(plain, content)) & set(POSITIONS) and not settings.column:
         has_motion = "poses" in content or "pose_body" in content
@@ -65,7 +65,7 @@ def read_arrays(file: File, settings: MotionSettings) -> Iterator[Clip | Broken]
             yield make_clip(name, value, fields)
 
 
-def named_fields(content: Fields, settings: MotionSettings, where: str) -> dict[str, Any]:
+def named_fields(content: Fields, settings: MotionDataSettings, where: str) -> dict[str, Any]:
     """The entries that describe the clips, under our names for them."""
     by_name = {plain(key): value for key, value in content.items()}
     fields = {field: by_name[name] for field, names in _SYNONYMS.items() for name in names[::-1] if name in by_name}

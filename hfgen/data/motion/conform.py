@@ -10,7 +10,7 @@ import numpy as np
 
 from hfgen.data.motion.clip import Clip, nearest_axis, trunk_direction, upright
 from hfgen.data.motion.format import MotionFormat
-from hfgen.data.motion.settings import MotionSettings
+from hfgen.data.motion.settings import MotionDataSettings
 from hfgen.data.motion.shelf import nothing_usable
 from hfgen.data.motion.skeleton import Skeleton, columns_of
 from hfgen.data.records import Broken
@@ -26,7 +26,7 @@ _LIKELY, _POSSIBLE = 1.7, 3.0
 class Conformer:
     """The first clips decide the format, unless a model does. What is refused or guessed is collected."""
 
-    def __init__(self, settings: MotionSettings, model: MotionFormat | None, broken: list[Broken]) -> None:
+    def __init__(self, settings: MotionDataSettings, model: MotionFormat | None, broken: list[Broken]) -> None:
         frames = settings.model_dump(include={"observed_frames", "future_frames"}, exclude_none=True)
         self.settings, self.format, self.broken = settings, model and replace(model, **frames), broken
         self.notes: list[str] = []

@@ -13,7 +13,7 @@ from hfgen.data.motion import multimodal, subjects
 from hfgen.data.motion.clip import Clip
 from hfgen.data.motion.conform import Conformer
 from hfgen.data.motion.format import MotionFormat
-from hfgen.data.motion.settings import MotionSettings
+from hfgen.data.motion.settings import MotionDataSettings
 from hfgen.data.motion.shelf import Shelf, nothing_usable
 from hfgen.data.motion.windows import Windows, relative
 from hfgen.data.records import Broken, Record, Source
@@ -42,7 +42,7 @@ class _AsCut:
 class MotionDataset(Dataset):
     noun = "windows"
 
-    settings: MotionSettings
+    settings: MotionDataSettings
     validation: "MotionDataset | None" = field(default=None, repr=False)
     format: MotionFormat
     windows: Windows
@@ -95,7 +95,7 @@ class MotionDataset(Dataset):
             )
 
 
-def open_motion(settings: MotionSettings, model: MotionFormat | None = None, first_frame: int = 0) -> MotionDataset:
+def open_motion(settings: MotionDataSettings, model: MotionFormat | None = None, first_frame: int = 0) -> MotionDataset:
     """With `model`, the data is brought to its format, and is by default the test split."""
     shelf = Shelf(settings)
     conform = Conformer(settings, model, shelf.broken)
@@ -166,7 +166,7 @@ def _hold_out(clips: list[Clip], shelf: Shelf, conform: Conformer) -> tuple[list
     return rest, held_out
 
 
-def _with_scaling(form: MotionFormat, clips: list[Clip], settings: MotionSettings) -> MotionFormat:
+def _with_scaling(form: MotionFormat, clips: list[Clip], settings: MotionDataSettings) -> MotionFormat:
     """The statistics are those of the training poses in every heading, where training turns them."""
     if settings.normalize == "off":
         return form
@@ -190,7 +190,7 @@ def _with_scaling(form: MotionFormat, clips: list[Clip], settings: MotionSetting
     return replace(form, pose_offset=offset, pose_scale=scale)
 
 
-def read_clip(settings: MotionSettings, model: MotionFormat, keep_end: bool = True) -> tuple[Clip, list[str]]:
+def read_clip(settings: MotionDataSettings, model: MotionFormat, keep_end: bool = True) -> tuple[Clip, list[str]]:
     """The source's only clip, or else its first, in a model's format; and what the user should hear of it."""
     shelf = Shelf(settings)
     conform, clips = Conformer(settings, model, shelf.broken), shelf.chosen(for_testing=True)

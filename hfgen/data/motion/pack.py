@@ -4,13 +4,13 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from hfgen.data.motion.dataset import MotionDataset
 from hfgen.data.scan import Scan
-from hfgen.files import refuse_to_overwrite, replacing
+from hfgen.data.writing import write_npz, write_shards
+from hfgen.files import refuse_to_overwrite
 
-_SHARD_FRAMES = 1_000_000
+_GROUP_CLIPS = 16
 
 
 def pack(scan: Scan, out: Path) -> None:
@@ -26,18 +26,13 @@ def pack(scan: Scan, out: Path) -> None:
         **({"labels": [clip.label or "" for clip in clips]} if any(clip.label for clip in clips) else {}),
     }
     offsets = np.cumsum([0, *dataset.lengths])
-    with replacing(out.resolve()) as draft:
-        if out.suffix.lower() == ".npz":
-            arrays = {key: np.array(value) for key, value in (shared | each).items()}
-            with draft.open("wb") as file:
-                np.savez(file, allow_pickle=False, positions=dataset.windows.positions, clip_offsets=offsets, **arrays)
-        else:
-            points = pa.FixedSizeListArray.from_arrays(dataset.windows.positions.ravel(), 3)
-            frames = pa.FixedSizeListArray.from_arrays(points, len(form.joint_names))
-            repeated = {key: [value] * len(clips) for key, value in shared.items()}
-            table = pa.table({"positions": pa.LargeListArray.from_arrays(offsets, frames), **each, **repeated})
-            draft.mkdir()
-            rows = max(1, _SHARD_FRAMES * len(clips) // int(offsets[-1]))
-            for shard, start in enumerate(range(0, len(clips), rows)):
-                pq.write_table(table.slice(start, rows), draft / f"train-{shard:05d}.parquet", row_group_size=16)
+    if out.suffix.lower() == ".npz":
+        arrays = {key: np.array(value) for key, value in (shared | each).items()}
+        write_npz([], out.resolve(), positions=dataset.windows.positions, clip_offsets=offsets, **arrays)
+    else:
+        points = pa.FixedSizeListArray.from_arrays(dataset.windows.positions.ravel(), 3)
+        frames = pa.FixedSizeListArray.from_arrays(points, len(form.joint_names))
+        repeated = {key: [value] * len(clips) for key, value in shared.items()}
+        table = pa.table({"positions": pa.LargeListArray.from_arrays(offsets, frames), **each, **repeated})
+        write_shards((table.slice(start, _GROUP_CLIPS) for start in range(0, len(clips), _GROUP_CLIPS)), out.resolve())
     scan.count = dataset.info.count

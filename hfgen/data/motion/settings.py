@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from hfgen.config.section import AnyCase, Count, Fraction, Listed, Positive, PositiveCount
-from hfgen.config.settings import Auto, DataSettings, Text
+from hfgen.config.section import AnyCase, Auto, Count, Fraction, Listed, Names, Positive, PositiveCount, Text
+from hfgen.config.settings import DataSettings
 from hfgen.data.motion.skeleton import SKELETONS, Skeleton
 
 UNITS = {"m": 1.0, "cm": 0.01, "mm": 0.001, "in": 0.0254, "ft": 0.3048}
@@ -19,12 +19,11 @@ def axis_name(axis: Any) -> Any:
     return axis.lower().removeprefix("+") if isinstance(axis, str) else axis
 
 
-Names = Annotated[list[Text], Listed, Field(min_length=1)]
 Frames = Annotated[PositiveCount, Field(le=10_000)]
 Rate = Annotated[float, Field(ge=1, le=10_000)]
 
 
-class MotionSettings(DataSettings):
+class MotionDataSettings(DataSettings):
     omitted = (
         *("classes", "resolution", "channels", "background", "conditional", "shuffle_buffer", "workers", "cache"),
         *("vae", "vae_unit_range", "latent_mean", "latent_std"),

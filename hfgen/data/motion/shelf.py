@@ -1,6 +1,5 @@
 """From `data.source` to clips as their files hold them, split by split."""
 
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -11,7 +10,7 @@ from hfgen.data.motion import walkers
 from hfgen.data.motion.arrays import read_arrays
 from hfgen.data.motion.bvh import read_bvh
 from hfgen.data.motion.clip import MAX_BYTES, Clip
-from hfgen.data.motion.settings import MotionSettings
+from hfgen.data.motion.settings import MotionDataSettings
 from hfgen.data.motion.subjects import named, of_subjects, with_origin
 from hfgen.data.motion.tables import read_table
 from hfgen.data.records import Broken
@@ -19,8 +18,8 @@ from hfgen.data.sources import list_source
 from hfgen.data.storage import archives
 from hfgen.data.storage.files import File, shared_folder, suffix_of
 from hfgen.data.storage.remote import Repository
-from hfgen.data.threads import thread_map
 from hfgen.errors import HfgenError, UserError, first_line, listing
+from hfgen.threads import thread_map
 
 _READERS = {
     "bvh": lambda file, settings: [read_bvh(file.name, file.read())],
@@ -33,7 +32,7 @@ _AT_ONCE = 32
 class Shelf:
     """A source's splits. Where they lie in files of their own, only those that are asked for are read."""
 
-    def __init__(self, settings: MotionSettings) -> None:
+    def __init__(self, settings: MotionDataSettings) -> None:
         self.settings = settings
         self.broken: list[Broken] = []
         self.notes: list[str] = []
@@ -91,7 +90,7 @@ class Shelf:
             return readable
         packed = [file for file in files if suffix_of(file.name) == "zip" or archives.is_tar(file)]
         for archive in packed:
-            stem = re.sub(r"(?i)\.(zip|tgz|tar(\.\w+)?)$", "", archive.name)
+            stem = archives.stem(archive)
             try:
                 members = [member for member in archives.members(archive) if suffix_of(member.name) in _READERS]
             except archives.Damaged as error:
@@ -137,7 +136,7 @@ class Shelf:
         return [result if isinstance(result, Broken) else with_origin(result, path) for result in results]
 
 
-def nothing_usable(settings: MotionSettings, broken: list[Broken], role: str = "clip") -> UserError:
+def nothing_usable(settings: MotionDataSettings, broken: list[Broken], role: str = "clip") -> UserError:
     """Each reason is given once, with the first file that has it."""
     first = {entry.reason: entry.name for entry in reversed(broken)}
     lines = [f"\n  {entry.name}: {entry.reason}." for entry in broken if first[entry.reason] == entry.name]

@@ -1,38 +1,34 @@
 """Parquet, Arrow and JSON Lines tables with a clip in each row, as Hub datasets of sequences have them."""
 
 from collections.abc import Iterator
-from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.json
 import pyarrow.parquet as pq
 
-from hfgen.data.formats.columns import class_names
+from hfgen.data.formats.columns import class_names, nested_array, nesting
 from hfgen.data.labels import find_column, plain
 from hfgen.data.motion.arrays import POSITIONS, make_clip, named_fields
 from hfgen.data.motion.clip import Clip
-from hfgen.data.motion.settings import MotionSettings
+from hfgen.data.motion.settings import MotionDataSettings
 from hfgen.data.records import Broken
 from hfgen.data.storage.files import File, suffix_of
 from hfgen.errors import listing
 from hfgen.files import decode_text
 
 
-def read_table(file: File, settings: MotionSettings) -> Iterator[Clip | Broken]:
+def read_table(file: File, settings: MotionDataSettings) -> Iterator[Clip | Broken]:
     table = _load(file)
     column = _positions_column(table.schema, settings, file.name)
     columns = named_fields({name: name for name in table.column_names if name != column}, settings, file.name)
     classes = class_names(table.schema)
-    cells = pa.chunked_array([getattr(chunk, "storage", chunk) for chunk in table[column].chunks])
     for row in range(len(table)):
         fields = {}
         for field, source in columns.items():
             value, names = table[source][row].as_py(), classes.get(source, [])
             fields[field] = names[value] if isinstance(value, int) and 0 <= value < len(names) else value
         name = f"{file.name}, {fields.get('name') or f'row {row}'}"
-        positions = _array(cells.slice(row, 1))
+        positions = nested_array(table[column], row)
         yield Broken(name, "its frames differ in size") if positions is None else make_clip(name, positions, fields)
 
 
@@ -49,29 +45,12 @@ def _load(file: File) -> pa.Table:
     return table
 
 
-def _depth(kind: Any) -> int:
-    inner = getattr(getattr(kind, "storage_type", kind), "value_type", None)
-    return 0 if inner is None else 1 + _depth(inner)
-
-
-def _positions_column(schema: pa.Schema, settings: MotionSettings, where: str) -> str:
+def _positions_column(schema: pa.Schema, settings: MotionDataSettings, where: str) -> str:
     if settings.column:
         return find_column(schema.names, settings.column, "data.column", where)
-    nested = [field.name for field in schema if _depth(field.type) >= 2]
+    nested = [field.name for field in schema if nesting(field.type) >= 2]
     chosen = [name for name in nested if plain(name) in POSITIONS] or nested
     if len(chosen) != 1:
         choices = listing(chosen or schema.names, 20)
         raise ValueError(f"it should have one column of [frames, joints, 3]. Set data.column to one of {choices}")
     return chosen[0]
-
-
-def _array(cell: pa.ChunkedArray) -> np.ndarray | None:
-    """One row's nested lists; None if they are ragged. Missing numbers become NaN."""
-    shape = []
-    while _depth(cell.type):
-        lengths = pc.unique(pc.list_value_length(cell)).to_pylist()
-        if len(lengths) > 1 or None in lengths:
-            return None
-        shape.append(lengths[0] if lengths else 0)
-        cell = pc.list_flatten(cell)
-    return cell.to_numpy().reshape(shape)

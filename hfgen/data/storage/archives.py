@@ -73,6 +73,10 @@ def is_compressed_tar(file: File) -> bool:
     return re.search(r"\.(tgz|tar\.(gz|bz2|xz))$", file.name.lower()) is not None
 
 
+def stem(archive: File) -> str:
+    return re.sub(r"(?i)\.(zip|tgz|tar(\.\w+)?)$", "", archive.name)
+
+
 def forget_archives() -> None:
     """They may have been rewritten since they were last listed."""
     _opened.cache_clear()

@@ -13,8 +13,8 @@ from hfgen.data.motion.space import PoseSpace
 from hfgen.methods.base import Batch, Method
 from hfgen.methods.belfusion.settings import SharedSettings
 from hfgen.models.motion import BehaviourModel
-from hfgen.pipelines.animation import animate
 from hfgen.pipelines.belfusion import BeLFusionPipeline
+from hfgen.pipelines.motion.animation import animate
 
 
 class MotionMethod(Method):

@@ -12,10 +12,9 @@ from torch import Tensor
 from hfgen.config.text import Values
 from hfgen.data.dataset import DataInfo
 from hfgen.data.motion.dataset import MotionInfo
-from hfgen.errors import UserError
-from hfgen.methods.base import Batch, Loss, Optimizer, Phase, Stage
+from hfgen.methods.base import Batch, Loss, Optimizer, Phase, Stage, require_kind
 from hfgen.methods.belfusion.base import MotionMethod
-from hfgen.methods.belfusion.settings import BeLFusionSettings
+from hfgen.methods.belfusion.settings import BeLFusionSettings, suggest_settings
 from hfgen.methods.belfusion.stages import draw_codes, earlier_stages
 from hfgen.metrics.motion import displacement_errors
 from hfgen.models.motion import BehaviourDenoiser, ObservationEncoder
@@ -156,39 +155,12 @@ class BeLFusion(MotionMethod):
 
     @classmethod
     def suggest(cls, data: DataInfo, gpu_memory: int | None, processes: int = 1) -> Values:
-        """Small networks, unless there is both a GPU and more than about two hours of motion."""
         assert isinstance(data, MotionInfo)
-        shared = {
-            "model.align_heading": bool(data.format.skeleton.sides),
-            "optim.schedule": "cosine",
-            "optim.warmup": 0.03,
-            "optim.betas": [0.9, 0.99],
-            "optim.amsgrad": False,
-            "optim.clip_norm": 100,
-        }
-        if gpu_memory and data.count > 200_000:
-            return shared | {"train.steps": 50_000, "behaviour.lr": 2e-3, "method.choose_by": "code"}
-        return shared | {
-            "model.arch": "mlp",
-            "model.latent_size": 24,
-            "model.hidden_size": 96,
-            "model.observation_size": 32,
-            "behaviour.lr": 1e-2,
-            "behaviour.kl_weight": 0.02,
-            "behaviour.adversary_weight": 0,
-            "observation.lr": 3e-3,
-            "observation.accumulate": False,
-            "method.guesses": 16,
-            "method.motion_weight": 0,
-            "optim.lr": 2e-3,
-            "train.batch_size": 128 if gpu_memory else 32,
-            "train.steps": 10_000 if gpu_memory else 3000,
-        }
+        return suggest_settings(data, gpu_memory)
 
     @classmethod
     def inherit(cls, pipeline: DiffusionPipeline) -> Values:
-        if not isinstance(pipeline, BeLFusionPipeline):
-            raise UserError(f"run.init_from names a {type(pipeline).__name__}, and not a BeLFusionPipeline.")
+        require_kind(pipeline, BeLFusionPipeline)
         pipeline.require("behaviour", "observation", "denoiser")
         form = pipeline.format
         model = {key: pipeline.denoiser.config[key] for key in _DENOISER_KEYS}

@@ -4,18 +4,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from hfgen.config.section import AnyCase, Fraction, Listed, NonNegative, Positive, PositiveCount, Section
-from hfgen.config.settings import (
-    DURATIONS,
-    EvalSettings,
-    LogSettings,
-    OptimSettings,
-    Settings,
-    Text,
-    TrainSettings,
-)
-from hfgen.data.motion.settings import MotionSettings
-from hfgen.evaluation.motion import Protocol
+from hfgen.config.section import AnyCase, Fraction, Listed, NonNegative, Positive, PositiveCount, Section, Words
+from hfgen.config.settings import DURATIONS, EvalSettings, LogSettings, OptimSettings, Settings, TrainSettings
+from hfgen.config.text import Values
+from hfgen.data.motion.dataset import MotionInfo
+from hfgen.data.motion.settings import MotionDataSettings
+from hfgen.evaluation.motion import WindowSettings
 from hfgen.models.motion.denoiser import GRID_COLUMNS
 
 Width = Annotated[PositiveCount, Field(le=4096)]
@@ -133,15 +127,15 @@ class MotionLog(LogSettings):
     """How many futures a preview shows beside each true one."""
 
 
-class MotionEval(Protocol, EvalSettings):
+class MotionEval(WindowSettings, EvalSettings):
     omitted = ("features", "source")
 
-    metrics: Annotated[list[Annotated[Text, AnyCase]], Listed, Field(min_length=1)] = ["loss"]
+    metrics: Annotated[Words, Field(min_length=1)] = ["loss"]
     """Any of loss, ade and fde. The first decides what is best. The earlier stages always use loss."""
 
 
 class SharedSettings(Settings):
-    data: MotionSettings = MotionSettings()
+    data: MotionDataSettings = MotionDataSettings()
     model: NetworkSettings = NetworkSettings()
     optim: OptimSettings = OptimSettings(lr=5e-4, amsgrad=True, schedule="step", decay_epochs=100, decay_factor=0.9)
     train: TrainSettings = TrainSettings(batch_size=64, epochs=217, epoch_samples=10_000)
@@ -173,3 +167,33 @@ class BeLFusionSettings(SharedSettings):
                 f"data.observed_frames should be at least model.context_frames={self.model.context_frames}"
             )
         return self
+
+
+def suggest_settings(data: MotionInfo, gpu_memory: int | None) -> Values:
+    """Small networks, unless there is both a GPU and more than about two hours of motion."""
+    shared = {
+        "model.align_heading": bool(data.format.skeleton.sides),
+        "optim.schedule": "cosine",
+        "optim.warmup": 0.03,
+        "optim.betas": [0.9, 0.99],
+        "optim.amsgrad": False,
+        "optim.clip_norm": 100,
+    }
+    if gpu_memory and data.count > 200_000:
+        return shared | {"train.steps": 50_000, "behaviour.lr": 2e-3, "method.choose_by": "code"}
+    return shared | {
+        "model.arch": "mlp",
+        "model.latent_size": 24,
+        "model.hidden_size": 96,
+        "model.observation_size": 32,
+        "behaviour.lr": 1e-2,
+        "behaviour.kl_weight": 0.02,
+        "behaviour.adversary_weight": 0,
+        "observation.lr": 3e-3,
+        "observation.accumulate": False,
+        "method.guesses": 16,
+        "method.motion_weight": 0,
+        "optim.lr": 2e-3,
+        "train.batch_size": 128 if gpu_memory else 32,
+        "train.steps": 10_000 if gpu_memory else 3000,
+    }

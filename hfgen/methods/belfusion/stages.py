@@ -95,7 +95,7 @@ class Refinement(Behaviour):
         return [Phase("coupler", self.loss, [Optimizer("coupler", [self.behaviour.coupler], self.settings.optim)])]
 
 
-class Observation(MotionMethod):
+class Autoencoding(MotionMethod):
     """Its windows are the observed frames and one before them."""
 
     name = "belfusion-observation"
@@ -140,4 +140,4 @@ def earlier_stages(settings: BeLFusionSettings) -> list[Stage]:
     if settings.refinement.has_duration:
         losses = {"method.kl_weight": 0, "method.adversary_weight": 0}
         stages += [stage("refinement", Refinement, sizes, window | losses, "behaviour")]
-    return [*stages, stage("observation", Observation, "observation_size", {"data.future_frames": 1})]
+    return [*stages, stage("observation", Autoencoding, "observation_size", {"data.future_frames": 1})]

@@ -21,11 +21,11 @@ class AdaptiveAugmentation(nn.Module):
 
     def __init__(self, settings: AdversarialSettings, batch_size: int) -> None:
         super().__init__()
-        self.transforms = () if settings.aug == "noaug" else PIPELINES[settings.augpipe or "bgc"]
-        self.target = 0.6 if settings.target is None else settings.target
-        self.stride = INTERVAL * batch_size / (1000 * settings.ada_kimg) if settings.aug == "ada" else 0
-        self.signs = Tally()
-        self.register_buffer("p", torch.tensor(float(settings.p or 0)))
+        adapts = settings.augment == "ada"
+        self.transforms = PIPELINES[settings.transforms] if settings.augment else ()
+        self.target, self.signs = settings.ada_target, Tally()
+        self.stride = INTERVAL * batch_size / (1000 * settings.ada_kimg) if adapts else 0
+        self.register_buffer("p", torch.tensor(0.0 if adapts else float(settings.augment)))
         self.register_buffer("overfitting", torch.zeros(()))
 
     def forward(self, images: Tensor, random: SampleRandom) -> Tensor:

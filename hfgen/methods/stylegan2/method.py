@@ -12,17 +12,18 @@ from torch import Tensor, nn
 from hfgen.config.text import Values
 from hfgen.data.dataset import DataInfo
 from hfgen.errors import UserError
-from hfgen.methods.base import Batch, Loss, Method, Optimizer, Phase, Progress
+from hfgen.methods.base import Batch, Loss, Method, Optimizer, Phase, Progress, require_kind
 from hfgen.methods.stylegan2.controller import AdaptiveAugmentation
 from hfgen.methods.stylegan2.settings import StyleGAN2Settings, paper_rate, sized_for_cpu, sized_for_gpus
+from hfgen.metrics.names import PATH_METRICS
 from hfgen.models.stylegan.convolution import slope
 from hfgen.models.stylegan.discriminator import StyleGAN2Discriminator
 from hfgen.models.stylegan.generator import StyleGAN2Generator
 from hfgen.models.stylegan.styled import StyledGenerator
 from hfgen.models.stylegan.tally import Tally
 from hfgen.pipelines.image import names_by_id
-from hfgen.pipelines.styled import StyledPipeline
 from hfgen.pipelines.stylegan2 import StyleGAN2Pipeline
+from hfgen.pipelines.styles.base import StyledPipeline
 from hfgen.randomness import SampleRandom
 
 W_AVG_DECAY, PL_DECAY = 0.995, 0.99
@@ -35,6 +36,7 @@ class StyleGAN2(Method):
     schema = StyleGAN2Settings
     exports: ClassVar[type[StyledPipeline]] = StyleGAN2Pipeline
     averaged = ("generator",)
+    metrics = (*Method.metrics, *PATH_METRICS)
     takes_label_vectors = True
     calibration_samples = LABEL_POOL
     settings: StyleGAN2Settings
@@ -88,12 +90,7 @@ class StyleGAN2(Method):
         return F.softplus(-self.judge(self.synthesise(ws, batch), batch)).mean()
 
     def path_length_loss(self, batch: Batch) -> Loss:
-        half = slice(max(1, len(batch.samples) // 2))
-        few = Batch(
-            batch.samples[half],
-            None if batch.labels is None else batch.labels[half],
-            SampleRandom(batch.random.keys[half]),
-        )
+        few = batch.part(slice(max(1, len(batch.samples) // 2)))
 
         def along_noise(ws: Tensor) -> Tensor:
             images = self.synthesise(ws, few)
@@ -182,7 +179,7 @@ class StyleGAN2(Method):
         if (first - second).square().mean().sqrt() < COLLAPSE_RATIO * self.data_spread:
             yield (
                 "The generator is collapsing: different latents give nearly the same picture. Start a new run with a "
-                "higher method.gamma, a lower optim.lr or method.aug=ada; run.init_from takes an earlier checkpoint."
+                "higher method.gamma, a lower optim.lr or method.augment=ada. run.init_from takes any checkpoint."
             )
 
     @classmethod
@@ -207,10 +204,7 @@ class StyleGAN2(Method):
 
     @classmethod
     def inherit(cls, pipeline: DiffusionPipeline) -> Values:
-        if not isinstance(pipeline, cls.exports):
-            raise UserError(
-                f"run.init_from names a model of the kind {type(pipeline).__name__}, not {cls.exports.__name__}."
-            )
+        require_kind(pipeline, cls.exports)
         networks = {"model": pipeline.generator, "discriminator": pipeline.discriminator}
         architecture = {
             f"{section}.{key}": network.config[key]

@@ -1,8 +1,8 @@
 """StyleGAN2-ADA's settings, and those that are chosen for the data when there is no config."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator
 
 from hfgen.config.section import (
     AnyCase,
@@ -26,7 +26,7 @@ Depth = Annotated[Count, Field(le=64)]
 
 
 class GeneratorSettings(Section):
-    architecture: Architecture = "skip"
+    arch: Architecture = "skip"
     """The generator's: skip, orig or resnet."""
     z_dim: Width = 512
     """The length of a latent z."""
@@ -55,7 +55,7 @@ class GeneratorSettings(Section):
 
 
 class DiscriminatorSettings(Section):
-    architecture: Architecture = "resnet"
+    arch: Architecture = "resnet"
     """resnet, orig or skip."""
     channel_base: PositiveCount | None = None
     """By default the generator's."""
@@ -88,30 +88,21 @@ class AdversarialSettings(Section):
     """Steps between path length phases."""
     style_mixing: Probability = 0.9
     """How often a picture takes its finer styles from a second latent."""
-    aug: Annotated[Literal["ada", "fixed", "noaug"], AnyCase] = "ada"
-    """Augment what the discriminator sees: ada (adaptively), fixed (with probability `p`) or noaug."""
-    augpipe: Annotated[str, AnyCase] | None = None
-    """The transforms: blit, geom, color, filter, noise, cutout, bg, bgc (default), bgc0, bgcf, bgcfn or bgcfnc."""
-    p: Probability | None = None
-    """The probability of each transform, under `fixed`."""
-    target: Fraction | None = None
-    """The mean sign of the real pictures' logits that `ada` steers to; by default 0.6."""
+    augment: Annotated[Probability | Literal["ada"], AnyCase] = "ada"
+    """The probability of each transform of what the discriminator sees: ada to adapt it, or a fixed one; 0 is off."""
+    transforms: Annotated[str, AnyCase] = "bgc"
+    """Those transforms: blit, geom, color, filter, noise, cutout, bg, bgc, bgc0, bgcf, bgcfn or bgcfnc."""
+    ada_target: Fraction = 0.6
+    """The mean sign of the real pictures' logits that `ada` steers to."""
     ada_kimg: Positive = 500
-    """How many thousand pictures `ada` needs to take p from 0 to 1. With run.init_from, by default 100."""
+    """How many thousand pictures `ada` needs to go from a probability of 0 to 1. With run.init_from, 100."""
 
-    @model_validator(mode="after")
-    def _is_consistent(self) -> Self:
-        if self.aug == "fixed" and self.p is None:
-            raise ValueError("method.aug=fixed needs a probability, such as method.p=0.2")
-        if self.aug != "fixed" and self.p is not None:
-            raise ValueError("method.p is a fixed probability. Add method.aug=fixed, or leave it out")
-        if self.aug != "ada" and self.target is not None:
-            raise ValueError("method.target steers adaptive augmentation. Add method.aug=ada, or leave it out")
-        if self.aug == "noaug" and self.augpipe:
-            raise ValueError("method.augpipe does nothing under noaug. Add method.aug=ada, or leave it out")
-        if self.augpipe and self.augpipe not in PIPELINES:
-            raise ValueError(f"method.augpipe is one of {listing(PIPELINES, 20)}")
-        return self
+    @field_validator("transforms")
+    @classmethod
+    def _is_known(cls, name: str) -> str:
+        if name not in PIPELINES:
+            raise ValueError(f"should be one of {listing(PIPELINES, 20)}")
+        return name
 
 
 class PixelData(DataSettings):

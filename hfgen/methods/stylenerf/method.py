@@ -14,15 +14,16 @@ from hfgen.cameras import on_screen
 from hfgen.config.text import Values
 from hfgen.data.dataset import DataInfo
 from hfgen.errors import UserError
-from hfgen.methods.base import Batch, Loss, Optimizer, Phase, Progress
+from hfgen.methods.base import Batch, Loss, Method, Optimizer, Phase, Progress
 from hfgen.methods.stylegan2 import StyleGAN2
 from hfgen.methods.stylenerf.settings import StyleNeRFSettings
+from hfgen.metrics.names import SHAPE_METRICS
 from hfgen.models.perceptual import Perceptual
 from hfgen.models.stylegan.discriminator import StyleGAN2Discriminator
 from hfgen.models.stylenerf.generator import Growth, Scene, StyleNeRFGenerator, enlarged
 from hfgen.models.stylenerf.upsampling import PixelLayer
 from hfgen.pipelines.stylenerf import StyleNeRFPipeline, looking_at
-from hfgen.pipelines.views import contact_sheet
+from hfgen.pipelines.styles.views import contact_sheet
 from hfgen.randomness import SampleRandom
 
 MAGNITUDE_DECAY = 0.999
@@ -32,6 +33,7 @@ class StyleNeRF(StyleGAN2):
     name = "stylenerf"
     schema = StyleNeRFSettings
     exports = StyleNeRFPipeline
+    metrics = (*Method.metrics, *SHAPE_METRICS)
     next_command = "hfgen render {} --out renders"
     settings: StyleNeRFSettings
     generator: Any
@@ -50,7 +52,7 @@ class StyleNeRF(StyleGAN2):
 
     def make_generator(self, label_dim: int, label_pool: int) -> StyleNeRFGenerator:
         (channels, side, _), settings = self.data.shape, self.settings
-        model = settings.model.model_dump(exclude={"architecture"}) | {"camera": settings.camera.model_dump()}
+        model = settings.model.model_dump(exclude={"arch"}) | {"camera": settings.camera.model_dump()}
         return StyleNeRFGenerator(side, channels, label_dim, label_pool=label_pool, **model)
 
     @property
@@ -162,8 +164,8 @@ class StyleNeRF(StyleGAN2):
                 f"model.render_size={model.render_size} cannot be doubled up to the pictures' {side} px. "
                 f"Set it to a power of two from 8 to {max(8, side)}, or raise data.resolution."
             )
-        if side > model.render_size and settings.method.growth[1] and settings.discriminator.architecture != "skip":
-            raise UserError("Only discriminator.architecture=skip can grow. Choose it, or set method.growth=0,0.")
+        if side > model.render_size and settings.method.growth[1] and settings.discriminator.arch != "skip":
+            raise UserError("Only discriminator.arch=skip can grow. Choose it, or set method.growth=0,0.")
         if model.background != "none" and settings.camera.radius[1] * model.background_start > 1:
             limit = f"{1 / settings.camera.radius[1]:.2g}"
             raise UserError(f"The camera would be out in the background. Set model.background_start below {limit}.")

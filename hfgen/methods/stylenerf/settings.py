@@ -5,8 +5,8 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from hfgen.cameras import CameraPrior
-from hfgen.config.section import AnyCase, Listed, NonNegative, Positive, PositiveCount, Probability, Section
-from hfgen.config.settings import EMASettings, Text, TrainSettings
+from hfgen.config.section import AnyCase, Listed, NonNegative, Positive, PositiveCount, Probability, Section, Text
+from hfgen.config.settings import EMASettings, TrainSettings
 from hfgen.methods.stylegan2.settings import (
     AdversarialSettings,
     Depth,
@@ -40,8 +40,8 @@ class CameraSettings(Section):
         return self
 
 
-class FieldSettings(GeneratorSettings):
-    omitted = ("architecture",)
+class RadianceSettings(GeneratorSettings):
+    omitted = ("arch",)
 
     render_size: Annotated[int, Field(ge=8, le=1024)] = 32
     """The side of the map that is volume-rendered, a power of two. Each doubling beyond it is a 2-D block."""
@@ -101,9 +101,9 @@ class NeRFMethodSettings(AdversarialSettings):
 
 
 class StyleNeRFSettings(StyleGAN2Settings):
-    model: FieldSettings = FieldSettings(channel_max=1024, use_noise=False)
+    model: RadianceSettings = RadianceSettings(channel_max=1024, use_noise=False)
     camera: CameraSettings = CameraSettings()
-    discriminator: DiscriminatorSettings = DiscriminatorSettings(architecture="skip", channel_max=512)
+    discriminator: DiscriminatorSettings = DiscriminatorSettings(arch="skip", channel_max=512)
     method: NeRFMethodSettings = NeRFMethodSettings()
     ema: EMASettings = EMASettings(halflife_kimg=20)
     train: TrainSettings = TrainSettings(kimg=25_000, batch_size=64)

@@ -31,11 +31,11 @@ class DiscriminatorBlock(nn.Module):
     def __init__(self, side: int, plan: Plan, image_channels: int) -> None:
         super().__init__()
         width, outputs = plan.channels(side), plan.channels(side // 2)
-        self.filter = Filter(plan.taps) if plan.architecture == "skip" else None
+        self.filter = Filter(plan.taps) if plan.arch == "skip" else None
         self.fromrgb = Conv(image_channels, width, 1, plan) if self.filter or side == plan.resolution else None
         self.conv0 = Conv(width, width, 3, plan)
         self.conv1 = Conv(width, outputs, 3, plan, "down")
-        self.skip = Conv(width, outputs, 1, plan, "down", linear=True) if plan.architecture == "resnet" else None
+        self.skip = Conv(width, outputs, 1, plan, "down", linear=True) if plan.arch == "resnet" else None
 
     def forward(self, x: Tensor | None, image: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         if self.fromrgb is not None:
@@ -54,7 +54,7 @@ class Head(nn.Module):
     def __init__(self, plan: Plan, image_channels: int, outputs: int, group: int | None, features: int) -> None:
         super().__init__()
         width, self.group, self.features = plan.channels(4), group, features
-        sees_image = plan.architecture == "skip" or plan.resolution == 4
+        sees_image = plan.arch == "skip" or plan.resolution == 4
         self.fromrgb = Conv(image_channels, width, 1, replace(plan, clamp=None)) if sees_image else None
         self.conv = Conv(width + features, width, 3, plan)
         self.fc = Dense(16 * width, width, activated=True)
@@ -71,7 +71,7 @@ class StyleGAN2Discriminator(StrictModel, ConfigMixin):
     """The arguments that it shares with `StyleGAN2Generator` mean the same.
 
     Args:
-        architecture: `resnet`, `orig` or `skip`.
+        arch: `resnet`, `orig` or `skip`.
         mbstd_group, mbstd_features: The minibatch standard deviation's group size (None: the batch) and channel count.
         projection_dim: The width of the label's projection; by default that of the 4×4 block.
         outputs: How many numbers an unconditional network gives for each picture.
@@ -85,7 +85,7 @@ class StyleGAN2Discriminator(StrictModel, ConfigMixin):
         sample_size: int = 32,
         in_channels: int = 3,
         label_dim: int = 0,
-        architecture: str = "resnet",
+        arch: str = "resnet",
         channel_base: int = 32768,
         channel_max: int = 512,
         half_levels: int = 4,
@@ -101,7 +101,7 @@ class StyleGAN2Discriminator(StrictModel, ConfigMixin):
         outputs: int = 1,
     ) -> None:
         super().__init__()
-        self.plan = Plan(sample_size, architecture, channel_base, channel_max, half_levels, clamp, resample_taps)
+        self.plan = Plan(sample_size, arch, channel_base, channel_max, half_levels, clamp, resample_taps)
         outputs = (projection_dim or self.plan.channels(4)) if label_dim else outputs
         self.blocks = nn.ModuleList(DiscriminatorBlock(side, self.plan, in_channels) for side in self.plan.sides[:0:-1])
         self.head = Head(self.plan, in_channels, outputs, mbstd_group, mbstd_features)

@@ -23,9 +23,9 @@ class SynthesisBlock(nn.Module):
         self.const = nn.Parameter(torch.randn(width, 4, 4)) if side == 4 else None
         self.conv0 = StyledConv(inputs, width, w_dim, side, plan, up=True, noisy=noisy) if side > 4 else None
         self.conv1 = StyledConv(width, width, w_dim, side, plan, up=False, noisy=noisy)
-        is_residual = plan.architecture == "resnet" and side > 4
+        is_residual = plan.arch == "resnet" and side > 4
         self.skip = Conv(inputs, width, 1, plan, "up", linear=True) if is_residual else None
-        draws = plan.architecture == "skip" or side == plan.resolution
+        draws = plan.arch == "skip" or side == plan.resolution
         self.torgb = ToImage(width, image_channels, w_dim, plan.clamp) if draws else None
 
     def forward(
@@ -66,7 +66,7 @@ class StyleGAN2Generator(StyledGenerator, ConfigMixin):
         mapping_rate: float = 0.01,
         embed_dim: int | None = None,
         mapping_dim: int | None = None,
-        architecture: str = "skip",
+        arch: str = "skip",
         channel_base: int = 32768,
         channel_max: int = 512,
         half_levels: int = 4,
@@ -75,7 +75,7 @@ class StyleGAN2Generator(StyledGenerator, ConfigMixin):
         resample_taps: Sequence[float] = (1, 3, 3, 1),
         label_pool: int = 0,
     ) -> None:
-        plan = Plan(sample_size, architecture, channel_base, channel_max, half_levels, clamp, resample_taps)
+        plan = Plan(sample_size, arch, channel_base, channel_max, half_levels, clamp, resample_taps)
         mapping = Mapping(z_dim, label_dim, w_dim, mapping_layers, mapping_rate, embed_dim, mapping_dim)
         noise_sides = [side for side in plan.sides for _ in range(2 * use_noise)][1:]
         super().__init__(mapping, 2 * len(plan.sides), noise_sides, label_pool)

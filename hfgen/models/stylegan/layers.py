@@ -22,7 +22,7 @@ class Plan:
     """What the blocks of one network have in common."""
 
     resolution: int
-    architecture: str
+    arch: str
     channel_base: int
     channel_max: int
     half_levels: int
@@ -32,8 +32,8 @@ class Plan:
     def __post_init__(self) -> None:
         if self.resolution < 4 or self.resolution & (self.resolution - 1):
             raise UserError(f"The resolution must be a power of two, and at least 4, not {self.resolution}.")
-        if self.architecture not in ARCHITECTURES:
-            raise UserError(f"Unknown architecture {self.architecture!r}. Choose one of {', '.join(ARCHITECTURES)}.")
+        if self.arch not in ARCHITECTURES:
+            raise UserError(f"Unknown architecture {self.arch!r}. Choose one of {', '.join(ARCHITECTURES)}.")
         if self.channel_base < self.resolution:
             raise UserError(f"A channel_base of {self.channel_base} leaves no channels. Use {self.resolution} or more.")
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from hfgen.data.motion.bvh import read_bvh
 from hfgen.data.motion.dataset import open_motion
-from hfgen.data.motion.settings import MotionSettings
+from hfgen.data.motion.settings import MotionDataSettings
 from hfgen.errors import UserError
 from support.data import put, shared_data
 from support.motion import FIGURE, bvh, motion, reasons
@@ -81,7 +81,7 @@ def test_units_and_rates_may_differ_from_file_to_file():
 def test_a_stated_unit_that_cannot_be_right_is_refused_for_a_model():
     model = motion(put("a.bvh", bvh()[0]), **SHORT).format
     with pytest.raises(UserError, match=r"a.bvh: in a unit of 0.01 m.*Check data.unit"):
-        open_motion(MotionSettings(source="a.bvh", unit="cm"), model)
+        open_motion(MotionDataSettings(source="a.bvh", unit="cm"), model)
 
 
 def test_the_cmu_files_give_the_positions_of_their_clips():

@@ -23,7 +23,7 @@ def test_an_epoch_holds_every_window_once_and_none_across_clips():
     expected = [relative(walk(0))[start : start + 75] for start in (0, 2, 4)]
     expected += [relative(walk(1))[start : start + 75] for start in (0, 2, 4)]
     with Loader(motion("clips", stride=2), 0, 2) as loader:
-        seen = np.concatenate([share.images for share in islice(loader, 3)])
+        seen = np.concatenate([share.samples for share in islice(loader, 3)])
     assert sorted(window.tobytes() for window in seen) == sorted(window.tobytes() for window in expected)
 
 

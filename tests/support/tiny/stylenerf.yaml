@@ -5,5 +5,5 @@ model:
    coarse_samples: 4, fine_samples: 0, density_scale: 20, background_dim: 2, background_width: 4, background_layers: 1,
    background_samples: 2, channel_max: 8, use_noise: true}
 discriminator: {mbstd_group: 2, channel_max: 4, mapping_layers: 1}
-method: {growth: [0.3, 0.7], r1_every: 3, pl_every: 3, gamma: 1, augpipe: color, nerf_path_side: 4}
+method: {growth: [0.3, 0.7], r1_every: 3, pl_every: 3, gamma: 1, transforms: color, nerf_path_side: 4}
 optim: {eps: 1e-2}

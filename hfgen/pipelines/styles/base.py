@@ -9,9 +9,10 @@ from PIL import Image
 from torch import Tensor
 
 from hfgen.errors import UserError, listing
-from hfgen.pipelines import latent_space
 from hfgen.pipelines.image import Generators, ImagePipeline, Labels
+from hfgen.pipelines.pictures import save_animation
 from hfgen.pipelines.sampling import default_batch_size
+from hfgen.pipelines.styles.search import loop_through
 
 NOISE_MODES = ("const", "random", "none")
 
@@ -78,10 +79,10 @@ class StyledPipeline(ImagePipeline):
         self, ws: Tensor, path: str | Path | None = None, frames: int = 30, fps: float = 30
     ) -> list[Image.Image]:
         """A smooth loop through `ws`, with `frames` from each to the next. `path` may end in .gif, .webp or .png."""
-        route = latent_space.loop_through(self.checked(ws), frames)
+        route = loop_through(self.checked(ws), frames)
         pictures = [picture for few in route.split(default_batch_size(self)) for picture in self(ws=few).images]
         if path is not None:
-            latent_space.save_animation(pictures, Path(path).expanduser(), fps)
+            save_animation(pictures, Path(path).expanduser(), fps)
         return pictures
 
     def given_styles(

@@ -10,8 +10,7 @@ from collections.abc import Iterator
 import psutil
 import torch
 
-from hfgen.data.workers import usable_cores
-from hfgen.errors import UserError, first_line
+from hfgen.threads import usable_cores
 from hfgen.world import World
 
 log = logging.getLogger(__name__)
@@ -19,12 +18,7 @@ log = logging.getLogger(__name__)
 
 def inference_world(device: str | None = None) -> World:
     """The processes of a command other than training, each on its device or on the one that is named."""
-    world = World()
-    try:
-        world.device = torch.device(device or world.device)
-        torch.empty(1, device=world.device)
-    except (RuntimeError, AssertionError) as error:
-        raise UserError(f"Cannot use the device {device}: {first_line(error)}. Try --device cpu.") from None
+    world = World(device)
     if world.device.type == "cpu":
         keep_freed_memory()
         if "ACCELERATE_MIXED_PRECISION" in os.environ:  # started by the launcher, which leaves it one thread

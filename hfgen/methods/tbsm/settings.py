@@ -14,10 +14,11 @@ from hfgen.config.section import (
     PositiveCount,
     Probability,
     Section,
+    Text,
 )
-from hfgen.config.settings import EMASettings, OptimSettings, Settings, Text, TrainSettings
+from hfgen.config.settings import EMASettings, OptimSettings, Settings, TrainSettings
 from hfgen.methods.backbones import AnyBackboneSettings
-from hfgen.methods.flow import ConventionSettings, MatchingSettings, NotNoise
+from hfgen.methods.flow.settings import ConventionSettings, MatchingSettings, NotNoise
 from hfgen.models.encoders import PIXELS, RANDOM
 
 Norm = Annotated[Literal["mu", "std", "rms"], AnyCase]

@@ -1,4 +1,4 @@
-"""TBSM: Sun et al. 2026, "Three-Body Scattering for Generative Modeling", arXiv 2607.18198."""
+"""One step of TBSM: three bodies for each sample, scattered in each space."""
 
 import math
 from collections.abc import Iterator
@@ -11,16 +11,19 @@ from diffusers import DiffusionPipeline
 from torch import Tensor, nn
 
 from hfgen.config.schema import dump
-from hfgen.config.settings import DURATIONS, PICTURE_METRICS, OptimSettings
+from hfgen.config.settings import DURATIONS, OptimSettings
 from hfgen.config.text import Values
 from hfgen.data.dataset import DataInfo
 from hfgen.errors import UserError
 from hfgen.files import safe_name
 from hfgen.methods.base import Batch, Loss, Optimizer, Phase, Progress, Stage
-from hfgen.methods.flow import SHORT_RUN, Flow, PathMethod
-from hfgen.methods.scattering import FeatureNorm, scatter, unit
-from hfgen.methods.tbsm_settings import TBSMSettings
-from hfgen.models.autoencoder import Decoder, LatentSpace
+from hfgen.methods.flow import Flow
+from hfgen.methods.flow.method import PathMethod
+from hfgen.methods.sizing import SHORT_RUN
+from hfgen.methods.tbsm.scattering import FeatureNorm, scatter, unit
+from hfgen.methods.tbsm.settings import TBSMSettings
+from hfgen.metrics.names import SAMPLE_METRICS
+from hfgen.models.autoencoder import LatentDecoder, LatentSpace
 from hfgen.models.encoders import RANDOM, load_encoder
 from hfgen.models.tracker import Tracker
 from hfgen.pipelines.denoiser import DenoiserPipeline
@@ -33,7 +36,7 @@ class TBSM(PathMethod):
     name = "tbsm"
     schema = TBSMSettings
     frozen = ("decoder", "encoders")
-    metrics = PICTURE_METRICS  # the loss has a floor, and is no measure of progress
+    metrics = SAMPLE_METRICS  # the loss has a floor, and is no measure of progress
     calibration_samples = 256
     last_stage = "tbsm"
     settings: TBSMSettings
@@ -45,7 +48,7 @@ class TBSM(PathMethod):
         self.decoder: nn.Module = nn.Identity()
         if source.vae:
             space = LatentSpace(source.latent_mean or [], source.latent_std or [], bool(source.vae_unit_range))
-            self.decoder = Decoder(source.vae, space, settings.model.gradient_checkpointing)
+            self.decoder = LatentDecoder(source.vae, space, settings.model.gradient_checkpointing)
             shape = self.decoder.picture_shape(shape)
         self.encoders: Any = nn.ModuleList()
         self.norms: Any = nn.ModuleList()

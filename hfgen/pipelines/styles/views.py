@@ -9,8 +9,9 @@ from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
 
-from hfgen.pipelines.latent_space import save_animation
-from hfgen.pipelines.pictures import grid, to_bytes, to_picture
+from hfgen.files import replacing
+from hfgen.pipelines.pictures import grid, save_animation, to_bytes, to_picture
+from hfgen.randomness import numbered_generators
 
 STRIP = 8
 """The views in a strip, and in a set of depth maps."""
@@ -34,6 +35,27 @@ def contact_sheet(pipeline: Any, seed: int) -> Image.Image:
         depth = torch.nn.functional.interpolate(depth, side).repeat(1, channels, 1, 1)
         rows += [pipeline(ws=ws, yaw=yaw, output_type="uint8").images, to_bytes(depth)]
     return grid(np.concatenate(rows), columns=8, min_side=96)
+
+
+def render_to(
+    out: Path,
+    pipeline: Any,
+    seed: int,
+    label: str | None,
+    truncation_psi: float,
+    frames: int,
+    mesh_resolution: int,
+    threshold: float | None,
+) -> None:
+    """The views and the mesh of the object in the seed's first sample."""
+    first_class = 0 if pipeline.num_classes else None
+    ws = pipeline.styles(1, label or first_class, truncation_psi, numbered_generators([0], seed))
+    mesh = pipeline.mesh(ws, mesh_resolution, threshold) if mesh_resolution else None
+    out.mkdir(parents=True, exist_ok=True)
+    write_views(pipeline, ws, out, frames)
+    if mesh is not None:
+        with replacing(out / "mesh.ply") as draft:
+            mesh.export(draft, "ply")
 
 
 def write_views(pipeline: Any, ws: Tensor, folder: Path, frames: int) -> None:

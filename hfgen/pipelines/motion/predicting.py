@@ -10,12 +10,12 @@ from hfgen.config.text import Values
 from hfgen.data.kinds import data_settings
 from hfgen.data.motion.clip import Clip, upright
 from hfgen.data.motion.dataset import read_clip
-from hfgen.data.motion.settings import MotionSettings
+from hfgen.data.motion.settings import MotionDataSettings
 from hfgen.data.motion.windows import describe_gaps, relative
 from hfgen.errors import UserError
 from hfgen.files import replacing
-from hfgen.pipelines.animation import animate
 from hfgen.pipelines.belfusion import BeLFusionPipeline
+from hfgen.pipelines.motion.animation import animate
 from hfgen.randomness import derive_seed
 
 MAX_NUMBERS = 2**30
@@ -24,7 +24,7 @@ _SHOWN, _COLUMNS, _BATCH = 12, 4, 50
 
 def open_clip(pipeline: BeLFusionPipeline, source: str, settings: Values, frames: slice) -> tuple[Clip, list[str]]:
     """A clip in the model's format whose first or last `frames` are whole, and notes on how it was read."""
-    stated = data_settings(MotionSettings, settings, {"data.source": source})
+    stated = data_settings(MotionDataSettings, settings, {"data.source": source})
     clip, notes = read_clip(stated, pipeline.format, keep_end=frames.stop is None)
     if len(clip.positions) < (needed := frames.stop or -frames.start):
         raise UserError(

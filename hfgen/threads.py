@@ -1,13 +1,14 @@
 """Background work on daemon threads, so that a stalled download never holds up the process's exit."""
 
+import contextlib
+import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-
-_NAME = "hfgen-reader"
 
 
 def in_background(function: Callable[..., T], *arguments: Any) -> Future[T]:
@@ -19,7 +20,7 @@ def in_background(function: Callable[..., T], *arguments: Any) -> Future[T]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=work, name=_NAME, daemon=True).start()
+    threading.Thread(target=work, name="hfgen-background", daemon=True).start()
     return future
 
 
@@ -31,3 +32,12 @@ def thread_map(function: Callable[[Any], T], items: Sequence[Any], threads: int 
     shares = [in_background(thread_map, function, items[first::threads], 1) for first in range(threads)]
     results = [share.result() for share in shares]
     return [results[index % threads][index // threads] for index in range(len(items))]
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, within its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, max(1, round(int(quota) / int(period))))
+    return cores

@@ -15,11 +15,8 @@ from torch import Tensor
 from hfgen.data.pixels import Decoder
 from hfgen.data.records import Broken, Record
 from hfgen.errors import UserError
-from hfgen.files import replacing
 from hfgen.models.perceptual import Perceptual
 from hfgen.pipelines.pictures import from_bytes
-
-_ANIMATED = {".gif": "gif", ".webp": "webp", ".png": "png"}
 
 
 def loop_through(keys: Tensor, frames: int) -> Tensor:
@@ -30,14 +27,6 @@ def loop_through(keys: Tensor, frames: int) -> Tensor:
         raise UserError("An animation needs at least two ws, and at least one frame between them.")
     spline = CubicSpline(range(len(keys) + 1), torch.cat([keys, keys[:1]]).cpu().numpy(), bc_type="periodic")
     return torch.from_numpy(spline(np.arange(len(keys) * frames) / frames)).to(keys)
-
-
-def save_animation(pictures: Sequence[Image.Image], path: Path, fps: float) -> None:
-    if path.suffix.lower() not in _ANIMATED:
-        raise UserError(f"Cannot save an animation as {path.name}. End its name in {', '.join(_ANIMATED)}.")
-    with replacing(path) as draft:
-        options = {"save_all": True, "append_images": pictures[1:], "duration": 1000 / fps, "loop": 0}
-        pictures[0].save(draft, _ANIMATED[path.suffix.lower()], **options)
 
 
 def read_target(image: Image.Image | str | Path, shape: Sequence[int]) -> Tensor:

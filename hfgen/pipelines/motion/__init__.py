@@ -1,0 +1,1 @@
+"""Predicting motion from files, and showing it."""

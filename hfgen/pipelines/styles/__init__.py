@@ -1,0 +1,1 @@
+"""What the pipelines of StyleGAN2 and StyleNeRF are made of."""

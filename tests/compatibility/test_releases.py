@@ -1,0 +1,50 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import hfgen
+from hfgen.files import FORMAT_VERSION
+from hfgen.methods.registry import METHODS
+from support import interface, runs
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture(params=sorted(HERE.glob("format-*/*.zip")), ids=lambda path: f"{path.parent.name}-{path.stem}")
+def method(request):
+    shutil.unpack_archive(request.param, ".")
+    return request.param.stem
+
+
+def test_the_current_format_and_version_are_recorded():
+    assert {path.stem for path in HERE.glob(f"format-{FORMAT_VERSION}/*.zip")} == set(METHODS)
+    assert (HERE / f"interface-{hfgen.__version__}.json").exists()
+
+
+@pytest.mark.parametrize("model", ["run/pipeline", "run/checkpoints/step-00000002"])
+def test_a_saved_model_gives_the_sample_that_it_gave(method, model):
+    expected = load_file("sample.safetensors")["sample"]
+    found = runs.draw(hfgen.AutoPipeline.from_pretrained(model))
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3 * expected.std().item())
+
+
+def test_a_saved_run_goes_on_as_it_would_have(method):
+    hfgen.train(method, "run/config.yaml", {"run.dir": "run", "train.steps": 4})
+    assert "Resuming at step 2" in Path("run/log.txt").read_text()
+    losses = [row["loss"] for row in runs.metrics()]
+    assert losses[2:] == pytest.approx(json.loads(Path("losses.json").read_text()), rel=1e-3)
+
+
+@pytest.mark.parametrize("path", sorted(HERE.glob("interface-*.json")), ids=lambda path: path.stem)
+def test_every_released_name_argument_key_and_flag_still_exists(path):
+    current = interface.current()
+    for subject, released in json.loads(path.read_text()).items():
+        now = current.get(subject, [])
+        assert set(released) <= set(now), subject
+        if subject.endswith("()"):  # arguments may be given by position
+            ordered = [name for name in released if name not in ("kwargs", "options", "sampling", "saving")]
+            assert now[: len(ordered)] == ordered, subject
