@@ -4,13 +4,16 @@ PYTHON ?= python3
 TORCH ?= $(shell command -v nvidia-smi >/dev/null || ls $$PIP_FIND_LINKS/torch-*+cpu-*.whl 2>/dev/null | tail -n 1)
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs
 
 demo: .venv/installed
 	$(BIN)/accelerate launch --config_file accelerate_config.yaml train_scripts/train_edm.py
 
 test: .venv/installed
 	$(BIN)/pytest -n 2 --dist worksteal
+
+docs: .venv/installed
+	$(BIN)/python docs/configuration.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -79,10 +79,11 @@ def test_training_moves_the_weights_and_logs_every_step(finished):
 
 def test_accumulation_changes_only_rounding(finished):
     method, whole = finished
-    if method in WITHIN_MICRO_BATCHES:  # their accumulation is compared with two processes' below
-        assert "micro-batch" in (runs.ROOT / f"docs/{method}.md").read_text()
-        return
-    runs.assert_same_up_to_rounding(whole, train(method, train__micro_batch=8))
+    if method in WITHIN_MICRO_BATCHES:
+        assert "8 = 4 × 1 × 2" in forks.run(4, *command(method))
+    else:
+        train(method, train__micro_batch=8)
+    runs.assert_same_up_to_rounding(whole, "run")
 
 
 def test_two_processes_reach_the_weights_of_one(finished):
@@ -93,7 +94,7 @@ def test_two_processes_reach_the_weights_of_one(finished):
 
 def test_bf16_follows_fp32_and_saves_fp32(finished):
     method, whole = finished
-    train(method, train__precision="bf16", train__steps=2, train__micro_batch=2, log__preview_every=2)
+    train(method, train__precision="bf16", log__preview_every=5)
     assert runs.metrics()[0]["loss"] == pytest.approx(runs.metrics(whole)[0]["loss"], rel=0.1, abs=0.02)
     assert all(math.isfinite(row["loss"]) and row["skipped_updates"] == 0 for row in runs.metrics())
     assert {tensor.dtype for tensor in runs.state().values() if tensor.is_floating_point()} == {torch.float32}
@@ -154,6 +155,7 @@ def test_a_pushed_model_loads_by_id_through_either_loader_and_samples_alike(fini
 
 def test_fine_tuning_starts_from_the_model(finished):
     method, whole = finished
-    train(method, run__init_from=str(whole), train__steps=1, optim__lr=1e-9)
-    before, after = (runs.draw(hfgen.AutoPipeline.from_pretrained(run)) for run in (whole, "run"))
-    torch.testing.assert_close(after, before, rtol=0.01, atol=0.01 * before.std().item())
+    train(method, run__init_from=str(whole), run__seed=1, train__steps=1, optim__lr=1e-9)
+    models = (hfgen.AutoPipeline.from_pretrained(run).networks() for run in (whole, "run"))
+    before, after = (torch.nn.utils.parameters_to_vector(model.parameters()) for model in models)
+    assert (after - before).norm() < 1e-3 * before.norm()

@@ -58,10 +58,10 @@ def open_cases(
     pipeline: DiffusionPDEPipeline, data: FieldDataSettings, settings: CaseSettings, seed: int
 ) -> Iterator[Case]:
     config = pipeline.config
-    observed = settings.observed or config.fields[-1:]
-    for name in set(observed) - set(config.fields):
-        raise UserError(f"eval.observed: the model has no field {name}. It has {listing(config.fields)}.")
-    usual = [config.field_std[config.fields.index(name)] / 20 for name in observed]
+    observed = settings.observed or pipeline.fields[-1:]
+    for name in set(observed) - set(pipeline.fields):
+        raise UserError(f"eval.observed: the model has no field {name}. It has {listing(pipeline.fields)}.")
+    usual = [config.field_std[pipeline.fields.index(name)] / 20 for name in observed]
     noise = dict(zip(observed, per_field(settings.noise or usual, observed, "eval.noise"), strict=True))
     if blocks := find_cases(data):
         if settings.observed or settings.sensors or settings.columns or settings.block:
@@ -72,7 +72,7 @@ def open_cases(
             Case(
                 truth,
                 [
-                    _sense(truth[config.fields.index(name)], name, level, settings, seed, number)
+                    _sense(truth[pipeline.fields.index(name)], name, level, settings, seed, number)
                     for name, level in noise.items()
                 ],
             )
@@ -83,7 +83,7 @@ def open_cases(
 
 def _published(reference: Reference, pipeline: DiffusionPDEPipeline, noise: float) -> Case:
     """The first channel of the solution is observed, and no noise is added."""
-    (channels, *grid), field = pipeline.sample_shape, pipeline.config.fields[-1]
+    (channels, *grid), field = pipeline.sample_shape, pipeline.fields[-1]
     shapes = [list(part.shape) for part in (reference.unknown, reference.solution[:1])]
     if shapes != [[channels - 1, *grid], [1, *grid]]:
         raise UserError(
@@ -123,7 +123,7 @@ def _read(boxes: Boxes, field: np.ndarray) -> np.ndarray:
 
 def _held_out(pipeline: DiffusionPDEPipeline, data: FieldDataSettings) -> Dataset:
     """At the model's resolution, with its fields by name where the data has those names, and else by position."""
-    (_, *grid), names = pipeline.sample_shape, pipeline.config.fields
+    (_, *grid), names = pipeline.sample_shape, pipeline.fields
     data = data.model_copy(update={"resolution": data.resolution or tuple(grid)})
     try:
         dataset = open_fields(data.model_copy(update={"fields": data.fields or names}), for_testing=True)

@@ -25,6 +25,7 @@ from hfgen.physics.equations import EQUATIONS
 from hfgen.physics.symmetries import NEED_A_SQUARE, SYMMETRIES
 from hfgen.pipelines.diffusionpde import DiffusionPDEPipeline
 from hfgen.pipelines.edm import EDMPipeline
+from hfgen.pipelines.image import names_by_id
 
 _CALIBRATION_SAMPLES, _CALIBRATION_VALUES = 4096, 2**26
 _PREVIEW_SAMPLES = 6
@@ -107,7 +108,7 @@ class DiffusionPDE(EDM):
             prior.unet,
             prior.scheduler,
             networks["covariance"],
-            self.data.fields,
+            names_by_id(self.data.fields),
             data.field_mean,
             data.field_std,
             self.settings.method.normalization_scale,

@@ -58,7 +58,7 @@ class DiffusionPDEPipeline(Pipeline):
 
     Args:
         covariance: The `FieldCovariance` of the training data.
-        fields: The channels' names.
+        id2field: The channels' names by position. Diffusers' loader would take a list of texts for a component.
         levels: For each field that takes only two values, those; for the others, None.
         equation, spacing: What the fields obey, if that is known, and the distances between rows and between columns.
         precond: The preconditioning's `name` and its constants.
@@ -69,7 +69,7 @@ class DiffusionPDEPipeline(Pipeline):
         unet: ModelMixin,
         scheduler: SchedulerMixin,
         covariance: ModelMixin,
-        fields: Sequence[str] = ("u",),
+        id2field: dict[str, str] | None = None,
         field_mean: Sequence[float] = (0.0,),
         field_std: Sequence[float] = (1.0,),
         normalization_scale: float = 0.5,
@@ -81,8 +81,9 @@ class DiffusionPDEPipeline(Pipeline):
     ) -> None:
         super().__init__()
         self.register_modules(unet=unet, scheduler=scheduler, covariance=covariance)
+        fields = id2field or {"0": "u"}
         self.register_to_config(
-            fields=list(fields),
+            id2field=fields,
             field_mean=np.broadcast_to(field_mean, len(fields)).tolist(),
             field_std=np.broadcast_to(field_std, len(fields)).tolist(),
             normalization_scale=normalization_scale,
@@ -94,6 +95,11 @@ class DiffusionPDEPipeline(Pipeline):
         )
 
     @property
+    def fields(self) -> list[str]:
+        """The channels' names."""
+        return [self.config.id2field[str(index)] for index in range(len(self.config.id2field))]
+
+    @property
     def sample_shape(self) -> tuple[int, int, int]:
         channels, height, width = self.covariance.config.sample_shape
         return channels, height, width
@@ -103,7 +109,7 @@ class DiffusionPDEPipeline(Pipeline):
         return torch.nn.ModuleDict({"unet": self.unet})
 
     def usage(self) -> str:
-        field, (_, height, width) = json.dumps(self.config.fields[-1]), self.sample_shape
+        field, (_, height, width) = json.dumps(self.fields[-1]), self.sample_shape
         value, noise = self.config.field_mean[-1], self.config.field_std[-1] / 20
         return (
             "from hfgen import Observation\n\n"
@@ -126,7 +132,7 @@ class DiffusionPDEPipeline(Pipeline):
     def to_fields(self, z: Tensor) -> Fields:
         """Normalised samples [N, C, H, W] as physical fields by name."""
         config = self.config
-        parts = zip(config.fields, z.unbind(1), config.field_mean, config.field_std, strict=True)
+        parts = zip(self.fields, z.unbind(1), config.field_mean, config.field_std, strict=True)
         return {name: mean + std / config.normalization_scale * channel for name, channel, mean, std in parts}
 
     def residual(self, samples: Tensor) -> Tensor | None:
@@ -166,7 +172,7 @@ class DiffusionPDEPipeline(Pipeline):
         self._check(sampler, observations, options | {"num_inference_steps": steps})
         config, count = self.config, self._count(batch_size, generator)
         units = {
-            name: std / config.normalization_scale for name, std in zip(config.fields, config.field_std, strict=True)
+            name: std / config.normalization_scale for name, std in zip(self.fields, config.field_std, strict=True)
         }
         micro_batch = micro_batch or self.default_micro_batch()
         arguments = (self.covariance, observations, count, micro_batch, generator, self.progress_bar)
@@ -217,8 +223,8 @@ class DiffusionPDEPipeline(Pipeline):
             if value is not None and name not in SAMPLERS[sampler]:
                 takers = listing(other for other, taken in SAMPLERS.items() if name in taken)
                 raise UserError(f"The sampler {sampler} takes no {name}; that is for {takers}.")
-            if isinstance(value, Mapping) and (sampler != "diffusionpde" or value.keys() - set(self.config.fields)):
-                raise UserError(f"Only diffusionpde takes a {name} for each field, of {listing(self.config.fields)}.")
+            if isinstance(value, Mapping) and (sampler != "diffusionpde" or value.keys() - set(self.fields)):
+                raise UserError(f"Only diffusionpde takes a {name} for each field, of {listing(self.fields)}.")
             numbers = value.values() if isinstance(value, Mapping) else [] if value is None else [value]
             if not all((name == "num_inference_steps") <= number < math.inf for number in numbers):
                 raise UserError(f"{name}={value} is out of range.")
@@ -249,4 +255,4 @@ class DiffusionPDEPipeline(Pipeline):
             if rounded and levels:
                 samples[:, channel] = np.where(samples[:, channel] > sum(levels) / 2, levels[1], levels[0])
         mean, std = samples.mean(0, np.float64), samples.std(0, np.float64, ddof=int(len(samples) > 1))
-        return FieldPipelineOutput(samples, mean.astype(np.float32), std.astype(np.float32), list(self.config.fields))
+        return FieldPipelineOutput(samples, mean.astype(np.float32), std.astype(np.float32), self.fields)

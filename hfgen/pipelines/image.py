@@ -25,9 +25,9 @@ Generators = torch.Generator | list[torch.Generator]
 OUTPUT_TYPES = ("pil", "np", "pt", "raw", "uint8")
 
 
-def names_by_id(class_names: Sequence[str]) -> dict[str, str] | None:
-    """A pipeline's `id2label`."""
-    return {str(index): name for index, name in enumerate(class_names)} or None
+def names_by_id(names: Sequence[str]) -> dict[str, str] | None:
+    """As a pipeline's config holds them."""
+    return {str(index): name for index, name in enumerate(names)} or None
 
 
 class ImagePipeline(Pipeline):

@@ -17,7 +17,7 @@ class TBSMPipeline(PathPipeline):
     """A network that turns noise into a sample in one call. The arguments it shares with `FlowPipeline` mean the same.
 
     Args:
-        t_sampling: The times at which it was trained, 1 among them; empty if it was trained at all times.
+        t_sampling: The times at which it was trained, 1 among them; None if it was trained at all times.
     """
 
     def __init__(
@@ -26,18 +26,19 @@ class TBSMPipeline(PathPipeline):
         vae: ModelMixin | None = None,
         convention: dict[str, Any] | None = None,
         id2label: dict[str, str] | None = None,
-        t_sampling: Sequence[float] = (1.0,),
+        t_sampling: Sequence[float] | None = (1.0,),
         latent_space: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.register_modules(unet=unet, vae=vae)
+        times = list(t_sampling) if t_sampling else None  # Diffusers' loader fails on an empty list
         self.register_to_config(
-            convention=convention or {}, id2label=id2label, t_sampling=list(t_sampling), latent_space=latent_space
+            convention=convention or {}, id2label=id2label, t_sampling=times, latent_space=latent_space
         )
 
     def times(self, steps: int) -> list[float]:
         """The time of each network call: from 1 down, spread evenly over those that the model was trained at."""
-        known = sorted(set(self.config.t_sampling), reverse=True)
+        known = sorted(set(self.config.t_sampling or ()), reverse=True)
         if steps < 1:
             raise UserError(f"Sampling needs at least one step, not {steps}.")
         if known and steps > len(known):

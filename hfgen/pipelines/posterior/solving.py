@@ -28,9 +28,9 @@ def solve_to(
     if sensors is None and noise is not None:
         raise UserError("--noise is that of the sensors. Give --sensors too, or neither to draw from the prior.")
     config = pipeline.config
-    observations = read_sensors(sensors, config.fields, pipeline.sample_shape[1:], noise) if sensors else []
+    observations = read_sensors(sensors, pipeline.fields, pipeline.sample_shape[1:], noise) if sensors else []
     for observation in observations:
-        index = config.fields.index(observation.field)
+        index = pipeline.fields.index(observation.field)
         mean, std = config.field_mean[index], config.field_std[index]
         if (distance := (observation.values - mean).abs()).max() > _UNUSUAL * std:
             log.warning(
