@@ -19,8 +19,11 @@ def load_strictly(from_pretrained: Callable[..., Any], source: Any, **options: A
                 "config.json. Save or download the model again."
             )
     # The loader leaves tensors mapped from the file: unaligned, which changes rounding, and lost if it is overwritten.
-    for tensor in (*model.parameters(), *model.buffers()):
-        tensor.data = tensor.data.clone()
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()
+    for module in model.modules():  # a buffer is a view, and would keep the whole file mapped through its base
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.clone())
     return (model, report) if wants_report else model
 
 

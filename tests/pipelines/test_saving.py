@@ -2,13 +2,14 @@ import json
 import shutil
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from diffusers import DiffusionPipeline, EDMEulerScheduler
 from huggingface_hub import ModelCard
 from safetensors.torch import load_file, save_file
 
-from hfgen import AutoPipeline, EDMPipeline, HfgenError
+from hfgen import AutoPipeline, EDMPipeline, EDMUNet, HfgenError
 from hfgen.pipelines.card import model_card
 from support import reference
 from support.data import put
@@ -103,3 +104,10 @@ def test_users_text_stays_text_in_the_card():
     assert prose.count(r"&lt;script&gt;x&lt;/script&gt; \| \[a\](b) --- license: mit \`\`\`") == 2
     assert settings.split()[0] == "````yaml"
     assert ModelCard(text).data.license is None
+
+
+def test_a_loaded_model_lets_go_of_its_file():
+    EDMUNet(sample_size=8, channels=8, channel_mult=[1], num_blocks=0).save_pretrained("unet")
+    unet = EDMUNet.from_pretrained("unet")
+    assert unet.embedding.frequencies[0] == 1
+    assert [mapped.path for mapped in psutil.Process().memory_maps() if str(Path.cwd()) in mapped.path] == []
