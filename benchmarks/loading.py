@@ -75,8 +75,8 @@ def rate(batches: Iterable[Any], warm_up: int, count: int) -> float:
 
 def read_with_hfgen(source: str, side: int, workers: int, cache: bool, warm_up: int, count: int) -> dict[str, Any]:
     from hfgen.config.settings import DataSettings
-    from hfgen.data.dataset import open_dataset
     from hfgen.data.loader import Loader
+    from hfgen.data.opening import open_dataset
 
     dataset = open_dataset(DataSettings(source=source, resolution=(side, side), cache=cache))
     with Loader(dataset, 0, BATCH, workers=workers) as loader:

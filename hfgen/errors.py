@@ -30,6 +30,11 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
+def with_article(name: str) -> str:
+    """A class's name with its article."""
+    return f"{'an' if name[:1] in 'AEIO' else 'a'} {name}"
+
+
 def is_out_of_memory(error: RuntimeError) -> bool:
     """CUDA has a class for it, but an Apple GPU only has the words."""
     return "out of memory" in str(error)

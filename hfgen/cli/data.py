@@ -67,8 +67,8 @@ def run_pack(options: argparse.Namespace) -> None:
 def _scan(options: argparse.Namespace) -> "tuple[Scan, Kind | None]":
     from hfgen.config.settings import DataSettings
     from hfgen.config.text import parse_overrides
-    from hfgen.data.dataset import open_dataset
     from hfgen.data.kinds import data_settings, find_kind
+    from hfgen.data.opening import open_dataset
     from hfgen.data.scan import Scan
 
     stated = parse_overrides(options.settings) | {"data.source": options.source}

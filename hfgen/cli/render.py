@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from hfgen.cli.options import MODEL_HELP, add_device, positive
-from hfgen.errors import UserError
+from hfgen.errors import UserError, with_article
 
 
 def add_parser(commands: Any) -> None:
@@ -33,7 +33,9 @@ def run(options: argparse.Namespace) -> None:
 
     pipeline = AutoPipeline.from_pretrained(options.model).to(inference_world(options.device).device)
     if not isinstance(pipeline, StyleNeRFPipeline):
-        raise UserError(f"{options.model} holds a {type(pipeline).__name__}, which has no shape. Use hfgen sample.")
+        raise UserError(
+            f"{options.model} holds {with_article(type(pipeline).__name__)}, which has no shape. Use hfgen sample."
+        )
     chosen = options.seed, options.classes, options.truncation
     render_to(options.out.expanduser(), pipeline, *chosen, options.frames, options.mesh_resolution, options.threshold)
     print(options.out)

@@ -1,8 +1,6 @@
 """A dataset: a source's records, chosen and described as training will see them."""
 
-import statistics
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -13,17 +11,12 @@ from hfgen.config.settings import DataSettings
 from hfgen.data import objects, selection
 from hfgen.data.formats.tars import SMALL_DOWNLOAD
 from hfgen.data.labels import class_ids
-from hfgen.data.latents import PackedLatents
-from hfgen.data.pixels import Decoder, natural_shape
-from hfgen.data.records import Block, Broken, Decodes, Label, Record, Source, fetch, read_block
+from hfgen.data.pixels import Decoder
+from hfgen.data.records import Block, Broken, Decodes, Label, Record, Source
 from hfgen.data.selection import Part
-from hfgen.data.sources import list_source, open_source
+from hfgen.data.sources import list_source
 from hfgen.data.storage.local import LocalFile
-from hfgen.errors import UserError, first_line, listing
-from hfgen.threads import thread_map
-
-MIXED_SIDE = 64
-"""The largest default resolution for pictures of many sizes."""
+from hfgen.errors import UserError
 
 Sample = tuple[np.ndarray, Any]
 """What the decoder gave, and the label vector or the class id, which is 0 when training is unconditional."""
@@ -154,44 +147,8 @@ class Dataset:
             )
 
 
-def open_dataset(settings: DataSettings, leave_out: Sequence[str] = ()) -> Dataset:
-    """`leave_out` names files at the source's root that are not part of it."""
-    found = None if settings.source == objects.NAME else list_source(settings, leave_out)
-    source, repository = (open_source(found, settings), found.repository) if found else (objects.source(settings), None)
-    if source.latents:
-        settings = _as_packed(settings, source.latents)
-    elif settings.vae and not settings.channels:  # autoencoders are for colour, nearly always
-        settings = settings.model_copy(update={"channels": 3})
-    channels, resolution = _probe(source, settings, remote=repository is not None)
-    if settings.conditional is False:
-        source.classes, source.label_dim = [], 0
-    elif (settings.conditional or settings.label_column) and not (source.classes or source.label_dim):
-        raise UserError(
-            f"{settings.source} has no labels, but data.conditional or data.label_column asks for them. Put the "
-            "pictures in class folders, add a metadata.csv, name another data.label_column, or leave these keys out."
-        )
-    chosen = {"resolution": resolution, "channels": channels, "conditional": bool(source.classes or source.label_dim)}
-    settings = settings.model_copy(update=chosen | ({"revision": repository.commit} if repository else {}))
-    decoder = Decoder(channels, *resolution, settings.background, source.latents)
-    hub_id = repository.id if repository else None
-    dataset = Dataset(settings, source, whole(source.blocks), decoder, hub_id)
-    return dataset.select(
-        (lambda split: open_source(found, settings.model_copy(update={"split": split}))) if found else None
-    )
-
-
 def whole(blocks: list[Block]) -> list[Part]:
     return [Part(index, block.rows, 0, block.rows) for index, block in enumerate(blocks)]
-
-
-def _as_packed(settings: DataSettings, latents: PackedLatents) -> DataSettings:
-    """Latents cannot be resized or flipped, so such settings must be those that they were packed with."""
-    channels, *resolution = latents.picture_shape
-    packed = {"channels": channels, "resolution": tuple(resolution), "vae_unit_range": latents.unit_range}
-    for key, value in (packed | {"mirror": False}).items():
-        if getattr(settings, key) not in (None, value):
-            raise UserError(f"{settings.source} holds latents, so data.{key} cannot change them. Set it when packing.")
-    return settings.model_copy(update=packed | {"vae": settings.vae or latents.vae})
 
 
 def _relabelled(other: Source, training: Source, settings: DataSettings) -> Source:
@@ -200,53 +157,3 @@ def _relabelled(other: Source, training: Source, settings: DataSettings) -> Sour
     if training.classes and other.classes != training.classes[: len(other.classes)]:
         raise UserError(f"The split {settings.validation} has other classes than the training split.")
     return replace(other, classes=training.classes, label_dim=training.label_dim)
-
-
-def _probe(source: Source, settings: DataSettings, remote: bool) -> tuple[int, tuple[int, int]]:
-    """Look at records from all over the source, and return the channel count and the resolution to use.
-
-    What it finds broken, and whether the labels are vectors, it notes in `source`.
-    """
-    if source.latents:
-        channels, height, width = source.latents.picture_shape
-        return channels, (height, width)
-    blocks = source.blocks[:: -(-len(source.blocks) // (2 if remote else 8))]
-    each = 1 if source.generated else (32 if remote and not source.streamed else 256) // len(blocks)
-    records: list[Record] = []
-    for block in thread_map(read_block, blocks, threads=2):
-        if isinstance(block, Broken):
-            source.broken.append(block)
-        elif block:
-            records += [block[row] for row in range(0, len(block), -(-len(block) // each))]
-    if lengths := [len(record.label) for record in records if isinstance(record.label, tuple)]:
-        source.classes, source.label_dim = [], statistics.mode(lengths)
-    results = thread_map(_shape, records, threads=16 if remote else 1)
-    found = [*source.broken, *(result for result in results if isinstance(result, Broken))]
-    source.broken = list({entry.name: entry for entry in found}.values())
-    shapes = [result for result in results if not isinstance(result, Broken)]
-    if not shapes:
-        examples = listing((f"{entry.name}: {entry.reason}" for entry in source.broken), 3)
-        raise UserError(f"None of the pictures tried in {settings.source} can be read. {examples}.")
-
-    most_channels = max(channels for channels, _, _ in shapes)
-    channels = settings.channels or most_channels
-    if channels != most_channels and max(channels, most_channels) > 4:
-        raise UserError(f"data.channels={channels} cannot be made from {most_channels} channels. Leave it out.")
-    (size, times), *others = Counter((height, width) for _, height, width in shapes).most_common()
-    if others and not settings.resolution:
-        if 2 * times <= len(shapes):
-            side = min(MIXED_SIDE, int(statistics.median(min(height, width) for _, height, width in shapes)))
-            size = (side, side)
-        source.notes.append(f"The pictures differ in size; using {size[0]}×{size[1]}. data.resolution sets another.")
-    return channels, settings.resolution or size
-
-
-def _shape(record: Record) -> tuple[int, int, int] | Broken:
-    content = fetch(record).content
-    if isinstance(content, Broken):
-        return content
-    assert isinstance(content, bytes | np.ndarray)
-    try:
-        return natural_shape(content)
-    except Exception as error:
-        return Broken(record.name, first_line(error))

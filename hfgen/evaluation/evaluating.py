@@ -7,7 +7,7 @@ from typing import Any
 from hfgen.config.schema import validate
 from hfgen.config.settings import EvalSettings
 from hfgen.config.text import Overrides, Values, parse_overrides
-from hfgen.errors import UserError
+from hfgen.errors import UserError, with_article
 from hfgen.evaluation import fields, motion, pictures
 from hfgen.evaluation.evaluator import Result
 from hfgen.evaluation.features import FeatureNetwork
@@ -58,7 +58,7 @@ def evaluate(
     pipeline = (model if isinstance(model, Pipeline) else AutoPipeline.from_pretrained(model)).to(world.device)
     scorer = next((scorer for kind, scorer in _SCORERS.items() if isinstance(pipeline, kind)), None)
     if scorer is None:
-        raise UserError(f"hfgen has no scores for a {type(pipeline).__name__}.")
+        raise UserError(f"hfgen has no scores for {with_article(type(pipeline).__name__)}.")
     counts = {"num": num, "seed": seed, "batch_size": batch_size}
     return scorer(pipeline, settings, names, features, world=world, **counts, **sampling)
 

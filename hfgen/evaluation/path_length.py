@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
-from hfgen.errors import UserError
+from hfgen.errors import UserError, with_article
 from hfgen.models.perceptual import Perceptual
 from hfgen.pipelines.image import ImagePipeline
 from hfgen.pipelines.stylegan2 import StyleGAN2Pipeline
@@ -29,7 +29,9 @@ def path_length(
 ) -> float:
     """`ppl` steps from a w towards another. The others name their space and place, and crop to a face."""
     if not isinstance(pipeline, StyleGAN2Pipeline):
-        raise UserError(f"{metric} is a score of StyleGAN2 models, and this is a {type(pipeline).__name__}.")
+        raise UserError(
+            f"{metric} is a score of StyleGAN2 models, and this is {with_article(type(pipeline).__name__)}."
+        )
     if features in ("inception", "custom"):
         raise UserError(f"{metric} cannot be taken in {features} features. Use pixels or a transformers vision model.")
     channels, side, _ = pipeline.image_shape

@@ -7,7 +7,8 @@ from typing import Any
 from hfgen.config.settings import DataSettings
 from hfgen.config.text import Values
 from hfgen.data import kinds
-from hfgen.data.dataset import Dataset, open_dataset
+from hfgen.data.dataset import Dataset
+from hfgen.data.opening import open_dataset
 from hfgen.data.scan import Scan
 from hfgen.errors import UserError
 from hfgen.evaluation.evaluator import PAPER_COUNT, Evaluator, Result

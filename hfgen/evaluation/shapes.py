@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from hfgen.errors import UserError
+from hfgen.errors import UserError, with_article
 from hfgen.metrics.geometry import Reprojection, View, plane_residual, reproject
 from hfgen.pipelines.image import ImagePipeline
 from hfgen.pipelines.stylenerf import StyleNeRFPipeline
@@ -24,7 +24,7 @@ def shape_scores(
     metrics: Collection[str], pipeline: ImagePipeline, classes: Sequence[int], count: int, seed: int, world: World
 ) -> dict[str, float]:
     if not isinstance(pipeline, StyleNeRFPipeline):
-        raise UserError(f"{', '.join(metrics)}: a {type(pipeline).__name__} has no shape to score.")
+        raise UserError(f"{', '.join(metrics)}: {with_article(type(pipeline).__name__)} has no shape to score.")
     network, extent, found = pipeline.generator, pipeline.generator.prior.extent, []
     mine = range(min(count, IDENTITIES))[world.rank :: world.size]
     for index in tqdm(mine, unit=" objects", unit_scale=world.size, disable=world.rank > 0 or None, leave=False):

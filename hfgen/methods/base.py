@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from hfgen.config.settings import OptimSettings, Settings
 from hfgen.config.text import Values
-from hfgen.data.dataset import DataInfo, Dataset, open_dataset
-from hfgen.errors import UserError
+from hfgen.data.dataset import DataInfo, Dataset
+from hfgen.data.opening import open_dataset
+from hfgen.errors import UserError, with_article
 from hfgen.metrics.names import SAMPLE_METRICS
 from hfgen.pipelines import sampling
 from hfgen.pipelines.image import ImagePipeline
@@ -177,8 +178,8 @@ class Method(nn.Module):
         return {}
 
 
-def require_kind(pipeline: DiffusionPipeline, *kinds: type) -> None:
+def require_kind(pipeline: DiffusionPipeline, kind: type) -> None:
     """For `inherit`: refuse a model that the method cannot start from."""
-    if not isinstance(pipeline, kinds):
-        wanted = " or ".join(kind.__name__ for kind in kinds)
-        raise UserError(f"run.init_from holds a {type(pipeline).__name__}, but this method starts from a {wanted}.")
+    if not isinstance(pipeline, kind):
+        found, wanted = with_article(type(pipeline).__name__), with_article(kind.__name__)
+        raise UserError(f"run.init_from holds {found}, but this method starts from {wanted}.")

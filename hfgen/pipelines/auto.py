@@ -8,7 +8,7 @@ import diffusers
 from diffusers import DiffusionPipeline
 
 import hfgen
-from hfgen.errors import UserError
+from hfgen.errors import UserError, with_article
 from hfgen.pipelines import layout
 from hfgen.pipelines.base import Pipeline
 from hfgen.pipelines.stock import extended
@@ -36,7 +36,9 @@ class _AnyPipeline(Pipeline):
         for kind in _descendants(DiffusionPipeline):
             if kind.__name__ == name and not kind.__module__.startswith("hfgen."):
                 return extended(kind)
-        raise UserError(f"{folder} holds a {name}, which is not a class that this hfgen loads. Import it first.")
+        raise UserError(
+            f"{folder} holds {with_article(name)}, which is not a class that this hfgen loads. Import it first."
+        )
 
 
 def _descendants(kind: Any) -> Iterator[Any]:

@@ -11,7 +11,7 @@ from diffusers import DiffusionPipeline, ModelMixin, SchedulerMixin
 from safetensors import SafetensorError, safe_open
 
 from hfgen import hub
-from hfgen.errors import UserError, did_you_mean, first_line
+from hfgen.errors import UserError, did_you_mean, first_line, with_article
 from hfgen.models.base import load_strictly
 from hfgen.pipelines import layout
 from hfgen.pipelines.acceleration import accelerated
@@ -46,7 +46,9 @@ class Pipeline(DiffusionPipeline):
 
     def save_samples(self, out: Path, count: int, seed: int, batch_size: int | None, **sampling: Any) -> None:
         """What `hfgen sample` does with a pipeline that makes no pictures."""
-        raise UserError(f"A {type(self).__name__} does not make samples from noise alone. Its README.md shows its use.")
+        raise UserError(
+            f"This {type(self).__name__} does not make samples from noise alone. Its README.md shows its use."
+        )
 
     def save_pretrained(self, save_directory: str | Path, push_to_hub: bool = False, **kwargs: Any) -> None:
         folder = Path(save_directory)
@@ -146,7 +148,7 @@ class Pipeline(DiffusionPipeline):
     @classmethod
     def _saved_class(cls, name: str, folder: Path) -> Any:
         if name not in (parent.__name__ for parent in cls.__mro__):
-            raise UserError(f"{folder} holds a {name}, not a {cls.__name__}. Load it with hfgen.AutoPipeline.")
+            raise UserError(f"{folder} holds {with_article(name)}, not {with_article(cls.__name__)}. Use AutoPipeline.")
         return cls
 
 

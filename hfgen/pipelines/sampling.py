@@ -54,7 +54,7 @@ def generate(
     even rounding depends on `count`.
     """
     for name in options.keys() - inspect.signature(pipeline.__call__).parameters.keys():
-        raise UserError(f"A {type(pipeline).__name__} has no {name}. Leave that option out.")
+        raise UserError(f"This {type(pipeline).__name__} has no {name}. Leave that option out.")
     pipeline.set_progress_bar_config(disable=True)
     if isinstance(options.get("guide"), str | Path):  # load it once, and not for every batch
         options["guide"] = AutoPipeline.from_pretrained(options["guide"]).to(pipeline.device)

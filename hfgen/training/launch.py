@@ -13,6 +13,7 @@ from hfgen.methods.base import Method
 from hfgen.methods.registry import find_method
 from hfgen.models import kernels
 from hfgen.randomness import derive_seed
+from hfgen.training.choices import Choices
 from hfgen.training.console import Console
 from hfgen.training.engine import Engine, micro_batch_size
 from hfgen.training.folder import RunFolder
@@ -23,7 +24,7 @@ from hfgen.training.publisher import catch_up
 from hfgen.training.request import Request, Setup
 from hfgen.training.run import Run
 from hfgen.training.stages import Stages
-from hfgen.training.summary import Choices, summary
+from hfgen.training.summary import summary
 from hfgen.training.transfer import Weights, adopt, hand_on
 from hfgen.training.validation import check_validation
 from hfgen.world import World

@@ -74,7 +74,9 @@ class Validation:
             found, result = self._score_held_out(engine, pipeline), None
             if self.evaluator:
                 if not isinstance(pipeline, ImagePipeline):
-                    raise UserError(f"A {type(pipeline).__name__} makes no pictures to score. Set eval.metrics=loss.")
+                    raise UserError(
+                        f"This {type(pipeline).__name__} makes no pictures to score. Set eval.metrics=loss."
+                    )
                 batch_size = min(default_batch_size(pipeline), 4 * engine.micro_batch)
                 result = self.evaluator.score_model(pipeline, self.settings.samples, self.seed, batch_size)
                 found |= result.scores

@@ -71,7 +71,7 @@ def test_pack_keeps_source_order_pixels_and_classes(monkeypatch):
     assert (numbers(archive["images"]), archive["class_names"].tolist()) == (order, NAMES)
     assert archive["labels"].tolist() == [number % 3 for number in order]
 
-    monkeypatch.setattr("hfgen.data.pack._SHARD_BYTES", 20_000)
+    monkeypatch.setattr("hfgen.data.writing._SHARD_BYTES", 20_000)
     main(["data", "pack", "out.npz", "shards"])
     assert len(list(Path("shards").iterdir())) == 2
     assert labelled(dataset("shards")) == labelled(dataset("data"))

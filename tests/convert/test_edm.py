@@ -120,5 +120,5 @@ def test_fine_tuning_with_another_class_count_keeps_the_rest_and_the_licence(nam
 
 def test_fine_tuning_across_methods_is_refused():
     main(["convert", str(reference.FOLDER / "edm2.pkl"), "base"])
-    with pytest.raises(HfgenError, match="starts only from an EDMPipeline"):
+    with pytest.raises(HfgenError, match="starts from an EDMPipeline"):
         hfgen.train("edm", overrides={"run.init_from": "base"})

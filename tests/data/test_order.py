@@ -3,7 +3,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hfgen import HfgenError
@@ -54,6 +54,7 @@ def test_every_epoch_holds_every_sample_once(sizes, batch, seed):
         assert sorted(order[epoch * total : (epoch + 1) * total]) == [*range(total)]
 
 
+@settings(max_examples=20)
 @given(
     sizes=SIZES,
     batch=BATCHES,

@@ -1,10 +1,12 @@
 import json
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import constants
 from PIL import Image
 
 import hfgen
@@ -104,14 +106,14 @@ def test_moments_cover_all_of_a_dataset_too_large_to_keep(monkeypatch):
     assert thinned.scores["coverage"] > whole.scores["coverage"]
 
 
-def test_two_processes_score_and_sample_as_one_does(model, capsys, tmp_path):
+def test_two_processes_score_and_sample_as_one_does(model, capsys):
     command = [model, "--data", write_folder("data", 150), "--metrics", ALL, "--num", 22, "--batch-size", 4]
-    shared = runs.run(
-        [*runs.launcher(2), "-m", "hfgen", "eval", *command, "--features", "pixels", "--json"], HF_HOME=str(tmp_path)
-    )
+    shared = forks.run(2, "hfgen", "eval", *command, "--features", "pixels", "--json")
+    (report,) = (json.loads(line) for line in shared.splitlines() if line.startswith("{"))
+    shutil.rmtree(Path(constants.HF_ASSETS_CACHE, "hfgen"))  # so that one process takes the data's features anew
     alone = evaluate(capsys, *command)
     for key in (*ALL.split(","), "count", "reference_count"):
-        assert json.loads(shared.stdout)[key] == pytest.approx(alone[key], rel=1e-4)
+        assert report[key] == pytest.approx(alone[key], rel=1e-4)
 
     command = ["sample", model, "--num", "9", "--batch-size", "4", "--out"]
     forks.run(2, "hfgen", *command, "two.npz")
@@ -126,7 +128,7 @@ def test_two_processes_score_and_sample_as_one_does(model, capsys, tmp_path):
         ({"metrics": "is"}, "needs a classifier"),
         ({"features": "nobody/nothing"}, "Cannot find the feature network"),
         ({"num": 4}, "at least 8 samples"),
-        ({"data_settings": {"data.resolution": 16}}, "read at that size"),
+        ({"overrides": {"data.resolution": 16}}, "read at that size"),
     ],
 )
 def test_what_cannot_be_scored_is_refused(model, hub, options, message):

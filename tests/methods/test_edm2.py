@@ -1,3 +1,4 @@
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -81,7 +82,8 @@ def test_training_learns_and_keeps_the_weights_on_their_sphere():
 @pytest.mark.parametrize(
     "change", [{"train__micro_batch": 2}, {"train__compile": True}], ids=["accumulated", "compiled"]
 )
-def test_forced_normalisation_is_safe(change):
+def test_forced_normalisation_is_safe(change, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager", fullgraph=True))
     train_edm2(run__dir="plain", **SMALL)
     train_edm2(**SMALL, **change)
     assert "unavailable" not in Path("run/log.txt").read_text()

@@ -14,8 +14,8 @@ import pytest
 from PIL import Image
 
 from hfgen.config.settings import DataSettings
-from hfgen.data.dataset import open_dataset
 from hfgen.data.loader import Loader
+from hfgen.data.opening import open_dataset
 from hfgen.data.scan import Scan
 
 NAMES = ["ant", "bee", "cat"]

@@ -16,6 +16,7 @@ from hfgen.models.unet import EDMUNet
 from hfgen.physics.elliptic import solve_helmholtz
 from hfgen.physics.random_fields import cosine_amplitudes
 from hfgen.pipelines.diffusionpde import DiffusionPDEPipeline
+from hfgen.pipelines.image import names_by_id
 from hfgen.pipelines.posterior.observations import Observation
 from hfgen.schedulers.edm import EDMScheduler
 
@@ -77,7 +78,7 @@ def measured_covariance(prior, rank):
 
 
 def exact_pipeline(prior, rank=None):
-    unused, fields = EDMUNet(channels=4, channel_mult=[1], num_blocks=0), ["f", "u"][: len(stds(prior))]
+    unused, fields = EDMUNet(channels=4, channel_mult=[1], num_blocks=0), names_by_id("fu"[: len(stds(prior))])
     pipe = ExactPipeline(unused, EDMScheduler(), measured_covariance(prior, rank), fields, field_std=stds(prior))
     pipe.spectra = roots(prior).square().sum(2)  # the mixture's components share their eigenvectors
     pipe.directions = torch.nn.functional.normalize(roots(prior)[0], dim=1).T.float()

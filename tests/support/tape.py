@@ -53,7 +53,7 @@ class TapeRecorder:
 
 def install(set_attribute):
     from hfgen import graphs
-    from hfgen.training.summary import Choices
+    from hfgen.training.choices import Choices
 
     make = Choices.make
     set_attribute(graphs, "recorder_for", TapeRecorder)

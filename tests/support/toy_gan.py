@@ -24,9 +24,9 @@ SETTINGS = {
 
 
 class EmptyPipeline(DiffusionPipeline):
-    def __init__(self):
+    def __init__(self, note="nothing to sample"):
         super().__init__()
-        self.register_to_config(note="nothing to sample")
+        self.register_to_config(note=note)
 
 
 class ToyGAN(hfgen.Method):

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from hfgen.training import compilation
+from hfgen.training.choices import Choices
 from hfgen.training.compilation import Compiler, auto_budget
-from hfgen.training.summary import Choices
 from support import runs
 
 

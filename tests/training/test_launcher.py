@@ -97,13 +97,13 @@ def test_kills_at_any_moment_change_nothing():
 
 def test_a_kill_inside_a_save_costs_only_the_steps_since_the_last_one():
     train(train__steps=2, checkpoint__keep=1)
-    dying = (
-        "import os, sys, hfgen.cli, hfgen.training.checkpoints as c;"
-        "c._checksum = lambda path, real=c._checksum: os.kill(os.getpid(), 9) if 'draft' in str(path) else real(path);"
-        "hfgen.cli.main(sys.argv[1:])"
+    Path("dying.py").write_text(
+        "import os, hfgen.cli, hfgen.training.checkpoints as c\n"
+        "c._checksum = lambda path, real=c._checksum: os.kill(os.getpid(), 9) if 'draft' in str(path) else real(path)\n"
+        "hfgen.cli.main()\n"
     )
-    result = runs.run([sys.executable, "-c", dying, "train", "edm", *arguments(checkpoint__keep=1)], check=False)
-    assert (result.returncode, checkpoint_steps()) == (-signal.SIGKILL, [2])
+    started = forks.Launch(1, "dying.py", "train", "edm", *arguments(checkpoint__keep=1))
+    assert (started.wait(), checkpoint_steps()) == ([-signal.SIGKILL], [2])
     train(checkpoint__keep=1)
     train(run__dir="unbroken")
     runs.assert_identical("run", "unbroken")

@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -157,7 +158,7 @@ def test_a_compiled_network_trains_like_an_eager_one():
 
 def test_without_a_compiler_the_run_says_so_once_and_goes_on(tmp_path):
     small = {"model__channel_mult": [1], "model__num_blocks": 0}
-    command = [*runs.launcher(), runs.SCRIPT, *runs.arguments(train__compile=True, **small)]
+    command = [sys.executable, runs.SCRIPT, *runs.arguments(train__compile=True, **small)]
     result = runs.run(command, CXX="no-such-compiler", TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache"))
     assert result.stderr.count("torch.compile is unavailable") == 1
     train(run__dir="eager", **small)

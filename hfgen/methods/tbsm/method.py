@@ -14,7 +14,7 @@ from hfgen.config.schema import dump
 from hfgen.config.settings import DURATIONS, OptimSettings
 from hfgen.config.text import Values
 from hfgen.data.dataset import DataInfo
-from hfgen.errors import UserError
+from hfgen.errors import UserError, with_article
 from hfgen.files import safe_name
 from hfgen.methods.base import Batch, Loss, Optimizer, Phase, Progress, Stage
 from hfgen.methods.flow import Flow
@@ -174,7 +174,9 @@ class TBSM(PathMethod):
         if isinstance(pipeline, PathPipeline):
             convention = pipeline.convention
         elif not isinstance(pipeline, DenoiserPipeline):
-            raise UserError(f"TBSM starts from a flow, EDM, EDM2 or TBSM model, not from a {type(pipeline).__name__}.")
+            raise UserError(
+                f"TBSM starts from a flow, EDM, EDM2 or TBSM model, not from {with_article(type(pipeline).__name__)}."
+            )
         elif (name := pipeline.config.precond["name"]) != "edm":
             raise UserError(
                 f"run.init_from has the preconditioning {name}, and {PREDICTS_NOISE}. Start from a flow, or from a "
