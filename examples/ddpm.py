@@ -1,4 +1,4 @@
-"""A method of your own: DDPM (Ho et al. 2020) on Diffusers' UNet2DModel, sampled by Diffusers' DDIMPipeline.
+"""A method of your own: an unconditional DDPM (Ho et al. 2020) on Diffusers' UNet2DModel and DDIMPipeline.
 
 accelerate launch examples/ddpm.py data.source=builtin:fashion hub.repo_id=me/ddpm
 """

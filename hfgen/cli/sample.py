@@ -1,6 +1,7 @@
 """`hfgen sample`"""
 
 import argparse
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -37,4 +38,6 @@ def run(options: argparse.Namespace) -> None:
     else:
         world.on_main(lambda: pipeline.save_samples(out, options.num, options.seed, options.batch_size, **sampler))
     if world.is_main:
+        if (out / "grid.png").exists():
+            print(f"An overview is in {options.out / 'grid.png'}", file=sys.stderr)
         print(options.out)

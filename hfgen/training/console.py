@@ -57,7 +57,8 @@ class Console(logging.Handler):
                 self._unwritten.clear()
 
     def open_bar(self) -> None:
-        if sys.stdout.isatty():  # the launcher pipes standard error, so only standard output can tell
+        # The launcher pipes standard error, so only standard output can tell a terminal. A notebook redraws lines too.
+        if sys.stdout.isatty() or type(sys.stdout).__module__.startswith("ipykernel"):
             columns, rows = shutil.get_terminal_size()  # tqdm would hide the bar where a terminal reports no size
             layout = "{percentage:3.0f}%|{bar}| {desc}"
             self._bar = tqdm(total=1, file=sys.stdout, bar_format=layout, ncols=columns - 1, nrows=rows, miniters=0)

@@ -1,5 +1,6 @@
 """The summary that a launch prints before training."""
 
+import textwrap
 from collections.abc import Sequence
 
 from hfgen import hardware
@@ -20,6 +21,7 @@ def summary(
     batch, micro = settings.train.batch_size, micro_batch_size(settings, world.size)
     counts = {name: sum(p.numel() for p in network.parameters()) for name, network in method.named_children()}
     mode = {True: "compiled", False: "eager", "auto": "compiled if the run is long"}[choices.compiles]
+    sized = " ".join(f"{key}={show(setup.record.settings[key])}" for key in sorted(setup.record.sized))
     rows = {
         "method": method.name,
         "run": str(folder.path),
@@ -27,11 +29,11 @@ def summary(
         "device": f"{hardware.device_name(world.device)}, {choices.threads} threads, {choices.workers} data workers",
         "processes": str(world.size),
         "parameters": ", ".join(f"{count:,} ({name})" for name, count in counts.items() if count),
-        "data": "\n            ".join([f"{settings.data.source}: {dataset.describe()}", *dataset.source.notes]),
+        "data": "\n".join([f"{settings.data.source}: {dataset.describe()}", *dataset.source.notes]),
         "batch": f"{batch} = {world.size} × {batch // world.size // micro} × {micro} (processes × passes × samples)",
         "duration": Clock.start(settings.train, dataset.info.count).describe(),
         "precision": f"{choices.precision}, {mode}{', CUDA graphs' if choices.replays else ''}",
         "seed": f"{settings.run.seed}{', deterministic' if settings.run.deterministic else ''}",
-        "sized": " ".join(f"{key}={show(setup.record.settings[key])}" for key in sorted(setup.record.sized)),
+        "sized": "\n".join(textwrap.wrap(sized, 100, break_long_words=False, break_on_hyphens=False)),
     }
-    return "\n".join(f"{name:<12}{text}" for name, text in rows.items() if text)
+    return "\n".join(f"{name:<12}" + text.replace("\n", "\n" + " " * 12) for name, text in rows.items() if text)

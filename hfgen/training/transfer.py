@@ -68,6 +68,6 @@ def adopt(method: Method, weights: Weights) -> None:
     if trained - networks:
         log.info(f"Starting afresh: {listing(sorted(trained - networks))}.")
     if fresh:
-        log.warning(f"Not in run.init_from, or of another shape there, so starting afresh: {listing(sorted(fresh))}.")
+        log.warning(f"Only these are starting afresh, as run.init_from has none that fit: {listing(sorted(fresh))}.")
     if unused:
         log.warning(f"In run.init_from, but not in this network: {listing(sorted(unused))}.")

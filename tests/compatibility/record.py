@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 import hfgen
 from hfgen.files import FORMAT_VERSION
-from hfgen.methods.registry import METHODS
+from hfgen.methods.registry import METHODS, find_method
 
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))
@@ -22,7 +22,8 @@ SETTINGS = {"train.batch_size": 8, "train.threads": 1, "log.every": 1, "log.prev
 
 
 def record(method, archive):
-    hfgen.train(method, runs.tiny_config(method), SETTINGS | {"run.dir": "run", "train.steps": 2})
+    narrow = {"model.channels": 4} if "model.channels" in dict(find_method(method).schema.entries()) else {}
+    hfgen.train(method, runs.tiny_config(method), SETTINGS | narrow | {"run.dir": "run", "train.steps": 2})
     for checkpoints in Path("run").glob("stages/*/checkpoints"):  # closed stages are never read again
         shutil.rmtree(checkpoints)
     shutil.copytree("run", "saved/run")

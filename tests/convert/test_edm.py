@@ -110,7 +110,7 @@ def test_fine_tuning_with_another_class_count_keeps_the_rest_and_the_licence(nam
     main(["convert", str(reference.FOLDER / f"{name}.pkl"), "base"])
     overrides = {"run.init_from": "base", "data.source": write_folder("data", 6), "data.vae": None, "train.steps": 1}
     folder = hfgen.train(method, overrides=overrides | {"log.preview_every": 0})
-    assert f"starting afresh: unet.{label}.weight." in capsys.readouterr().err
+    assert f"none that fit: unet.{label}.weight." in capsys.readouterr().err
     base, tuned = AutoPipeline.from_pretrained("base"), AutoPipeline.from_pretrained(folder)
     x = reference.vectors(name)["x"]
     assert reference.error(tuned.denoise(x, 0.7), base.denoise(x, 0.7)) < 1e-3  # its one step has a rate of 0

@@ -178,7 +178,7 @@ def test_fine_tuning_takes_the_architecture_and_all_weights_that_fit(capsys):
     train(model__arch="ncsnpp", run__dir="base")
     overrides = {"run.init_from": "base", "data.source": write_folder("data", 6), "train.steps": 1, "run.dir": "run"}
     hfgen.train("edm", overrides=overrides | {"log.preview_every": 0})  # its one step has a rate of 0
-    assert "starting afresh: unet.embedding.label.weight." in capsys.readouterr().err
+    assert "none that fit: unet.embedding.label.weight." in capsys.readouterr().err
     base, tuned = AutoPipeline.from_pretrained("base"), AutoPipeline.from_pretrained("run")
     assert (tuned.unet.config.arch, tuned.class_names) == ("ncsnpp", ["ant", "bee", "cat"])
     assert torch.equal(base.unet.stem.weight, tuned.unet.stem.weight)
