@@ -1,7 +1,7 @@
 """Train generative models on the Hugging Face stack.
 
-The names below are the public Python API, with the methods and attributes that the manual or their docstrings describe.
-Every submodule is private, and may change. The names load on first use, so that importing hfgen costs nothing.
+The names below are the public Python API, with their arguments and the members that the manual names. All else,
+every submodule included, is private. The names load on first use, so that importing hfgen costs nothing.
 """
 
 from importlib import import_module

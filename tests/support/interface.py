@@ -1,5 +1,7 @@
 """What programs may rely on, as lists of names."""
 
+import re
+from support.runs import ROOT
 import argparse
 import inspect
 
@@ -8,13 +10,15 @@ from hfgen.cli import build_parser
 from hfgen.config.text import shipped_configs
 from hfgen.methods.registry import METHODS, find_method
 
+MANUAL = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+
 
 def _callables(name, public):
     yield f"{name}()", public
     for member, value in inspect.getmembers_static(public) if isinstance(public, type) else ():
         value = getattr(value, "__func__", value)
         is_ours = inspect.isfunction(value) and value.__module__.startswith("hfgen")
-        if is_ours and (member == "__call__" or (inspect.getdoc(value) and not member.startswith("_"))):
+        if is_ours and (member in ("__call__", "forward") or re.search(rf"[.`]{member}[(`]", MANUAL)):
             yield f"{name}.{member}()", value
 
 
