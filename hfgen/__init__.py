@@ -44,6 +44,7 @@ _PUBLIC = {
     "config.section": ("Section",),
     "config.settings": ("Settings", "OptimSettings", "EMASettings", "TrainSettings"),
     "pipelines.base": ("Pipeline",),
+    "pipelines.image": ("ImagePipeline",),
 }
 _HOMES = {name: module for module, names in _PUBLIC.items() for name in names}
 

@@ -4,6 +4,7 @@ import atexit
 import json
 import os
 import shutil
+import sys
 import tempfile
 
 import pytest
@@ -45,3 +46,10 @@ def hub():
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def leaving_no_process():
+    yield
+    if forks := sys.modules.get("support.forks"):
+        forks.end_all()

@@ -30,6 +30,7 @@ SETTINGS = {
 }
 WITHIN_MICRO_BATCHES = ("tbsm", "stylegan2", "stylenerf")
 """These take statistics within a micro-batch, so its size is part of their recipe."""
+NEVER_STATIC = ("stylenerf", "belfusion")
 
 
 def train(method, **changes):
@@ -124,6 +125,7 @@ def test_phases_that_call_themselves_static_can_be_replayed(finished, monkeypatc
     tape.install(monkeypatch.setattr)
     train(method)
     assert "No CUDA graph" not in Path("run/log.txt").read_text()
+    assert bool(tape.TapeRecorder.replays) == (method not in NEVER_STATIC)
     runs.assert_same_up_to_rounding(whole, "run")
 
 

@@ -6,12 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from diffusers import DDIMPipeline, DiffusionPipeline, ModelMixin
-from diffusers.configuration_utils import ConfigMixin, register_to_config
+from diffusers import DDIMPipeline, DiffusionPipeline
 
 import hfgen
 from hfgen.cli import main
-from support import forks, runs
+from support import forks, mean, runs
 
 EXAMPLE = runs.ROOT / "examples/ddpm.py"
 DDPM = runpy.run_path(str(EXAMPLE))["DDPM"]
@@ -48,6 +47,10 @@ def test_it_is_pushed_with_a_card_and_loads_with_hfgen_or_with_diffusers_alone(h
     np.testing.assert_allclose(sample(stock), sample(ours), atol=1e-5)
     weight = runs.state()["average/unet.conv_out.weight"]
     assert torch.equal(stock.unet.conv_out.weight, weight)
+    scores = [
+        hfgen.evaluate(pipe, "builtin:fashion", "fd", "pixels", num=8, num_inference_steps=2) for pipe in (stock, ours)
+    ]
+    assert scores[0].scores == pytest.approx(scores[1].scores, rel=1e-3)
     main(["push", "run", "me/copy"])
     assert torch.equal(hfgen.AutoPipeline.from_pretrained("me/copy").unet.conv_out.weight, weight)
 
@@ -75,38 +78,13 @@ def test_its_script_has_help_and_names_mistakes(capsys):
         assert message in capsys.readouterr().err
 
 
-class Offset(ModelMixin, ConfigMixin):
-    @register_to_config
-    def __init__(self, size=1):
-        super().__init__()
-        self.value = torch.nn.Parameter(torch.zeros(size))
-
-
-class MeanPipeline(hfgen.Pipeline):
-    def __init__(self, offset):
-        super().__init__()
-        self.register_modules(offset=offset)
-
-
-class Mean(hfgen.Method):
-    def __init__(self, settings, data):
-        super().__init__(settings, data)
-        self.offset = Offset()
-
-    def phases(self):
-        return [hfgen.Phase("fit", self.loss, [hfgen.Optimizer("offset", [self.offset], self.settings.optim)])]
-
-    def loss(self, batch):
-        return (self.offset.value - batch.samples).square().mean()
-
-    def pipeline(self, networks):
-        return MeanPipeline(networks["offset"])
-
-
-def test_a_pipeline_and_a_network_of_ones_own_load_once_they_are_imported():
+def test_a_scripts_own_pipeline_and_network_load_once_the_script_is_imported():
     np.save("grey.npy", np.full((8, 4, 4), 204, np.uint8))
     settings = ["data.source=grey.npy", "train.batch_size=8", "train.steps=100", "optim.lr=0.05", "log.trackers=[]"]
-    pipe = hfgen.AutoPipeline.from_pretrained(folder := hfgen.train(Mean, overrides=settings))
-    assert type(pipe) is MeanPipeline and pipe.offset.value.item() == pytest.approx(0.6, abs=0.01)
-    elsewhere = forks.Launch(1, "hfgen", "push", folder, "me/mean")
+    forks.run(1, mean.__file__, *settings, "run.dir=run")
+    assert type(hfgen.AutoPipeline.from_pretrained("run")) is mean.FlowPipeline
+    assert not Path("run/pipeline/pipeline.py").exists() and any(Path("run/previews").iterdir())
+    main(["sample", "run", "--out", "samples.npz"])
+    np.testing.assert_allclose(np.load("samples.npz")["images"], 204, atol=1)
+    elsewhere = forks.Launch(1, "hfgen", "push", "run", "me/mean")
     assert elsewhere.wait() == [2] and "Import it first" in elsewhere.printed

@@ -32,6 +32,8 @@ def add_sampling(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--truncation", type=float, metavar="PSI", help="for a GAN: below 1, more typical pictures")
     group.add_argument("--noise-mode", choices=["const", "random", "none"], help="for a GAN (default: const)")
     group.add_argument("--batch-size", type=positive, help="(default: by the picture's size and the device)")
+    precisions = ["auto", "bf16", "fp16", "fp32"]
+    group.add_argument("--precision", choices=precisions, help="of a model of pictures (default: half, on a GPU)")
 
 
 def sampling_arguments(options: argparse.Namespace) -> dict[str, Any]:
@@ -43,6 +45,7 @@ def sampling_arguments(options: argparse.Namespace) -> dict[str, Any]:
         "guidance_interval": options.guidance_interval,
         "truncation_psi": options.truncation,
         "noise_mode": options.noise_mode,
+        "precision": options.precision,
     }
     return {name: value for name, value in arguments.items() if value is not None}
 

@@ -16,8 +16,6 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--num", type=positive, default=16, help="how many (default: 16)")
     parser.add_argument("--classes", default="all", help="all, or ids and names such as 3,7 or cat; taken in turn")
     add_device(parser)
-    precisions = ["auto", "bf16", "fp16", "fp32"]
-    parser.add_argument("--precision", choices=precisions, default="auto", help="of pictures' networks (default: auto)")
     add_sampling(parser)
     parser.set_defaults(run=run)
 
@@ -33,7 +31,7 @@ def run(options: argparse.Namespace) -> None:
     out, sampler = options.out.expanduser(), sampling_arguments(options)
     if isinstance(pipeline, ImagePipeline):
         classes = pipeline.parse_classes(options.classes)
-        with pipeline.accelerated(options.precision):
+        with pipeline.accelerated(sampler.pop("precision", "auto")):
             sample_to(out, pipeline, options.num, options.seed, classes, world, options.batch_size, **sampler)
     else:
         world.on_main(lambda: pipeline.save_samples(out, options.num, options.seed, options.batch_size, **sampler))

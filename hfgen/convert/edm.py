@@ -140,7 +140,7 @@ def convert_edm2(snapshot: dict[str, Any]) -> EDM2Pipeline:
         concat_balance=layout.setting("concat_balance", 0.5),
         res_balance=layout.setting("res_balance", 0.3),
         attn_balance=layout.setting("attn_balance", 0.3),
-        clip=layout.setting("clip_act", 256.0),
+        clamp=layout.setting("clip_act", 256.0),
         resample_taps=list(layout.setting("resample_filter", (1, 1))),
         **layout.config(channels, "conv_res0"),
     )

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from diffusers import DiffusionPipeline
+
 from hfgen.config.schema import validate
 from hfgen.config.settings import EvalSettings
 from hfgen.config.text import Overrides, Values, parse_overrides
@@ -17,6 +19,7 @@ from hfgen.pipelines.base import Pipeline
 from hfgen.pipelines.belfusion import BeLFusionPipeline
 from hfgen.pipelines.diffusionpde import DiffusionPDEPipeline
 from hfgen.pipelines.image import ImagePipeline
+from hfgen.pipelines.stock import extend
 from hfgen.world import World
 
 _SCORERS: dict[type[Pipeline], Callable[..., Result]] = {
@@ -27,7 +30,7 @@ _SCORERS: dict[type[Pipeline], Callable[..., Result]] = {
 
 
 def evaluate(
-    model: Pipeline | str | Path,
+    model: DiffusionPipeline | str | Path,
     data: str | Path,
     metrics: Sequence[str] | str | None = None,
     features: FeatureNetwork | str | None = None,
@@ -48,19 +51,19 @@ def evaluate(
         num: How many samples; by default all on disk, or else 50,000 on a GPU and 1,000 on a CPU.
         overrides: Further settings, in either form that `train` takes, such as `{"data.split": "test"}`.
         device: By default the GPU, if there is one.
-        sampling: Arguments for the pipeline, such as `guidance_scale`.
+        sampling: Arguments for the pipeline, such as `guidance_scale`; for pictures, also its `precision`.
     """
     world, (settings, names) = World(device), scoring_request(data, metrics, overrides)
-    if not isinstance(model, Pipeline) and _holds_samples(model):
+    if not isinstance(model, DiffusionPipeline) and _holds_samples(model):
         if sampling:
             raise UserError(f"{model} holds finished samples, so options for sampling do not apply.")
         return pictures.evaluate_stored(model, settings, names, features, num, world)
-    pipeline = (model if isinstance(model, Pipeline) else AutoPipeline.from_pretrained(model)).to(world.device)
+    pipeline = extend(model) if isinstance(model, DiffusionPipeline) else AutoPipeline.from_pretrained(model)
     scorer = next((scorer for kind, scorer in _SCORERS.items() if isinstance(pipeline, kind)), None)
     if scorer is None:
         raise UserError(f"hfgen has no scores for {with_article(type(pipeline).__name__)}.")
     counts = {"num": num, "seed": seed, "batch_size": batch_size}
-    return scorer(pipeline, settings, names, features, world=world, **counts, **sampling)
+    return scorer(pipeline.to(world.device), settings, names, features, world=world, **counts, **sampling)
 
 
 def scoring_request(

@@ -1,5 +1,6 @@
 """Scoring the posteriors of a prior over fields. `<score>_floor` is what exact samples would score."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -66,8 +67,8 @@ def evaluate(
 ) -> FieldResult:
     """The processes take the cases in turn."""
     check_metrics(metrics or (), METRICS)
-    for name in [*["features"] * bool(features), *sampling.keys() & {"guide", "guidance_interval"}]:
-        raise UserError(f"Fields are scored without --{name.replace('_', '-')}. Leave it out.")
+    for name in [*["features"] * bool(features), *sampling.keys() - inspect.signature(pipeline).parameters.keys()]:
+        raise UserError(f"Fields are scored without {name}. Leave that option out.")
     if (count := num or PAPER_COUNT) < 3:
         raise UserError("A spread needs at least 3 samples. Raise --num.")
     chosen = validate(ScoringSettings, dict(settings))

@@ -69,10 +69,16 @@ def make_evaluator(
 
 
 def score(
-    evaluator: Evaluator, pipeline: ImagePipeline, num: int | None, seed: int, batch_size: int | None, **sampling: Any
+    evaluator: Evaluator,
+    pipeline: ImagePipeline,
+    num: int | None,
+    seed: int,
+    batch_size: int | None,
+    precision: str = "auto",
+    **sampling: Any,
 ) -> Result:
     count = num or (PAPER_COUNT if pipeline.device.type == "cuda" else 1000)
-    with pipeline.accelerated():
+    with pipeline.accelerated(precision):
         return evaluator.score_model(pipeline, count, seed, batch_size or default_batch_size(pipeline), **sampling)
 
 

@@ -105,8 +105,8 @@ class MagnitudeSettings(Section):
     """In EDM2's U-Net, the residual branch's share of a block's output."""
     attn_balance: Probability = 0.3
     """In EDM2's U-Net, attention's share of a block's output."""
-    clip: Positive | None = 256
-    """The largest activation that leaves a block of EDM2's U-Net."""
+    clamp: Positive | None = 256
+    """In EDM2's U-Net, the limit on every block's output; null for none."""
 
 
 class AnyBackboneSettings(MagnitudeSettings, BackboneSettings):

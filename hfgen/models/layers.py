@@ -121,7 +121,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
         if self.repeats:  # so both convolutions can run on a quarter of the pixels
-            h, x = self.conv0(self.norm0(x)), self.resample(self.skip(x))
+            h = self.conv0(self.norm0(x))
+            x = self.resample(self.skip(x)).to(h.dtype)  # a GPU's autocast enlarges in float32
         else:
             h, x = self.conv0(self.resample(self.norm0(x))), self.skip(self.resample(x))
         condition = self.affine(embedding)

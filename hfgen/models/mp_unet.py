@@ -32,12 +32,12 @@ class MPBlock(nn.Module):
         dropout: float,
         res_balance: float,
         attn_balance: float,
-        clip: float | None,
+        clamp: float | None,
         resample: Resample | None = None,
         attention: bool = False,
     ) -> None:
         super().__init__()
-        self.encodes, self.res_balance, self.attn_balance, self.clip = encodes, res_balance, attn_balance, clip
+        self.encodes, self.res_balance, self.attn_balance, self.clamp = encodes, res_balance, attn_balance, clamp
         self.heads = count_heads(outputs, head_channels) if attention else 0
         self.resample = resample or nn.Identity()
         self.conv_skip = MPLayer(inputs, outputs, 1) if inputs != outputs else nn.Identity()
@@ -61,7 +61,7 @@ class MPBlock(nn.Module):
             packed = self.qkv(x.flatten(2).transpose(1, 2)).unflatten(2, (3, self.heads, -1))
             mixed = self.proj(attend(normalise(packed, dim=4)))
             x = mp_sum(x, mixed.transpose(1, 2).unflatten(2, x.shape[2:]), self.attn_balance)
-        return x if self.clip is None else x.clamp(-self.clip, self.clip)
+        return x if self.clamp is None else x.clamp(-self.clamp, self.clamp)
 
 
 class EDM2UNet(StrictModel, ConfigMixin):
@@ -74,7 +74,7 @@ class EDM2UNet(StrictModel, ConfigMixin):
         noise_mult, embed_mult: Widths of the noise features and the embedding, in multiples of `channels`; by default
             the first and the largest of `channel_mult`.
         label_balance, concat_balance, res_balance, attn_balance: The share of the second signal in each blend.
-        clip: The largest activation that leaves a block.
+        clamp: The largest activation that leaves a block.
     """
 
     _keep_in_fp32_modules = ["emb_fourier", "logvar_fourier"]
@@ -99,7 +99,7 @@ class EDM2UNet(StrictModel, ConfigMixin):
         concat_balance: float = 0.5,
         res_balance: float = 0.3,
         attn_balance: float = 0.3,
-        clip: float | None = 256.0,
+        clamp: float | None = 256.0,
         resample_taps: Sequence[float] = (1, 1),
     ) -> None:
         super().__init__()
@@ -113,7 +113,7 @@ class EDM2UNet(StrictModel, ConfigMixin):
             dropout=dropout,
             res_balance=res_balance,
             attn_balance=attn_balance,
-            clip=clip,
+            clamp=clamp,
         )
         self.emb_fourier, self.emb_noise = MPFourier(features), MPLayer(features, embed_dim)
         self.emb_label = MPLayer(num_classes, embed_dim) if num_classes else None

@@ -16,6 +16,7 @@ from hfgen.models.base import load_strictly
 from hfgen.pipelines import layout
 from hfgen.pipelines.acceleration import accelerated
 from hfgen.pipelines.card import Card, model_card
+from hfgen.pipelines.classes import find_class
 
 _DOWNLOAD_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
 
@@ -57,7 +58,7 @@ class Pipeline(DiffusionPipeline):
         if not kwargs.pop("safe_serialization", True):
             raise UserError("hfgen saves weights as safetensors only; leave safe_serialization on.")
         super().save_pretrained(str(folder), **kwargs)
-        layout.finish_index(folder, list(self.components))
+        layout.finish_index(folder, type(self).__module__, list(self.components))
         (self.card or model_card(type(self).__name__, self.usage())).write(folder)
         if push_to_hub:
             self.push_to_hub(repo_id, **pushing)
@@ -100,8 +101,7 @@ class Pipeline(DiffusionPipeline):
         model, weights = layout.earlier_weights(pretrained_model_name_or_path)
         folder = layout.locate(model, **download)
         index = layout.read_index(folder)
-        saved = index.get("_class_name")
-        kind = cls._saved_class(str(saved[-1] if isinstance(saved, list) else saved), folder)
+        kind = cls._saved_class(*layout.pipeline_class(index), folder)
         parameters = list(inspect.signature(kind.__init__).parameters)[1:]
         for name in kwargs.keys() - parameters:
             raise UserError(f"from_pretrained has no argument {name}.{did_you_mean(name, parameters)}")
@@ -115,7 +115,10 @@ class Pipeline(DiffusionPipeline):
                 kwargs[name] = _load_component(folder / name, index.get(name), options)
             elif name in index:
                 kwargs.setdefault(name, index[name])
-        pipeline = kind(**kwargs)
+        try:
+            pipeline = kind(**kwargs)
+        except (TypeError, ValueError, AttributeError) as error:
+            raise UserError(f"The parts and options of {folder} do not fit together: {first_line(error)}.") from error
         pipeline.card = Card.read(folder)
         if weights is not None:
             pipeline.blend({weights: 1.0})
@@ -146,7 +149,7 @@ class Pipeline(DiffusionPipeline):
                 raise UserError(f"{path} is damaged, or belongs to another model: {first_line(error)}.") from None
 
     @classmethod
-    def _saved_class(cls, name: str, folder: Path) -> Any:
+    def _saved_class(cls, module: str, name: str, folder: Path) -> Any:
         if name not in (parent.__name__ for parent in cls.__mro__):
             raise UserError(f"{folder} holds {with_article(name)}, not {with_article(cls.__name__)}. Use AutoPipeline.")
         return cls
@@ -166,7 +169,7 @@ def _load_component(folder: Path, entry: Any, model_options: dict[str, Any]) -> 
         raise UserError(f"{folder.parent / layout.INDEX} does not name the component {folder.name}.")
     if entry[0] is None:
         return None
-    kind = layout.find_class(str(entry[0]), str(entry[1]), (ModelMixin, SchedulerMixin))
+    kind = find_class(str(entry[0]), str(entry[1]), (ModelMixin, SchedulerMixin))
     try:
         if not folder.is_dir():
             raise FileNotFoundError("the folder is missing")

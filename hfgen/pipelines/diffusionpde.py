@@ -153,7 +153,8 @@ class DiffusionPDEPipeline(Pipeline):
         generator: Generators | None = None,
         micro_batch: int | None = None,
         rounded: bool = True,
-    ) -> FieldPipelineOutput:
+        return_dict: bool = True,
+    ) -> Any:
         """Draw fields from the posterior or, without observations, from the prior.
 
         Args:
@@ -198,7 +199,8 @@ class DiffusionPDEPipeline(Pipeline):
         if observations and not (z.abs() < _DIVERGED * config.normalization_scale).all():
             remedy = "Lower the guidance scale" if "guidance_scale" in SAMPLERS[sampler] else "Raise the noise"
             raise UserError(f"The sampler {sampler} diverged. {remedy}, and check the observations' units.")
-        return self._output(z, rounded)
+        output = self._output(z, rounded)
+        return output if return_dict else output.to_tuple()
 
     def generators(self, count: int, *seed: int | str) -> list[torch.Generator]:
         """With these, sample i depends on the seed and i alone."""

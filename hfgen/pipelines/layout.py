@@ -5,20 +5,20 @@ never runs them: its own loader looks the class names up among its public ones.
 """
 
 import json
-import sys
 from pathlib import Path
 from typing import Any
 
-import hfgen
 from hfgen import hub
 from hfgen.errors import UserError, first_line
 from hfgen.files import FORMAT_VERSION, check_version
+from hfgen.pipelines.classes import package_of
 
 INDEX = "model_index.json"
 CARD = "README.md"
 PREVIEW = "preview.png"
 
 _VERSION_KEY = "_hfgen_format"
+_MODULE_KEY = "_hfgen_module"
 
 
 def locate(model: str | Path, **download: Any) -> Path:
@@ -57,28 +57,28 @@ def read_index(folder: Path) -> dict[str, Any]:
     return index
 
 
-def find_class(library: str, name: str, bases: tuple[type, ...]) -> Any:
-    """A class that an index names, from hfgen, Diffusers or a module that is loaded already. Nothing is imported."""
-    found = getattr(sys.modules.get(library), name, None)
-    if not (isinstance(found, type) and issubclass(found, bases)):
-        remedy = "Upgrade hfgen." if library == "hfgen" else "If it is your own, import it first."
-        raise UserError(f"The pipeline needs {library}.{name}, which is not a class that this hfgen loads. {remedy}")
-    return found
+def pipeline_class(index: dict[str, Any]) -> tuple[str, str]:
+    """Its module and its name."""
+    saved = index.get("_class_name")
+    return str(index.get(_MODULE_KEY, "hfgen")), str(saved[-1] if isinstance(saved, list) else saved)
 
 
-def finish_index(folder: Path, components: list[str]) -> None:
-    """Turn what Diffusers saved into the stub layout."""
+def finish_index(folder: Path, module: str, components: list[str]) -> None:
+    """Turn what Diffusers saved of a pipeline whose class is from `module` into the stub layout."""
     for config in (folder / component / "config.json" for component in components):
         if config.is_file():
             _write_json(config, json.loads(config.read_bytes()))
     index = json.loads((folder / INDEX).read_bytes())
     name = index["_class_name"]
-    if name in hfgen.__all__:
+    index.pop(_MODULE_KEY, None)
+    if package_of(module) == "hfgen":
         (folder / "pipeline.py").write_text(f"from hfgen import {name}\n")
         index["_class_name"] = ["pipeline", name]
+    else:
+        index[_MODULE_KEY] = "diffusers" if package_of(module) == "diffusers" else module
     for component in components:
         library, name = index[component]
-        if library and library.partition(".")[0] == "hfgen":
+        if library and package_of(library) == "hfgen":
             (folder / component / "hfgen.py").write_text(f"from hfgen import {name}\n")
             index[component] = ["hfgen", name]
     index[_VERSION_KEY] = FORMAT_VERSION

@@ -53,7 +53,7 @@ def generate(
     With a `share` of (r, n), only every n-th batch from the r-th on. The last batch is computed whole, so that not
     even rounding depends on `count`.
     """
-    for name in options.keys() - inspect.signature(pipeline.__call__).parameters.keys():
+    for name in (name for name in options if name not in inspect.signature(pipeline.__call__).parameters):
         raise UserError(f"This {type(pipeline).__name__} has no {name}. Leave that option out.")
     pipeline.set_progress_bar_config(disable=True)
     if isinstance(options.get("guide"), str | Path):  # load it once, and not for every batch

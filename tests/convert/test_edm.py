@@ -70,7 +70,7 @@ def test_edm2_options_that_no_tensor_shows_are_carried_over():
     changed["ema"].state["_modules"]["unet"].state["_init_kwargs"].update(unusual)
     config = convert_edm2(changed).unet.config
     assert {key: config[key] for key in options} == options
-    assert (config.clip, config.resample_taps) == (None, [1, 3, 3, 1])
+    assert (config.clamp, config.resample_taps) == (None, [1, 3, 3, 1])
 
 
 def test_an_iddpm_snapshot_uses_half_its_outputs_and_only_its_own_levels():

@@ -3,6 +3,8 @@ import copy
 import pytest
 import torch
 
+from hfgen.models import kernels, normalization
+from hfgen.models.layers import ADM, Block, Resample
 from hfgen.models.normalization import GroupNorm
 from support import reference
 
@@ -30,3 +32,25 @@ def test_the_form_by_channel_matches_the_plain_one_in_float64(shape, conditions,
     exact = results(GroupNorm.plain, shape, conditions, mean, torch.float64)
     for actual, expected in zip(ours, exact, strict=True):
         assert reference.error(actual, expected) < (2e-4 if mean else 5e-6)
+
+
+@pytest.mark.parametrize(("mode", "tolerance"), [("eager", 1e-5), ("bf16", 0.1), ("compiled", 1e-5)])
+def test_a_block_that_trains_by_channel_agrees_with_a_plain_one(mode, tolerance, monkeypatch):
+    monkeypatch.setattr(normalization, "_LARGE", 0)
+    torch.manual_seed(0)
+    block = Block(8, 16, embed_dim=4, style=ADM, dropout=0, resample=Resample("up", [1, 1]))
+    inputs = torch.randn(2, 8, 3, 5), torch.randn(2, 4)
+
+    def run(forward, half=False):
+        with torch.autocast("cpu", torch.bfloat16, enabled=half):
+            output = forward(*inputs)
+        assert output.dtype == (torch.bfloat16 if half else torch.float32)
+        gradients = torch.autograd.grad(output.float().square().sum(), block.parameters())
+        return output.float(), torch.cat([gradient.flatten() for gradient in gradients])
+
+    with kernels.allowed(False):
+        plain = run(block)
+    monkeypatch.delattr(GroupNorm, "plain")
+    forward = torch.compile(block, backend="aot_eager", fullgraph=True) if mode == "compiled" else block
+    for actual, expected in zip(run(forward, mode == "bf16"), plain, strict=True):
+        assert reference.error(actual, expected) < tolerance

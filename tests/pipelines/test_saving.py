@@ -75,6 +75,8 @@ def test_no_code_from_the_folder_runs(saved):
         (lambda: edit_index(_hfgen_format=2), "format version 2.*Upgrade"),
         (lambda: edit_index(_hfgen_format=None), "not saved by hfgen"),
         (lambda: edit_index(unet=["os", "system"]), r"os\.system, which is not a class"),
+        (lambda: edit_index(_hfgen_module="diffusers", _class_name="DanceDiffusionPipeline"), "Import it first"),
+        (lambda: edit_index(_hfgen_module="diffusers", _class_name="DDIMPipeline", scheduler=[None] * 2), "not fit"),
         (lambda: put("saved/model_index.json", "{"), "damaged"),
         (lambda: Path("saved/model_index.json").unlink(), "holds no pipeline"),
     ],

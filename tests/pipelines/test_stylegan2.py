@@ -42,7 +42,7 @@ def test_random_noise_belongs_to_each_sample(pipe):
 def test_mixing_and_animation(pipe):
     ws = pipe.styles(3, generator=torch.manual_seed(0))
     assert torch.equal(pipe.mix(ws, ws[:1], 3)[2], torch.cat([ws[2, :3], ws[0, 3:]]))
-    frames = pipe.animate(ws, "loop.png", frames=4)
+    frames = pipe.animate(ws, "loop.png", num_frames=4)
     assert Image.open("loop.png").n_frames == len(frames) == 12
     assert np.abs(np.stack(frames[::4]).astype(int) - pipe(ws=ws, output_type="uint8").images).max() <= 1
 

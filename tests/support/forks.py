@@ -3,6 +3,7 @@
 That saves seconds for each. What depends on `accelerate launch` itself is tested through it, with `runs.launcher`.
 """
 
+import contextlib
 import multiprocessing
 import os
 import runpy
@@ -21,6 +22,9 @@ CONTEXT.set_forkserver_preload(
         *("hfgen.training.launch", "hfgen.evaluation.evaluating", "torch._dynamo", "datasets"),
     ]
 )
+_FIRST_PORT = 12000 + 500 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")) % 32)
+_PORTS = iter(range(_FIRST_PORT, _FIRST_PORT + 500))
+_STARTED = []
 
 
 def _work(arguments, environment, folder, output):
@@ -37,13 +41,26 @@ def _work(arguments, environment, folder, output):
         runpy.run_path(arguments[0], run_name="__main__")
 
 
+def _free_port():
+    """From a range of this pytest worker's own, and below those that the kernel hands out meanwhile."""
+    for port in _PORTS:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError("No port is free.")
+
+
+def end_all():
+    """After a failed test, ranks may be waiting for each other."""
+    while _STARTED:
+        _STARTED.pop().kill()
+
+
 class Launch:
     """`arguments` start with a script or with `hfgen`."""
 
     def __init__(self, processes, *arguments):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": probe.getsockname()[1], "WORLD_SIZE": processes}
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": _free_port(), "WORLD_SIZE": processes}
         handle, self._output = tempfile.mkstemp(dir=os.environ["HF_HOME"])
         os.close(handle)
         self.ranks = []
@@ -52,6 +69,7 @@ class Launch:
             work = [*map(str, arguments)], {key: str(value) for key, value in own.items()}, Path.cwd(), self._output
             self.ranks.append(CONTEXT.Process(target=_work, args=work))
             self.ranks[-1].start()
+            _STARTED.append(self.ranks[-1])
 
     @property
     def printed(self):
@@ -65,12 +83,10 @@ class Launch:
 
     def wait(self):
         """The exit statuses."""
+        deadline = time.monotonic() + 300
         for rank in self.ranks:
-            rank.join(300)
-        statuses = [rank.exitcode for rank in self.ranks]
-        for rank in self.ranks:
-            rank.kill()
-        return statuses
+            rank.join(max(0, deadline - time.monotonic()))
+        return [rank.exitcode for rank in self.ranks]
 
 
 def run(processes, *arguments):

@@ -76,10 +76,10 @@ class StyledPipeline(ImagePipeline):
         return torch.where(is_fine, self.checked(fine), self.checked(coarse))
 
     def animate(
-        self, ws: Tensor, path: str | Path | None = None, frames: int = 30, fps: float = 30
+        self, ws: Tensor, path: str | Path | None = None, num_frames: int = 30, fps: float = 30
     ) -> list[Image.Image]:
-        """A smooth loop through `ws`, with `frames` from each to the next. `path` may end in .gif, .webp or .png."""
-        route = loop_through(self.checked(ws), frames)
+        """A smooth loop through `ws`, with `num_frames` from each to the next. `path` ends in .gif, .webp or .png."""
+        route = loop_through(self.checked(ws), num_frames)
         pictures = [picture for few in route.split(default_batch_size(self)) for picture in self(ws=few).images]
         if path is not None:
             save_animation(pictures, Path(path).expanduser(), fps)
