@@ -166,5 +166,6 @@ def test_links_keys_and_benchmarks_exist(page):
 
 
 @pytest.mark.parametrize("script", sorted((runs.ROOT / "benchmarks").glob("*.py")), ids=lambda path: path.stem)
-def test_a_benchmark_still_imports(script):
+def test_a_benchmark_still_imports(script, monkeypatch):
+    monkeypatch.syspath_prepend(script.parent)
     assert callable(runpy.run_path(str(script))["main"])

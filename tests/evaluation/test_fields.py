@@ -82,7 +82,7 @@ def test_held_out_fields_are_matched_by_name_and_are_covered(pipe):
         ({"metrics": "mmd"}, "mmd compare with reference posteriors"),
         ({"metrics": "fd"}, "Unknown metric fd"),
         ({"metrics": "residual"}, "has no residual"),
-        ({"features": "pixels"}, "without --features"),
+        ({"features": "pixels"}, "without features"),
         ({"overrides": {"eval.observed": "p"}}, "no field p"),
         ({"overrides": {"eval.sensors": 300}}, "more than a 16×16 grid has"),
         ({"overrides": {"data.fields": "u"}}, "The model has the fields f, u"),
