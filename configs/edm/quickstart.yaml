@@ -5,12 +5,13 @@ model:
   arch: adm
   channels: 16
   channel_mult: [1, 2, 2]
-  num_blocks: 1
+  num_blocks: 0
   attn_resolutions: []
   embed_mult: 8
   dropout: 0
 method:
   augment: 0
+  sigma_data: 1  # white clothes on black lie further from grey than photographs do
   p_mean: -0.1  # a short run gains most at the noise levels that decide a picture's outline
   label_dropout: 0.1
 optim:

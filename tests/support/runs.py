@@ -26,6 +26,7 @@ TINY = {
     "model.embed_mult": 4,
     "model.channel_mult": [1, 2],
     "model.num_blocks": 1,
+    "method.sigma_data": 0.5,
     "sampler.steps": 2,
     "optim.warmup": 0,
     "optim.lr": 1e-3,
