@@ -7,10 +7,7 @@ from torch import Tensor, nn
 from hfgen.models import kernels
 from hfgen.models.dropout import dropout
 from hfgen.models.kernels.group_norm import fits, group_norm
-from hfgen.models.kernels.group_norm_cpu import GroupNormByChannel
-
-_LARGE = 2**17
-"""With fewer elements, the many small operations of the form by channel cost more than it saves."""
+from hfgen.models.kernels.group_norm_cpu import GroupNormByChannel, pays
 
 
 class GroupNorm(nn.GroupNorm):
@@ -29,8 +26,7 @@ class GroupNorm(nn.GroupNorm):
     ) -> Tensor:
         if has_kernel(x.device) and fits(x, self.num_groups):
             return self.fused(x, offset, scale, shift)
-        pays = x.is_cpu and self.training and x.numel() >= _LARGE
-        form = self.by_channel if pays and kernels.are_allowed() else self.plain
+        form = self.by_channel if self.training and pays(x) and kernels.are_allowed() else self.plain
         x = form(x, offset, scale, shift)
         return dropout(F.silu(x) if self.silu else x, self.dropout, self.training)
 

@@ -1,7 +1,8 @@
-"""The group norm of `group_norm_triton` in PyTorch's own operators, for training on a CPU.
+"""The group norm of `group_norm_triton` in PyTorch's own operators, for training on AMD's CPUs.
 
-Each channel is reduced over its positions, and only those small results are pooled into groups. The backward pass of
-`F.group_norm` takes about three times as long on channels-last memory.
+Each channel is reduced over its positions, and only those small results are pooled into groups. On channels-last
+memory, the backward pass of `F.group_norm` takes about three times as long on an EPYC, probably because it writes
+narrow groups with masked stores. On a Xeon, `F.group_norm` is the faster one.
 """
 
 from typing import Any
@@ -9,6 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+
+SUITS_THIS_CPU = hasattr(torch.cpu, "get_capabilities") and bool(torch.cpu.get_capabilities().get("sse4a"))
+"""Only AMD's designs have SSE4a. The choice is not timed, so that a run rounds alike each time it is launched."""
+
+_LARGE = 2**17
+"""With fewer elements, the many small operations cost more than they save."""
+
+
+def pays(x: Tensor) -> bool:
+    return SUITS_THIS_CPU and x.is_cpu and x.numel() >= _LARGE
 
 
 class GroupNormByChannel(torch.autograd.Function):
