@@ -21,7 +21,7 @@ optim:
   schedule: cosine
 train:
   batch_size: 16
-  minutes: 3.5
+  minutes: 4
 log:
   every: 200
   preview_every: 1000
