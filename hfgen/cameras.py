@@ -91,7 +91,7 @@ class CameraPrior:
         """From uniform numbers, [N, 3], to draws in which 0 and 1 are the ends of each interval."""
         angles, radius = uniform.split([2, 1], dim=1)
         if self.distribution == "normal":
-            angles = 0.5 + torch.special.ndtri(angles) / 2
+            angles = 0.5 + torch.erfinv(2 * angles - 1) / math.sqrt(2)  # an Apple GPU has no ndtri
         elif self.distribution == "sphere" and self.pitch[0] < self.pitch[1]:  # uniform by area
             low, high = map(math.sin, self.pitch)
             pitch = (low + (high - low) * angles[:, 1]).asin()

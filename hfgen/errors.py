@@ -1,6 +1,7 @@
 """Errors that the user can act on. The command line prints them without a traceback."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
 
 
@@ -35,9 +36,18 @@ def with_article(name: str) -> str:
     return f"{'an' if name[:1] in 'AEIO' else 'a'} {name}"
 
 
-def is_out_of_memory(error: RuntimeError) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     """CUDA has a class for it, but an Apple GPU only has the words."""
     return "out of memory" in str(error)
+
+
+def without_frames(error: Exception) -> Exception:
+    """The error with its traceback, but without the variables there, which may hold a GPU's memory."""
+    cause: BaseException | None = error
+    while cause is not None:
+        traceback.clear_frames(cause.__traceback__)
+        cause = cause.__context__
+    return error
 
 
 def first_line(error: BaseException) -> str:

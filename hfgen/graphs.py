@@ -1,10 +1,10 @@
-"""CUDA graphs: record a function's kernels once, and from then on launch them all in one call."""
+"""CUDA graphs: capture a function's kernels once, and from then on launch them all in one call."""
 
-import logging
+import contextlib
+import gc
 import warnings
-from collections import Counter
-from collections.abc import Callable, Hashable
-from typing import Any, Protocol
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,94 +12,104 @@ from torch.utils import _pytree as pytree
 
 from hfgen.errors import first_line
 
-log = logging.getLogger(__name__)
 
-_REHEARSALS = 2
-"""The first run compiles, tunes and fills caches. The second shows whether the function waits for the device."""
-
-
-class Recorder(Protocol):
-    def rehearse(self, work: Callable[[], Any]) -> tuple[Any, bool]:
-        """Do the work as a recording would. Its result, and whether it made the host wait."""
-
-    def record(self, work: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
-        """Its outputs, and a call that fills them. Until that call, nothing has been done."""
+class CaptureError(RuntimeError):
+    """A function cannot be replayed as a graph."""
 
 
-class CudaRecorder:
-    """Its graphs share their memory, so one's outputs must be used up before another is replayed."""
+class _Graph(NamedTuple):
+    graph: Any
+    inputs: list[Tensor]
+    outputs: Any
+
+
+class Graphs:
+    """The one owner of some graphs, which share a stream and their memory.
+
+    One graph's outputs must be used up before another is replayed. They are freed together, by `close`: freeing one
+    frees a cuBLAS workspace that the others still use, and freeing one during a capture spoils that capture.
+    """
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.stream, self.pool = device, torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+        self.device = device
+        self._graphs: dict[Hashable, _Graph] = {}
+        self._stream: Any = None
+        self._pool: Any = None
 
-    def rehearse(self, work: Callable[[], Any]) -> tuple[Any, bool]:
-        torch.cuda.synchronize(self.device)
-        with warnings.catch_warnings(record=True) as caught, torch.cuda.stream(self.stream):
-            warnings.simplefilter("always")
-            torch.cuda.set_sync_debug_mode("warn")
-            try:
-                result = work()
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-        torch.cuda.synchronize(self.device)
-        return result, any("called a synchronizing" in str(warning.message) for warning in caught)
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._graphs
 
-    def record(self, work: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
-        graph, generator = torch.cuda.CUDAGraph(), torch.cuda.default_generators[self.stream.device_index]
+    def warm_up(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        """Two calls on the graphs' stream. The first fills caches, and the second shows if the host has to wait."""
+        if self._stream is None:
+            self._stream, self._pool = torch.cuda.Stream(self.device), torch.cuda.graph_pool_handle()
+        torch.cuda.synchronize(self.device)
+        with torch.cuda.stream(self._stream):
+            function(*arguments)
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                torch.cuda.set_sync_debug_mode("warn")
+                try:
+                    function(*arguments)
+                finally:
+                    torch.cuda.set_sync_debug_mode("default")
+        torch.cuda.synchronize(self.device)
+        if any("called a synchronizing" in str(warning.message) for warning in caught):
+            raise CaptureError("it waits for the device")
+
+    def capture(self, key: Hashable, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        """After `warm_up`. This does none of the function's work. If it fails, all graphs are closed."""
+        try:
+            self._graphs[key] = self._captured(function, pytree.tree_map_only(Tensor, Tensor.clone, arguments))
+            return
+        except Exception as error:
+            reason = first_line(error)
+        self.close()  # outside the handler, whose traceback holds the graph and the activations
+        raise CaptureError(reason)
+
+    def replay(self, key: Hashable, arguments: tuple[Any, ...]) -> Any:
+        """The function's outputs, whose tensors the next replay overwrites."""
+        graph, inputs, outputs = self._graphs[key]
+        for own, given in zip(inputs, tensors_in(arguments), strict=True):
+            own.copy_(given)
+        graph.replay()
+        return outputs
+
+    def close(self) -> None:
+        if self._stream is not None:
+            with contextlib.suppress(RuntimeError):  # the device may have failed
+                torch.cuda.synchronize(self.device)
+        self._graphs.clear()
+        self._stream = self._pool = None
+
+    def _captured(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> _Graph:
+        graph, generator = torch.cuda.CUDAGraph(), torch.cuda.default_generators[self._stream.device_index]
         spare_state = generator.clone_state()
         try:
             # A failed capture leaves its stream current, unless an outer context puts the old one back.
-            with torch.cuda.stream(self.stream), torch.cuda.graph(graph, self.pool, self.stream, "thread_local"):
-                outputs = work()
+            with (
+                _without_garbage_collection(),
+                torch.cuda.stream(self._stream),
+                torch.cuda.graph(graph, self._pool, self._stream, "thread_local"),
+            ):
+                outputs = function(*arguments)
         except RuntimeError:
             generator.graphsafe_set_state(spare_state)  # or it would refuse every later draw
             raise
-        return outputs, graph.replay
+        return _Graph(graph, tensors_in(arguments), outputs)
 
 
-def recorder_for(device: torch.device) -> Recorder | None:
-    return CudaRecorder(device) if device.type == "cuda" else None
+def tensors_in(nested: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(nested) if isinstance(leaf, Tensor)]
 
 
-class Replayed:
-    """`function`, with one graph for each layout of its arguments. If it cannot be recorded, it runs as it is.
-
-    The tensors that a call returns are overwritten by the next.
-    """
-
-    def __init__(self, function: Callable[..., Any], recorder: Recorder, name: str) -> None:
-        self.function, self.recorder, self.name = function, recorder, name
-        self.failed = False
-        self._calls: Counter[Hashable] = Counter()
-        self._graphs: dict[Hashable, tuple[list[Any], Any, Callable[[], None]]] = {}
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.failed:
-            return self.function(*args, **kwargs)
-        leaves, tree = pytree.tree_flatten((args, kwargs))
-        key = (str(tree), *((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves))
-        self._calls[key] += 1
-        if self._calls[key] <= _REHEARSALS:
-            result, waited = self.recorder.rehearse(lambda: self.function(*args, **kwargs))
-            if waited and self._calls[key] == _REHEARSALS:
-                self._give_up("it waits for the device")
-            return result
-        if key not in self._graphs:
-            inputs = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-            own_args, own_kwargs = pytree.tree_unflatten(inputs, tree)
-            try:
-                self._graphs[key] = (inputs, *self.recorder.record(lambda: self.function(*own_args, **own_kwargs)))
-            except RuntimeError as error:
-                self._give_up(first_line(error))
-                return self.function(*args, **kwargs)
-        inputs, outputs, replay = self._graphs[key]
-        for own, leaf in zip(inputs, leaves, strict=True):
-            if isinstance(leaf, Tensor):
-                own.copy_(leaf)
-        replay()
-        return outputs
-
-    def _give_up(self, reason: str) -> None:
-        log.warning(f"No CUDA graph for {self.name}: {reason}. Launching its kernels one by one.")
-        self.failed = True
-        self._graphs.clear()
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A collection could free a graph that other code has left in a reference cycle."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -35,24 +35,21 @@ def choose_threads(wanted: int | None, local_processes: int) -> int:
 
 
 @contextlib.contextmanager
-def tuned(device: torch.device, precision: str, threads: int, deterministic: bool) -> Iterator[None]:
+def tuned(device: torch.device, threads: int, deterministic: bool) -> Iterator[None]:
     """Set PyTorch's global switches for a run, and put them back afterwards."""
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
 
-    def switch(threads: int, deterministic: bool, benchmark: bool, conv_tf32: bool, matmul_tf32: bool) -> None:
+    def switch(threads: int, deterministic: bool, benchmark: bool) -> None:
         torch.set_num_threads(threads)
         if deterministic != torch.are_deterministic_algorithms_enabled():  # the call imports the whole compiler
             torch.use_deterministic_algorithms(deterministic)
-        cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = benchmark, conv_tf32, matmul_tf32
+        torch.backends.cudnn.benchmark = benchmark
 
-    was_deterministic = torch.are_deterministic_algorithms_enabled()
-    before = (torch.get_num_threads(), was_deterministic, cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32)
+    before = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if device.type == "cpu":
         keep_freed_memory()
-    on_cuda = device.type == "cuda"
-    switch(threads, deterministic, not deterministic, precision != "fp32", on_cuda and precision == "tf32")
+    switch(threads, deterministic, not deterministic)
     try:
         yield
     finally:
@@ -69,6 +66,9 @@ def keep_freed_memory() -> None:
 
 
 def gpu_memory(device: torch.device) -> int | None:
+    """The bytes that a run is sized for, in half precision; None on a CPU."""
+    if device.type == "mps":  # it may take two thirds of the machine's memory, and trains in float32
+        return psutil.virtual_memory().total // 3
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
 
 
@@ -81,6 +81,12 @@ def peak_memory(device: torch.device) -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        with contextlib.suppress(RuntimeError):  # not every allocator keeps statistics
+            torch.accelerator.reset_peak_memory_stats(device)
 
 
 def device_name(device: torch.device) -> str:

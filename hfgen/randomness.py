@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Self
 
 import torch
@@ -19,6 +20,18 @@ def derive_seed(*parts: int | str) -> int:
 def numbered_generators(numbers: Iterable[int], *seed: int | str) -> list[torch.Generator]:
     """A generator for each sample, which depends on the seed and on the sample's number alone."""
     return [torch.Generator().manual_seed(derive_seed(*seed, "sample", number)) for number in numbers]
+
+
+def seed_generators(device: torch.device, seed: int) -> None:
+    """PyTorch's own generators, of the CPU and of the device, from which dropout draws."""
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+def preserved_generators(device: torch.device) -> AbstractContextManager[None]:
+    """A context after which those generators are where they were."""
+    return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
 
 
 def _mix(x: Tensor) -> Tensor:

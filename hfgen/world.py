@@ -99,3 +99,7 @@ class World:
 
     def mean(self, tensor: Tensor) -> Tensor:
         return tensor if self.size == 1 else self.accelerator.reduce(tensor, "mean")
+
+    def average_in_place(self, tensor: Tensor) -> None:
+        """Unlike `mean`, it makes no copy."""
+        dist.all_reduce(tensor.div_(self.size))

@@ -19,6 +19,8 @@ OUTER_HUB_SETTINGS = {name: value for name, value in os.environ.items() if name.
 os.environ.setdefault("HFGEN_TESTS_OUTER_HUB", json.dumps(OUTER_HUB_SETTINGS))  # for the tests that download
 for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING", "ACCELERATE_"))]:
     del os.environ[name]
+OUTER_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES", "all")
+os.environ.setdefault("HFGEN_TESTS_OUTER_GPUS", OUTER_GPUS)  # for the tests that use a real one
 os.environ.update(
     HF_ENDPOINT=HUB.url,
     HF_HOME=HOME,

@@ -14,7 +14,7 @@ import hfgen
 from hfgen.config.text import read_config, shipped_configs
 from hfgen.methods.registry import METHODS, find_method
 from hfgen.training.request import Request
-from support import forks, runs, stand_ins, tape
+from support import forks, runs, stand_ins
 
 SETTINGS = {
     "run.dir": "run",
@@ -30,7 +30,6 @@ SETTINGS = {
 }
 WITHIN_MICRO_BATCHES = ("tbsm", "stylegan2", "stylenerf")
 """These take statistics within a micro-batch, so its size is part of their recipe."""
-NEVER_STATIC = ("stylenerf", "belfusion")
 
 
 def train(method, **changes):
@@ -118,15 +117,6 @@ def test_sigterm_saves_the_step_and_the_same_command_ends_as_an_unbroken_run(fin
     assert launch.wait() == [128 + signal.SIGTERM], launch.printed
     assert runs.checkpoint_steps() == [2, 3] and "The same command resumes" in launch.printed
     runs.assert_identical(whole, train(method))
-
-
-def test_phases_that_call_themselves_static_can_be_replayed(finished, monkeypatch):
-    method, whole = finished
-    tape.install(monkeypatch.setattr)
-    train(method)
-    assert "No CUDA graph" not in Path("run/log.txt").read_text()
-    assert bool(tape.TapeRecorder.replays) == (method not in NEVER_STATIC)
-    runs.assert_same_up_to_rounding(whole, "run")
 
 
 def test_the_export_holds_the_averaged_weights_and_no_pickle(finished):

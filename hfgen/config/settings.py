@@ -163,9 +163,10 @@ class TrainSettings(Section):
     compile: Auto = "auto"
     """Compile the networks: true, false, or auto, which does so on a CUDA GPU if the run is long enough to gain."""
     graphs: Auto = "auto"
-    """Replay forward and backward passes as CUDA graphs: true, false, or auto, which does so on a single machine."""
-    kernels: bool = True
-    """Use hfgen's fused group norm, which on a CUDA GPU is a Triton kernel. It has no second derivative."""
+    """Replay forward and backward passes as CUDA graphs: true, false, or auto, which does so where it is faster."""
+    kernels: Auto = "auto"
+    """Use hfgen's fused group norm, which on a CUDA GPU is a Triton kernel: true, false, or auto, which does so unless
+    it is slower. It has no second derivative."""
     threads: PositiveCount | None = None
     """CPU threads for each process; by default its share of the cores."""
 

@@ -58,13 +58,13 @@ def _warp(images: Tensor, matrix: Tensor, offset: Tensor) -> Tensor:
     # The padded image's centre has index 3·side − 3 of 6·side − 4, which lies half an index below the middle.
     grid = torch.stack([(4 * source[..., 0] - 1) / len(columns_up), (4 * source[..., 1] - 1) / len(rows_up)], dim=-1)
     enlarged = rows_up @ images @ columns_up.T
-    if images.requires_grad and torch.are_deterministic_algorithms_enabled():
+    if images.requires_grad and (images.is_mps or torch.are_deterministic_algorithms_enabled()):
         return rows_down @ gather_bilinearly(enlarged, grid) @ columns_down.T
     return rows_down @ F.grid_sample(enlarged, grid, align_corners=False) @ columns_down.T
 
 
 def gather_bilinearly(images: Tensor, grid: Tensor) -> Tensor:
-    """`grid_sample`, with a backward pass that has a deterministic kernel on a GPU."""
+    """`grid_sample`, with a backward pass that is deterministic on a GPU, and that an Apple GPU has in PyTorch 2.11."""
     height, width = images.shape[2:]
     x, y = (((grid[..., axis].flatten(1) + 1) * side - 1) / 2 for axis, side in enumerate((width, height)))
     total = torch.zeros((), device=images.device)

@@ -23,6 +23,7 @@ from hfgen.metrics.neighbours import copy_ratios, manifold_scores
 from hfgen.pipelines import sampling
 from hfgen.pipelines.image import ImagePipeline
 from hfgen.pipelines.pictures import grid
+from hfgen.precision import full_precision
 from hfgen.world import World
 
 PAPER_COUNT = 50_000
@@ -82,7 +83,8 @@ class Evaluator:
             if name in PATH_METRICS
         }
         if of_shape := [name for name in self.metrics if name in SHAPE_METRICS]:
-            own |= shape_scores(of_shape, pipeline, classes, count, seed, self.world)
+            with full_precision(self.world.device):
+                own |= shape_scores(of_shape, pipeline, classes, count, seed, self.world)
         options = pipeline.scoring_options | options
         batches = sampling.generate(pipeline, count, seed, classes, batch_size, share, progress=True, **options)
         return self.score_batches(((batch.start, batch.images) for batch in batches), own)
@@ -99,7 +101,8 @@ class Evaluator:
             mine.append((key, self.network.extract(images, device), small))
         found = sorted((batch for share in self.world.collect(mine) for batch in share), key=lambda batch: batch[0])
         mine.clear()
-        return self.world.on_main(lambda: self._score(found, own or {}))
+        with full_precision(device):
+            return self.world.on_main(lambda: self._score(found, own or {}))
 
     def _score(self, found: list[tuple[Any, Features, Tensor | None]], scores: dict[str, float]) -> Result:
         reference, wanted, device = self.reference, set(self.metrics), self.world.device

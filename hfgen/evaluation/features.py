@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from hfgen.errors import UserError, first_line
 from hfgen.models import pretrained
+from hfgen.precision import full_precision
 
 STANDARD = ("inception", "facebook/dinov2-large")
 """The networks that papers report on."""
@@ -31,7 +32,7 @@ class FeatureNetwork(nn.Module):
     @torch.no_grad()
     def extract(self, images: np.ndarray, device: torch.device) -> Features:
         """From uint8 [N, H, W, C], on the CPU, in float32 whatever a training run around it uses."""
-        with torch.autocast(device.type, enabled=False):
+        with full_precision(device):
             batches = torch.from_numpy(np.ascontiguousarray(images)).permute(0, 3, 1, 2).split(64)
             results = [Features(*self(batch.to(device))) for batch in batches]
         logits = [result.logits.cpu() for result in results if result.logits is not None]
@@ -98,7 +99,7 @@ class Transformer(FeatureNetwork):
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             self.has_logits = any(kind.endswith("ForImageClassification") for kind in config.architectures or ())
             loader: Any = transformers.AutoModelForImageClassification if self.has_logits else transformers.AutoModel
-            self.network = loader.from_pretrained(folder, **pretrained.SAFELY).float()
+            self.network = pretrained.load_safely(loader, folder).float()
             self.side, statistics = pretrained.preprocessing(folder)
         self.register_buffer("statistics", 255 * torch.tensor(statistics)[:, :, None, None])
         weights = sorted(folder.glob("*.safetensors"))

@@ -23,6 +23,7 @@ from hfgen.metrics import motion
 from hfgen.metrics.distributions import Moments, frechet_distance
 from hfgen.metrics.names import check_metrics
 from hfgen.pipelines.belfusion import BeLFusionPipeline
+from hfgen.precision import full_precision
 from hfgen.randomness import derive_seed
 from hfgen.world import World
 
@@ -154,7 +155,7 @@ class Scorer:
     def _keep_features(self, prefix: str, observed: Tensor, samples: Tensor) -> None:
         if self.features:
             pasts = observed.repeat_interleave(samples.shape[1], dim=0)
-            with torch.no_grad():
+            with torch.no_grad(), full_precision(self.world.device):
                 moments = Moments.of(self.features(pasts.float(), samples.flatten(0, 1).float()))
             self.moments[prefix] = self.moments[prefix] + moments if prefix in self.moments else moments
 

@@ -1,6 +1,7 @@
 """Perceptual path length (Karras et al. 2019, arXiv 1812.04948): how far a picture moves for a small step in z or w."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,7 @@ from hfgen.errors import UserError, with_article
 from hfgen.models.perceptual import Perceptual
 from hfgen.pipelines.image import ImagePipeline
 from hfgen.pipelines.stylegan2 import StyleGAN2Pipeline
+from hfgen.precision import full_precision
 from hfgen.randomness import SampleRandom, derive_seed
 from hfgen.world import World
 
@@ -41,6 +43,7 @@ def path_length(
         else (slice(3 * side // 8, 7 * side // 8), slice(side // 4, 3 * side // 4))
     )
     perceive = Perceptual(features, (channels, *torch.empty(side, side)[window].shape)).to(world.device)
+    network = in_float32(pipeline.generator)
     starts, found = range(0, count, batch_size)[world.rank :: world.size], []
     for start in tqdm(
         starts, unit=" paths", unit_scale=batch_size * world.size, disable=world.rank > 0 or None, leave=False
@@ -49,22 +52,30 @@ def path_length(
         random, pool = SampleRandom.at(derive_seed(seed, "paths"), indices), pipeline.generator.labels
         labels = pipeline.label_rows([classes[index] for index in indices.tolist()]) if classes else None
         labels = labels if pool is None else pool[indices % len(pool)]
-        with torch.no_grad(), torch.autocast(world.device.type, enabled=False):
-            found.append(_squared_speeds(metric, pipeline, lambda x: perceive(x[:, :, *window]), labels, random).cpu())
+        with torch.no_grad(), full_precision(world.device):
+            found.append(_squared_speeds(metric, network, lambda x: perceive(x[:, :, *window]), labels, random).cpu())
     speeds = torch.cat([part for share in world.gather(found) for part in share]).double()
     low, high = speeds.quantile(0.01, interpolation="lower"), speeds.quantile(0.99, interpolation="higher")
     return float(speeds[(low <= speeds) & (speeds <= high)].mean())
 
 
+def in_float32(network: Any) -> Any:
+    """A step of `EPSILON` is lost in the rounding of a network that was loaded in half precision."""
+    if all(parameter.dtype == torch.float32 for parameter in network.parameters()):
+        return network
+    copy = type(network).from_config(network.config).to(network.device).eval()
+    copy.load_state_dict(network.state_dict())
+    return copy
+
+
 def _squared_speeds(
     metric: str,
-    pipeline: StyleGAN2Pipeline,
+    network: Any,
     perceive: Callable[[Tensor], Tensor],
     labels: Tensor | None,
     random: SampleRandom,
 ) -> Tensor:
-    network = pipeline.generator
-    first, second = random.normal(2, *pipeline.latent_shape).unbind(1)
+    first, second = random.normal(2, network.config.z_dim).unbind(1)
     t = random.uniform(1) * metric.endswith("full")
     noise = random.normal(network.noise_size) if network.noise_size else None
 

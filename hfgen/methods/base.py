@@ -76,7 +76,8 @@ class Phase:
     processes exchange gradients while that pass runs."""
     static: bool = False
     """A promise that the loss always runs the same kernels: it reads no value back from the device, changes state only
-    in place, and depends on no Python value that changes. It lets a GPU replay the phase as a CUDA graph."""
+    in place, and depends on no Python value that changes. It lets a GPU replay the phase as a CUDA graph. The method's
+    own attributes may change now and then in `before_step`, after which the graph is captured anew."""
 
 
 class Stage(NamedTuple):

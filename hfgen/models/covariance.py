@@ -11,6 +11,7 @@ from diffusers.configuration_utils import register_to_config
 from torch import Tensor
 
 from hfgen.models.base import StrictModel
+from hfgen.randomness import preserved_generators, seed_generators
 
 
 def precise(tensor: Tensor) -> Tensor:
@@ -70,8 +71,9 @@ class FieldCovariance(StrictModel, ConfigMixin):
         self.mean.copy_(samples.mean(0))
         kept_back, fitted = (samples - self.mean).tensor_split([max(1, len(samples) // 8)])
         if rank:
-            with torch.random.fork_rng([samples.device] if samples.is_cuda else []):
-                torch.manual_seed(0)
+            fitted = fitted.cpu() if fitted.is_mps else fitted  # in PyTorch 2.11, an Apple GPU has no QR decomposition
+            with preserved_generators(fitted.device):
+                seed_generators(fitted.device, 0)
                 _, lengths, directions = torch.svd_lowrank(fitted, rank)
             self.components.copy_(directions.T)
             self.variances[:rank] = lengths**2 / len(fitted)

@@ -1,5 +1,8 @@
 """Group normalisation with what surrounds it in a block: plain, by channel for a CPU, and as one kernel."""
 
+import math
+from typing import Any, NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -8,6 +11,7 @@ from hfgen.models import kernels
 from hfgen.models.dropout import dropout
 from hfgen.models.kernels.group_norm import fits, group_norm
 from hfgen.models.kernels.group_norm_cpu import GroupNormByChannel, pays
+from hfgen.precision import difference
 
 
 class GroupNorm(nn.GroupNorm):
@@ -21,19 +25,31 @@ class GroupNorm(nn.GroupNorm):
         super().__init__(groups, channels, eps)
         self.silu, self.dropout = silu, dropout
 
+    @property
+    def rate(self) -> float:
+        return self.dropout if self.training else 0.0
+
     def forward(
         self, x: Tensor, offset: Tensor | None = None, scale: Tensor | None = None, shift: Tensor | None = None
     ) -> Tensor:
-        if has_kernel(x.device) and fits(x, self.num_groups):
+        suits = fits(x, self.num_groups) if x.device.type in kernels.DEVICE_TYPES else self.training and pays(x)
+        if suits and kernels.are_allowed(x.device):
+            dtypes = tuple(None if t is None else t.dtype for t in (self.weight, x, offset, scale, shift))
+            if _is_checked(x.device, tuple(x.shape), dtypes, self.eps, self.silu, self.rate, torch.is_grad_enabled()):
+                try:
+                    return self.fast(x, offset, scale, shift)
+                except RuntimeError as error:
+                    kernels.give_up(x.device, error)
+        return self._activate(self.plain(x, offset, scale, shift))
+
+    def fast(self, x: Tensor, offset: Tensor | None, scale: Tensor | None, shift: Tensor | None) -> Tensor:
+        if x.device.type in kernels.DEVICE_TYPES:
             return self.fused(x, offset, scale, shift)
-        form = self.by_channel if self.training and pays(x) and kernels.are_allowed() else self.plain
-        x = form(x, offset, scale, shift)
-        return dropout(F.silu(x) if self.silu else x, self.dropout, self.training)
+        return self._activate(self.by_channel(x, offset, scale, shift))
 
     def fused(self, x: Tensor, offset: Tensor | None, scale: Tensor | None, shift: Tensor | None) -> Tensor:
-        rate = self.dropout if self.training else 0.0
-        seeds = torch.randint(2**31, (len(x),), device=x.device) if rate else None
-        constants = self.num_groups, self.eps, self.silu, rate
+        seeds = torch.randint(2**31, (len(x),), device=x.device) if self.rate else None
+        constants = self.num_groups, self.eps, self.silu, self.rate
         return group_norm(x, self.weight, self.bias, offset, scale, shift, seeds, *constants)[0]
 
     def plain(self, x: Tensor, offset: Tensor | None, scale: Tensor | None, shift: Tensor | None) -> Tensor:
@@ -46,29 +62,61 @@ class GroupNorm(nn.GroupNorm):
     def by_channel(self, x: Tensor, offset: Tensor | None, scale: Tensor | None, shift: Tensor | None) -> Tensor:
         values, gain, level = x.to(torch.promote_types(x.dtype, torch.float32)), self.weight[None], self.bias[None]
         if scale is not None and shift is not None:
-            gain, level = gain * (1 + scale), level * (1 + scale) + shift
+            gain, level = gain * (1 + scale.to(gain.dtype)), level * (1 + scale.to(gain.dtype)) + shift
         offset = values.new_zeros(()) if offset is None else offset
         return GroupNormByChannel.apply(values, offset, gain, level, self.num_groups, self.eps).to(x.dtype)
 
+    def _activate(self, x: Tensor) -> Tensor:
+        return dropout(F.silu(x) if self.silu else x, self.dropout, self.training)
+
+
+class Variant(NamedTuple):
+    """Everything that decides which code a call of the fast form runs."""
+
+    device: torch.device
+    shape: tuple[int, ...]
+    dtypes: tuple[Any, ...]
+    """Of the weight, x, the offset, the scale and the shift; None for one that is absent."""
+    eps: float
+    silu: bool
+    rate: float
+    has_gradient: bool
+
+    def check(self) -> None:
+        """Run the fast form on random values, and compare its first and last sample with the plain form's."""
+        norm = GroupNorm(self.shape[1], self.eps, self.silu, self.rate).to(self.device, self.dtypes[0])
+        for parameter in norm.parameters():
+            parameter.data.normal_()
+        rows = slice(None, None, max(1, self.shape[0] - 1))
+        x, upstream = (self._random(self.shape, self.dtypes[1]) for _ in range(2))
+        x = x.contiguous(memory_format=torch.channels_last)
+        upstream[1:-1] = 0  # so that the other samples add nothing to the parameters' gradients
+        vectors = [dtype and self._random(self.shape[:2], dtype) for dtype in self.dtypes[2:]]
+        inputs: list[Any] = [t if t is None else t.requires_grad_() for t in (x, *vectors)]
+
+        def results(output: Tensor, inputs: list[Any], upstream: Tensor) -> list[Tensor]:
+            leaves = [*(tensor for tensor in inputs if tensor is not None), *norm.parameters()]
+            return [output, *(torch.autograd.grad(output, leaves, upstream) if self.has_gradient else ())]
+
+        found = results(norm.fast(*inputs), inputs, upstream)
+        found = [tensor[rows] if tensor.ndim > 1 else tensor for tensor in found]
+        kept = (found[0] != 0) / (1 - self.rate) if self.rate else torch.ones_like(found[0])
+        exact: list[Any] = [t if t is None else t.detach()[rows].float().requires_grad_() for t in inputs]
+        plain = norm.float().plain(*exact)
+        expected = results((F.silu(plain) if self.silu else plain) * kept, exact, upstream[rows].float())
+
+        error = max(difference(*pair) for pair in zip(found, expected, strict=True))
+        if error > 5e-4 + max(torch.finfo(dtype).eps for dtype in self.dtypes if dtype):
+            raise ArithmeticError(f"at {list(self.shape)}, it differs from the plain form by {error:.2g}")
+        dropped = float((kept == 0).float().mean())
+        if abs(dropped - self.rate) > 0.01 + 3 / math.sqrt(kept.numel()):
+            raise ArithmeticError(f"at {list(self.shape)}, it drops {dropped:.0%} of the values, not {self.rate:.0%}")
+
+    def _random(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.randn(shape, dtype=dtype, device=self.device)
+
 
 @torch.compiler.assume_constant_result
-def has_kernel(device: torch.device) -> bool:
-    return kernels.usable("group norm", device, _check_kernel)
-
-
-def _check_kernel(device: torch.device) -> None:
-    """Compare values and gradients with the plain form's, on an odd shape with every option on."""
-    random = torch.Generator().manual_seed(0)
-    x, upstream, *conditions = (
-        torch.randn(shape, generator=random).to(device) for shape in [(2, 20, 9, 15)] * 2 + [(2, 20)] * 3
-    )
-    norm = GroupNorm(20, 1e-5, silu=True, dropout=0.25).to(device)
-    inputs = [tensor.requires_grad_() for tensor in (x, *conditions)]
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        fused = norm.fused(*inputs)
-    kept = fused != 0
-    plain = F.silu(norm.plain(*inputs)) * kept / 0.75
-    found, wanted = ((y, *torch.autograd.grad(y, [*inputs, *norm.parameters()], upstream)) for y in (fused, plain))
-    agrees = all(torch.allclose(ours, theirs, 1e-3, 1e-3) for ours, theirs in zip(found, wanted, strict=True))
-    if not (agrees and abs(kept.float().mean() - 0.75) < 0.05):
-        raise ArithmeticError("its results differ from PyTorch's")
+def _is_checked(*fields: Any) -> bool:
+    variant = Variant(*fields)
+    return kernels.passes(variant.device, variant, variant.check)

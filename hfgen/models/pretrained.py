@@ -18,7 +18,6 @@ ALIASES = {
     "mae-base": "facebook/vit-mae-base",
     "siglip2-base": "google/siglip2-base-patch16-256",
 }
-SAFELY = {"use_safetensors": True, "trust_remote_code": False}
 
 
 def import_transformers(name: str) -> Any:
@@ -37,6 +36,11 @@ def locate(name: str, weights: bool = True) -> Path:
     return hub.download(name, f"the feature network {name}", ["*config.json", *["model*.safetensors*"] * weights])
 
 
+def load_safely(loader: Any, folder: Path, **options: Any) -> Any:
+    """No pickles, no code from the repository, and none of the kernels that transformers would fetch for a GPU."""
+    return loader.from_pretrained(folder, use_safetensors=True, trust_remote_code=False, use_kernels=False, **options)
+
+
 def load_base_model(name: str, weights: bool) -> tuple[Any, Path]:
     """The model without its task's head and without masking, and its folder."""
     transformers, folder = import_transformers(name), locate(name, weights)
@@ -48,9 +52,7 @@ def load_base_model(name: str, weights: bool) -> tuple[Any, Path]:
             config.mask_ratio = 0.0
         if not weights:
             return transformers.AutoModel.from_config(config, trust_remote_code=False), folder
-        model, report = transformers.AutoModel.from_pretrained(
-            folder, config=config, output_loading_info=True, **SAFELY
-        )
+        model, report = load_safely(transformers.AutoModel, folder, config=config, output_loading_info=True)
     finally:
         transformers.logging.set_verbosity(verbosity)
     if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):  # they would be random

@@ -1,38 +1,41 @@
 """From what the loader read to what a method sees, on the device."""
 
+from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from hfgen import crashes
 from hfgen.data.dataset import DataInfo, Dataset
 from hfgen.data.loader import Loader, Share
 from hfgen.methods.base import Batch
 from hfgen.pipelines.pictures import from_bytes
-from hfgen.precision import autocast, memory_format
+from hfgen.precision import autocast, laid_out
 from hfgen.randomness import SampleRandom, derive_seed
+from hfgen.training.fast.path import FastPath
 from hfgen.training.latents import Latents
 
+_STEPS_AHEAD, _UPLOADS_AHEAD = 2, 32
 
-@dataclass
+
 class Batches:
-    data: DataInfo
-    device: torch.device
-    precision: str
-    micro_batch: int
-    latents: Latents | None
+    def __init__(self, data: DataInfo, fast: FastPath, micro_batch: int, latents: Latents | None) -> None:
+        self.data, self.fast, self.device = data, fast, fast.world.device
+        self.micro_batch, self.latents = micro_batch, latents
+        self._in_flight: deque[torch.Event] = deque()
+        self._sources: list[Tensor] = []
 
     def samples(self, stored: Tensor, random: SampleRandom) -> Tensor:
         if self.latents:
             # Some autoencoders overflow in fp16.
-            with autocast(self.device, self.precision.replace("fp16", "fp32")):
+            with autocast(self.device, self.fast.precision.replace("fp16", "fp32")):
                 stored = self.latents(stored, random, self.micro_batch)
         elif stored.dtype == torch.uint8:
             stored = from_bytes(stored)
-        return stored.contiguous(memory_format=memory_format(self.device)) if stored.ndim == 4 else stored
+        return laid_out(stored) if stored.ndim == 4 else stored
 
     def labels(self, stored: Tensor) -> Tensor | None:
         if self.data.label_dim:
@@ -45,7 +48,20 @@ class Batches:
         tensor = torch.as_tensor(values)
         if self.device.type == "cuda":
             return tensor.pin_memory().to(self.device, non_blocking=True)
-        return tensor.to(self.device)
+        if self.device.type == "cpu":
+            return tensor
+        self._sources.append(tensor.clone())  # an Apple GPU reads the host's memory later, even if it has been freed
+        return self._sources[-1].to(self.device, non_blocking=True)
+
+    def keep_pace(self) -> None:
+        """Let the host run only a little ahead of a GPU, so that the clock and a signal mean what they say."""
+        if self.device.type == "cuda":
+            self._in_flight.append(torch.cuda.current_stream().record_event())
+            if len(self._in_flight) > _STEPS_AHEAD:
+                self._in_flight.popleft().synchronize()
+        elif len(self._sources) > _UPLOADS_AHEAD:
+            crashes.synchronize(self.device)
+            self._sources.clear()
 
     def fixed(self, dataset: Dataset, count: int, size: int, rank: int = 0, processes: int = 1) -> Iterator[Batch]:
         """One process's share of about `count` samples, `size` at a time. Every call gives the same, noise included."""

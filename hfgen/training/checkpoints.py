@@ -12,10 +12,11 @@ from safetensors.torch import load_file, save_file
 
 from hfgen.errors import HfgenError, UserError, first_line
 from hfgen.files import FORMAT_VERSION, check_version, remove, replacing
-from hfgen.training.engine import State
 from hfgen.training.updater import Tensors
 
 log = logging.getLogger(__name__)
+
+State = dict[str, Tensors]
 
 _MANIFEST = "state.json"
 

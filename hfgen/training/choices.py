@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple, Self
 
 from hfgen import hardware
-from hfgen.precision import choose_precision
+from hfgen.precision import choose_precision, stated_precision
 from hfgen.threads import usable_cores
 from hfgen.training.request import Setup
 from hfgen.world import World
@@ -13,9 +13,10 @@ class Choices(NamedTuple):
     """The settings that were left to the machine. They are chosen anew at each launch."""
 
     precision: str
-    compiles: Literal["auto", True, False]
-    """`auto` leaves it to the loop, which knows the run's length once it has timed some steps."""
-    replays: bool
+    pieces: dict[str, Literal["auto", True]]
+    """The pieces of the fast path to try. `auto` keeps one only if it pays, and compiles only a long run."""
+    cpu_kernels: bool
+    """Use the CPU's group norm with no check but its own, and with no timing, so that every launch rounds alike."""
     threads: int
     workers: int
 
@@ -25,12 +26,20 @@ class Choices(NamedTuple):
         if workers is None:
             spare_cores = usable_cores() // world.local_size - 1
             workers = 0 if world.device.type == "cpu" or setup.dataset.source.decoded else max(0, min(8, spare_cores))
-        on_cuda = world.device.type == "cuda"
-        may_decide = on_cuda and not setup.settings.run.deterministic  # the decision depends on the clock
+        device, deterministic = world.device.type, setup.settings.run.deterministic
+        precision = choose_precision(train.precision, world.device)
+        wanted: dict[str, Literal["auto", True, False]] = {
+            "device": device not in ("cpu", "cuda"),
+            "precision": precision != "fp32" and ("auto" if stated_precision(train.precision) == "auto" else True),
+            "kernels": train.kernels if device == "cuda" else device == "cpu" and train.kernels is True,
+            # Under `auto`, these two may depend on the clock, which a deterministic run must not.
+            "compile": train.compile if device == "cuda" and not deterministic else train.compile is True,
+            "graphs": device == "cuda" and (train.graphs is True if deterministic and world.size > 1 else train.graphs),
+        }
         return cls(
-            precision=choose_precision(train.precision, world.device),
-            compiles=train.compile if train.compile != "auto" or may_decide else False,
-            replays=on_cuda and (world.size == world.local_size if train.graphs == "auto" else train.graphs),
+            precision=precision,
+            pieces={piece: how for piece, how in wanted.items() if how is not False},
+            cpu_kernels=device == "cpu" and train.kernels == "auto",
             threads=hardware.choose_threads(train.threads, world.local_size),
             workers=workers,
         )

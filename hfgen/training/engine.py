@@ -2,36 +2,33 @@
 
 import contextlib
 import math
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from hfgen import graphs
 from hfgen.config.settings import Settings
 from hfgen.data.dataset import Dataset
 from hfgen.data.loader import Share
 from hfgen.errors import UserError
 from hfgen.methods.base import Method, Optimizer, Phase, Progress
+from hfgen.models.normalization import GroupNorm
 from hfgen.pipelines.base import Pipeline
 from hfgen.pipelines.image import ImagePipeline
 from hfgen.pipelines.stock import extend
 from hfgen.precision import autocast, to_memory_format
-from hfgen.randomness import SampleRandom, derive_seed
+from hfgen.randomness import SampleRandom, derive_seed, seed_generators
 from hfgen.training.averaging import Averages, ema_decay, power_decay
 from hfgen.training.batches import Batches
-from hfgen.training.compilation import Compiler
-from hfgen.training.gradients import Gradient
+from hfgen.training.checkpoints import State
+from hfgen.training.fast.path import FastPath
+from hfgen.training.gradients import Gradient, GradientBuffer, Inputs
 from hfgen.training.latents import Latents
 from hfgen.training.schedule import learning_rate
 from hfgen.training.updater import Guard, Tensors, Updater
-from hfgen.world import World
-
-State = dict[str, Tensors]
 
 _CALIBRATION_BATCH = 50
-_STEPS_AHEAD = 2
 
 
 def micro_batch_size(settings: Settings, processes: int) -> int:
@@ -41,16 +38,14 @@ def micro_batch_size(settings: Settings, processes: int) -> int:
 
 
 class Engine:
-    def __init__(
-        self, method: Method, settings: Settings, world: World, precision: str, replays: bool, latents: Latents | None
-    ) -> None:
-        self.latents = latents
-        self.method, self.settings, self.world, self.precision = method, settings, world, precision
+    def __init__(self, method: Method, settings: Settings, fast: FastPath, latents: Latents | None) -> None:
+        self.method, self.settings, self.fast, self.latents = method, settings, fast, latents
+        self.world = world = fast.world
         self.micro_batch = micro_batch_size(settings, world.size)
-        self.batches = Batches(method.data, world.device, precision, self.micro_batch, latents)
+        self.batches = Batches(method.data, fast, self.micro_batch, latents)
         method.mean_across_processes = world.mean
         method.to(world.device).train()
-        to_memory_format(method, world.device)
+        to_memory_format(method)
         for name in method.frozen:
             method.get_submodule(name).eval().requires_grad_(False)
         averaged, ema = {name: method.get_submodule(name) for name in method.averaged}, settings.ema
@@ -62,65 +57,106 @@ class Engine:
         self.phases = method.phases()
         optimizers = dict.fromkeys(optimizer for phase in self.phases for optimizer in phase.optimizers)
         self.updaters = {optimizer: self._updater(optimizer) for optimizer in optimizers}
-        self.guards = nn.ModuleDict({phase.name: Guard(precision == "fp16") for phase in self.phases}).to(world.device)
-        self.replayed = [phase.name for phase in self.phases if replays and phase.static]
-        self.gradients = {
-            phase.name: Gradient(phase, self._guard(phase), world, precision, self._overlaps(phase))
-            for phase in self.phases
-        }
-        self.compiler: Compiler | None = None
-        self._in_flight: deque[torch.Event] = deque()
-        self._record_anew()
+        self.buffers = {name: GradientBuffer(updater.parameters.values()) for name, updater in self.updaters.items()}
+        self.gradients = {phase.name: self._gradient(phase) for phase in self.phases}
+        self.guards = nn.ModuleDict({name: own.guard for name, own in self.gradients.items()}).to(world.device)
 
-    def compile(self, budget: float = math.inf) -> None:
-        """Compile the trained networks during the next step, for at most about `budget` seconds."""
-        self.compiler = Compiler((network for optimizer in self.updaters for network in optimizer.networks), budget)
-        self._record_anew()
+    def prepare(self, progress: Progress) -> None:
+        """Before each step, and before the fast path is checked for it."""
+        self.batches.keep_pace()
+        self._seed_dropout(progress)
+        self.method.before_step(progress)
 
     def step(self, share: Share, progress: Progress) -> dict[str, Tensor | float]:
         """Run the phases that are due and update the averages. The values to log come back on the device."""
-        seed = self.settings.run.seed
-        self._seed_dropout(derive_seed(seed, "dropout", progress.step, self.world.rank))
-        slots = torch.from_numpy(share.positions - progress.samples)
-
-        def keys(*purpose: str) -> Tensor:
-            return self.batches.upload(SampleRandom.at(derive_seed(seed, *purpose, progress.step), slots).keys)
-
-        samples = self.batches.samples(self.batches.upload(share.samples), SampleRandom(keys("latents")))
-        labels = self.batches.labels(self.batches.upload(share.labels))
+        self._seed_dropout(progress)
+        due = [phase for phase in self.phases if progress.step % phase.every == 0]
+        inputs = self.inputs(share, progress, due)
         metrics: dict[str, Tensor | float] = {}
-        self.method.before_step(progress)
-        for phase in self.phases:
-            if progress.step % phase.every == 0:
-                logged = self._accumulate(phase, samples, labels, keys("noise", phase.name)) | self._update(
-                    phase, progress
-                )
-                prefix = "" if phase is self.phases[0] else f"{phase.name}/"
-                metrics |= {prefix + name: value for name, value in logged.items()}
+        for phase in due:
+            gradient = self.gradients[phase.name]
+            accumulate = partial(self.accumulate, phase, inputs[phase.name].split(self.micro_batch))
+            logged = self.fast.surviving(accumulate, repeatable=gradient.ddp is None)
+            if self.world.size > 1 and gradient.ddp is None:
+                gradient.average()
+            prefix = "" if phase is self.phases[0] else f"{phase.name}/"
+            metrics |= {prefix + name: value for name, value in (logged | self._update(phase, progress)).items()}
         self.method.after_step(progress)
         self.averages.update(ema_decay(self.settings.ema, progress, self.settings.train.batch_size))
         for std, average in self._extra_profiles.items():
             average.update(power_decay(std, progress.step + 1))
-        self._keep_pace()
         return metrics
+
+    def inputs(self, share: Share, progress: Progress, phases: Sequence[Phase]) -> dict[str, Inputs]:
+        """For each phase, the same samples with noise of its own."""
+        batches, slots = self.batches, torch.from_numpy(share.positions - progress.samples)
+
+        def keys(*purpose: str) -> Tensor:
+            seed = derive_seed(self.settings.run.seed, *purpose, progress.step)
+            return batches.upload(SampleRandom.at(seed, slots).keys)
+
+        with self.fast.active():
+            samples = batches.samples(batches.upload(share.samples), SampleRandom(keys("latents")))
+        labels = batches.labels(batches.upload(share.labels))
+        return {phase.name: Inputs(samples, labels, keys("noise", phase.name)) for phase in phases}
+
+    def accumulate(self, phase: Phase, parts: Sequence[Inputs], alone: bool = False) -> Tensors:
+        """Leave the parts' gradient on the phase's parameters. If `alone`, no other process takes part."""
+        self._train_only(phase)
+        with self.fast.active():
+            return self.gradients[phase.name].accumulate(parts, alone)
+
+    def gains_from(self, piece: str) -> bool:
+        """Whether a piece of the fast path has anything to do here."""
+        if piece == "kernels":
+            return any(isinstance(module, GroupNorm) for module in self.method.modules())
+        if piece == "compile":
+            return self.fast.compiler is not None
+        return piece != "graphs" or bool(self._graphable())
+
+    @property
+    def graphs_replace_ddp(self) -> bool:
+        return any(gradient.suits_ddp for gradient in self._graphable())
+
+    def compile(self, budget: float = math.inf) -> None:
+        self.fast.compile((network for optimizer in self.updaters for network in optimizer.networks), budget)
+
+    def capture(self, inputs: dict[str, Inputs]) -> None:
+        """A graph for each static phase. All warm-ups come first, so that they need no memory beside the graphs'."""
+        missing = [gradient for gradient in self._graphable() if not gradient.is_graphed]
+        for action in (Gradient.warm_up, Gradient.capture):
+            for gradient in missing:
+                self._train_only(gradient.phase)
+                with self.fast.active():
+                    action(gradient, inputs[gradient.phase.name])
+
+    def distribute(self) -> None:
+        """Once it is known which phases are graphed, give DDP the others that it suits."""
+        for gradient in self.gradients.values():
+            if gradient.suits_ddp and not gradient.is_graphed:
+                self._train_only(gradient.phase)
+                gradient.distribute()
+        needed = [buffer for own in self.gradients.values() if own.uses_buffers for buffer in own.buffers]
+        for buffer in set(self.buffers.values()).difference(needed):
+            buffer.release()
 
     def calibrate(self, dataset: Dataset) -> None:
         if self.method.calibration_samples:
-            with self._resting():
+            with self._resting(), self.fast.active():
                 self.method.calibrate(self.batches.fixed(dataset, self.method.calibration_samples, _CALIBRATION_BATCH))
             for average in (self.averages, *self._extra_profiles.values()):
                 average.update(0)
 
     def skipped_updates(self) -> tuple[int, int]:
         """How many in all, and how many in a row in the worst phase. This waits for the device."""
-        guards = [guard for guard in self.guards.values() if isinstance(guard, Guard)]
+        guards = [gradient.guard for gradient in self.gradients.values()]
         return sum(int(guard.skipped) for guard in guards), max(int(guard.streak) for guard in guards)
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[Pipeline]:
         """The method's pipeline, on the averaged weights, ready to sample."""
         networks = dict(self.method.named_children()) | dict(self.averages.networks.items())
-        with self._resting(), autocast(self.world.device, self.precision):
+        with self._resting(), self.fast.active(compiled=False), autocast(self.world.device, self.fast.precision):
             pipeline = extend(self.method.pipeline(networks))
             if self.latents:
                 if not isinstance(pipeline, ImagePipeline):
@@ -156,26 +192,23 @@ class Engine:
         for optimizer, updater in self.updaters.items():
             updater.restore(state[f"optimizer-{optimizer.name}"])
 
-    def _accumulate(self, phase: Phase, samples: Tensor, labels: Tensor | None, keys: Tensor) -> dict[str, Tensor]:
-        """Leave the gradient of the global batch on the phase's parameters."""
+    def _train_only(self, phase: Phase) -> None:
         if len(self.updaters) > 1:
             for optimizer, updater in self.updaters.items():
                 for parameter in updater.parameters.values():
                     parameter.requires_grad_(optimizer in phase.optimizers)
-        with self.compiler.in_use() if self.compiler else contextlib.nullcontext():
-            return self.gradients[phase.name](samples, labels, keys, self.micro_batch)
 
     def _update(self, phase: Phase, progress: Progress) -> dict[str, Tensor | float]:
         """All processes hold the same gradient here, so they skip the same updates."""
-        guard = self._guard(phase)
-        updaters, scale = [self.updaters[optimizer] for optimizer in phase.optimizers], guard.loss_scale
+        gradient = self.gradients[phase.name]
+        updaters, scale = [self.updaters[optimizer] for optimizer in phase.optimizers], gradient.loss_scale
         norms = torch.stack([updater.gradient_norm() for updater in updaters]).to(self.world.device)
         norms = norms if scale is None else norms / scale
         skip = ~norms.isfinite().all()
         rates = [learning_rate(updater.settings, progress) for updater in updaters]
         for updater, rate, norm in zip(updaters, rates, norms, strict=True):
             updater.step(rate, norm, skip.float(), scale)
-        guard.record(skip)
+        gradient.guard.record(skip, scales=scale is not None)
         return {"lr": rates[0], "grad_norm": norms[0]}
 
     def _updater(self, optimizer: Optimizer) -> Updater:
@@ -183,31 +216,18 @@ class Engine:
         named = {name: p for name, p in self.method.named_parameters() if p in owned and p.requires_grad}
         return Updater(named, optimizer.settings, self.world.device)
 
-    def _overlaps(self, phase: Phase) -> bool:
-        """DDP hooks into the parameters themselves, so it serves a phase only if no other trains them."""
+    def _gradient(self, phase: Phase) -> Gradient:
+        # DDP hooks into the parameters themselves, so it serves a phase only if no other trains them.
         others = {optimizer for other in self.phases if other is not phase for optimizer in other.optimizers}
-        is_plain = phase.dense and phase.name not in self.replayed and not others & set(phase.optimizers)
-        return self.world.size > 1 and is_plain
+        suits_ddp = self.world.size > 1 and phase.dense and not others & set(phase.optimizers)
+        passes = self.settings.train.batch_size // self.world.size // self.micro_batch
+        buffers = [self.buffers[optimizer] for optimizer in phase.optimizers]
+        return Gradient(phase, Guard(), buffers, self.fast, passes, suits_ddp)
 
-    def _record_anew(self) -> None:
-        if self.replayed and (recorder := graphs.recorder_for(self.world.device)):
-            for name in self.replayed:
-                self.gradients[name].record_with(recorder)
+    def _graphable(self) -> list[Gradient]:
+        return [gradient for gradient in self.gradients.values() if gradient.phase.static and gradient.ddp is None]
 
-    def _keep_pace(self) -> None:
-        """Let the host run only a little ahead of a GPU, so that the clock and a signal mean what they say."""
-        if self.world.device.type == "cuda":
-            self._in_flight.append(torch.cuda.current_stream().record_event())
-            if len(self._in_flight) > _STEPS_AHEAD:
-                self._in_flight.popleft().synchronize()
-
-    def _guard(self, phase: Phase) -> Guard:
-        guard = self.guards[phase.name]
-        assert isinstance(guard, Guard)
-        return guard
-
-    def _seed_dropout(self, seed: int) -> None:
+    def _seed_dropout(self, progress: Progress) -> None:
         """Seeded afresh at each step, PyTorch's own generators have no state that a checkpoint must keep."""
-        torch.default_generator.manual_seed(seed)
-        if self.world.device.type != "cpu":
-            torch.get_device_module(self.world.device).manual_seed(seed)
+        seed = derive_seed(self.settings.run.seed, "dropout", progress.step, self.world.rank)
+        seed_generators(self.world.device, seed)

@@ -65,6 +65,7 @@ class RunFolder:
         self.log, self.metrics = path / "log.txt", path / "metrics.jsonl"
         self.previews, self.pipeline = path / "previews", path / "pipeline"
         self.best, self.snapshots = path / "best", path / "ema"
+        self.fast_path = path / "fast_path.json"
         self.checkpoints = Checkpoints(path / "checkpoints")
         self._lock = FileLock(path / ".lock", timeout=1)
 
@@ -78,6 +79,9 @@ class RunFolder:
 
     def stage(self, name: str) -> "RunFolder":
         return RunFolder(self.path / "stages" / name)
+
+    def crash_note(self, rank: int) -> Path:
+        return self.path / f".crash-{rank}"
 
     def lock(self) -> None:
         """The operating system holds the lock, so it ends with its process, however that ends."""

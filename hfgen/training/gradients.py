@@ -2,18 +2,87 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
+from operator import itemgetter
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from hfgen.graphs import Recorder, Replayed
 from hfgen.methods.base import Batch, Loss, Phase
 from hfgen.precision import autocast
 from hfgen.randomness import SampleRandom
+from hfgen.training.fast.path import FastPath
 from hfgen.training.updater import Guard, Tensors
 from hfgen.world import World
+
+_ALIGNMENT = 16
+"""In elements. Fused optimisers are faster on tensors that start at such a place."""
+
+
+class Inputs(NamedTuple):
+    """A batch as plain tensors, which a graph can take."""
+
+    samples: Tensor
+    labels: Tensor | None
+    keys: Tensor
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Inputs":
+        return Inputs(
+            function(self.samples), None if self.labels is None else function(self.labels), function(self.keys)
+        )
+
+    def split(self, size: int) -> "list[Inputs]":
+        return [self.map(itemgetter(slice(start, start + size))) for start in range(0, len(self.samples), size)]
+
+    def shuffled(self) -> "Inputs":
+        """In another order and with other noise, but laid out alike."""
+        return self.map(lambda x: torch.empty_like(x).copy_(x.roll(1, 0)))._replace(keys=self.keys ^ 1)
+
+
+class GradientBuffer:
+    """One block of memory that sums an optimiser's gradients, and that processes can average in place."""
+
+    def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
+        self.parameters = list(parameters)
+
+    @cached_property
+    def _memory(self) -> tuple[list[Tensor], list[Tensor]]:
+        """A block for each dtype, and each parameter's place there, in the parameter's own layout."""
+        sizes: Counter[torch.dtype] = Counter()
+        offsets = []
+        for parameter in self.parameters:
+            offsets.append(sizes[parameter.dtype])
+            sizes[parameter.dtype] += parameter.numel() + -parameter.numel() % _ALIGNMENT
+        blocks = {dtype: self.parameters[0].new_zeros(size, dtype=dtype) for dtype, size in sizes.items()}
+        places = zip(self.parameters, offsets, strict=True)
+        return list(blocks.values()), [blocks[p.dtype].as_strided(p.shape, p.stride(), offset) for p, offset in places]
+
+    def zero(self) -> None:
+        for block in self._memory[0]:
+            block.zero_()
+
+    def absorb(self) -> list[int]:
+        """Add the gradients that the parameters hold, and take those away. Returns which parameters had one."""
+        found = {index: p.grad for index, p in enumerate(self.parameters) if p.grad is not None}
+        if found:
+            torch._foreach_add_([self._memory[1][index] for index in found], list(found.values()))
+        for index in found:
+            self.parameters[index].grad = None
+        return list(found)
+
+    def lend(self, indices: Iterable[int]) -> None:
+        for index in indices:
+            self.parameters[index].grad = self._memory[1][index]
+
+    def average(self, world: World) -> None:
+        for block in self._memory[0]:
+            world.average_in_place(block)
+
+    def release(self) -> None:
+        vars(self).pop("_memory", None)
 
 
 class _Objective(nn.Module):
@@ -29,63 +98,84 @@ class _Objective(nn.Module):
 
 
 class Gradient:
-    """With `overlaps`, DDP exchanges gradients during the last backward pass. Otherwise one reduction follows it."""
+    """DDP exchanges gradients during the last backward pass. Without it, they are summed in `buffers` and reduced."""
 
-    def __init__(self, phase: Phase, guard: Guard, world: World, precision: str, overlaps: bool) -> None:
-        self.phase, self.guard, self.world, self.precision, self.overlaps = phase, guard, world, precision, overlaps
-        self.objective: nn.Module = _Objective(phase)
-        self.parameters = list(self.objective.parameters())
-        self._replayed: Callable[..., Any] | None = None
-        if overlaps:
-            warnings.filterwarnings("ignore", "Grad strides do not match")  # they differ only along axes of length 1
-            warnings.filterwarnings("ignore", ".*broadcast_buffers", FutureWarning)  # Accelerate still passes it
-            self.objective = world.accelerator.prepare_model(self.objective)
+    def __init__(
+        self, phase: Phase, guard: Guard, buffers: list[GradientBuffer], fast: FastPath, passes: int, suits_ddp: bool
+    ) -> None:
+        self.phase, self.guard, self.buffers, self.fast, self.world = phase, guard, buffers, fast, fast.world
+        self.passes, self.suits_ddp = passes, suits_ddp
+        self.objective = _Objective(phase)
+        self.parameters = [parameter for buffer in buffers for parameter in buffer.parameters]
+        self.ddp: nn.Module | None = None
 
-    def record_with(self, recorder: Recorder) -> None:
-        """From now on, replay each micro-batch's forward and backward pass as a graph. Earlier graphs are dropped."""
-        self._replayed = Replayed(self._taken_aside, recorder, f"the phase {self.phase.name}")
+    @property
+    def loss_scale(self) -> Tensor | None:
+        return self.guard.scale if self.fast.precision == "fp16" else None
 
-    def __call__(self, samples: Tensor, labels: Tensor | None, keys: Tensor, micro_batch: int) -> Tensors:
-        """Leave the gradient on the parameters, and return the values to log."""
-        parts = [slice(start, start + micro_batch) for start in range(0, len(samples), micro_batch)]
+    @property
+    def is_graphed(self) -> bool:
+        return self.phase.name in self.fast.graphs
+
+    @property
+    def uses_buffers(self) -> bool:
+        return self.is_graphed or (self.world.size > 1 and self.ddp is None)
+
+    def distribute(self) -> None:
+        warnings.filterwarnings("ignore", "Grad strides do not match")  # they differ only along axes of length 1
+        warnings.filterwarnings("ignore", ".*broadcast_buffers", FutureWarning)  # Accelerate still passes it
+        self.ddp = self.world.accelerator.prepare_model(self.objective)
+
+    def warm_up(self, inputs: Inputs) -> None:
+        for buffer in self.buffers:
+            buffer.zero()  # so that it is allocated on the stream that updates the weights
+        self.fast.graphs.warm_up(self._into_buffers, inputs)
+
+    def capture(self, inputs: Inputs) -> None:
+        self.fast.graphs.capture(self.phase.name, self._into_buffers, inputs)
+
+    def accumulate(self, parts: Sequence[Inputs], alone: bool = False) -> Tensors:
+        """Leave the sum of the parts' gradients on the parameters, and return the values to log."""
         logged: Tensors = {}
-        sums: list[Tensor] = []
+        filled: list[set[int]] = [set() for _ in self.buffers]
+        uses_buffers = self.is_graphed or (self.uses_buffers and not alone)
+        for buffer in self.buffers if uses_buffers else ():
+            buffer.zero()
         for part in parts:
-            inputs = samples[part], None if labels is None else labels[part], keys[part], len(parts)
-            if self._replayed is None:
-                with contextlib.nullcontext() if part is parts[-1] else self.world.accelerator.no_sync(self.objective):
-                    values = self._backward(*inputs)
+            if uses_buffers:
+                replay = partial(self.fast.graphs.replay, self.phase.name)
+                values, indices = replay(part) if self.is_graphed else self._into_buffers(*part)
+                filled = [known.union(new) for known, new in zip(filled, indices, strict=True)]
+            elif self.ddp is None or alone:
+                values = self._backward(self.objective, *part)
             else:
-                values, found = self._replayed(*inputs)
-                if sums:
-                    torch._foreach_add_(sums, list(found.values()))
-                else:
-                    sums = [gradient if part is parts[-1] else gradient.clone() for gradient in found.values()]
+                with contextlib.nullcontext() if part is parts[-1] else self.world.accelerator.no_sync(self.ddp):
+                    values = self._backward(self.ddp, *part)
             logged = {name: logged.get(name, 0) + value for name, value in values.items()}
-        if sums:
-            for index, gradient in zip(found, sums, strict=True):
-                self.parameters[index].grad = gradient
-        if self.world.size > 1 and not self.overlaps:
-            self._average()
+        for buffer, own in zip(self.buffers, filled, strict=True):
+            buffer.lend(own)
         return logged
 
-    def _backward(self, samples: Tensor, labels: Tensor | None, keys: Tensor, parts: int) -> Tensors:
-        with autocast(self.world.device, self.precision):
-            result = self.objective(samples, labels, keys)
-        (loss, extras), scale = result if isinstance(result, tuple) else (result, {}), self.guard.loss_scale
-        ((loss if scale is None else loss.float() * scale) / parts).backward()
-        return {name: value.detach().float() / parts for name, value in ({"loss": loss} | extras).items()}
+    def average(self) -> None:
+        for buffer in self.buffers:
+            buffer.average(self.world)
 
-    def _taken_aside(self, *inputs: Any) -> tuple[Tensors, dict[int, Tensor]]:
-        """`_backward` as a function: the gradients are its outputs, by the parameter's index."""
+    def clear(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def _backward(self, objective: nn.Module, samples: Tensor, labels: Tensor | None, keys: Tensor) -> Tensors:
         try:
-            values = self._backward(*inputs)
-            return values, {index: p.grad for index, p in enumerate(self.parameters) if p.grad is not None}
-        finally:
-            self.objective.zero_grad()
+            with autocast(samples.device, self.fast.precision):
+                result = objective(samples, labels, keys)
+            (loss, extras), scale = result if isinstance(result, tuple) else (result, {}), self.loss_scale
+            ((loss if scale is None else loss.float() * scale) / self.passes).backward()
+        except BaseException:
+            self.clear()  # the pass may be tried again
+            raise
+        return {name: value.detach().float() / self.passes for name, value in ({"loss": loss} | extras).items()}
 
-    def _average(self) -> None:
-        gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
-        flat = self.world.mean(torch.cat([gradient.flatten() for gradient in gradients]))
-        means = flat.split([gradient.numel() for gradient in gradients])
-        torch._foreach_copy_(gradients, [mean.view(own.shape) for mean, own in zip(means, gradients, strict=True)])
+    def _into_buffers(self, samples: Tensor, labels: Tensor | None, keys: Tensor) -> tuple[Tensors, list[list[int]]]:
+        """What a graph holds. Its own copy of the gradient lives only during a pass, in the activations' memory."""
+        values = self._backward(self.objective, samples, labels, keys)
+        return values, [buffer.absorb() for buffer in self.buffers]

@@ -1,5 +1,6 @@
 """`hfgen.train`: from a method and its settings to a finished run folder."""
 
+import contextlib
 import logging
 from functools import partial
 from pathlib import Path
@@ -11,11 +12,11 @@ from hfgen.config.text import Overrides, to_yaml
 from hfgen.errors import HfgenError, UserError, is_out_of_memory
 from hfgen.methods.base import Method
 from hfgen.methods.registry import find_method
-from hfgen.models import kernels
 from hfgen.randomness import derive_seed
 from hfgen.training.choices import Choices
 from hfgen.training.console import Console
 from hfgen.training.engine import Engine, micro_batch_size
+from hfgen.training.fast.path import FastPath, WrongDeviceError
 from hfgen.training.folder import RunFolder
 from hfgen.training.journal import check_trackers
 from hfgen.training.latents import Latents
@@ -82,9 +83,11 @@ def _launch(
         if stages.names:
             log.info(f"Stage {stages.last}")
             handed = world.on_main(lambda: None if folder.checkpoints.paths() else stages.weights(stages.names))
-        tuned = hardware.tuned(world.device, choices.precision, choices.threads, settings.run.deterministic)
-        with tuned, kernels.allowed(settings.train.kernels):
+        with contextlib.suppress(WrongDeviceError):
             _run(request.method, setup, choices, world, folder, console, handed)
+            return
+        world.device = torch.device("cpu")
+        _run(request.method, setup, Choices.make(setup, world), world, folder, console, handed)
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
@@ -134,19 +137,20 @@ def _run(
     handed: Weights | None,
 ) -> None:
     settings, dataset = setup.settings, setup.dataset
-    torch.manual_seed(derive_seed(settings.run.seed, "weights"))
-    method = kind(settings, setup.info)
-    log.info(summary(method, setup, choices, world, folder))
-    hardware.warn_of_idle_gpus(world.device, world.local_size)
-    if setup.initial_weights:
-        adopt(method, setup.initial_weights)
-    if handed:
-        hand_on(method, handed)
-    latents = Latents(dataset, world.device) if settings.data.vae else None
-    engine = Engine(method, settings, world, choices.precision, choices.replays, latents)
-    run = Run(engine, setup, folder)
-    run.restore()
-    Loop(run, console).train(choices.workers, choices.compiles)
+    with hardware.tuned(world.device, choices.threads, settings.run.deterministic):
+        torch.manual_seed(derive_seed(settings.run.seed, "weights"))
+        method = kind(settings, setup.info)
+        log.info(summary(method, setup, choices, world, folder))
+        hardware.warn_of_idle_gpus(world.device, world.local_size)
+        if setup.initial_weights:
+            adopt(method, setup.initial_weights)
+        if handed:
+            hand_on(method, handed)
+        latents = Latents(dataset, world.device) if settings.data.vae else None
+        fast = FastPath(choices, world, folder, micro_batch_size(settings, world.size))
+        run = Run(Engine(method, settings, fast, latents), setup, folder)
+        run.restore()
+        Loop(run, console).train(choices.workers)
 
     if previews := sorted(folder.previews.glob("step-*")):
         log.info(f"Pictures: {previews[-1]}")

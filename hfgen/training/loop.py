@@ -2,14 +2,17 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Literal
+from contextlib import contextmanager
+from functools import partial
+
+from PIL import Image
 
 from hfgen import hardware
 from hfgen.data.loader import Loader, Share
 from hfgen.errors import HfgenError
-from hfgen.training.compilation import auto_budget
 from hfgen.training.console import Console
+from hfgen.training.fast.checks import Checks
+from hfgen.training.fast.compilation import auto_budget
 from hfgen.training.feed import Feed
 from hfgen.training.journal import Journal
 from hfgen.training.meter import Meter, Stopwatch
@@ -33,32 +36,39 @@ class Loop:
         self.run, self.console = run, console
         self.engine, self.clock, self.settings, self.world = run.engine, run.clock, run.settings, run.world
         self.meter, self.watch = Meter(run.world), Stopwatch(run.clock.seconds)
-        self.signals = StopSignals()
+        self.signals, self.fast, self.checks = StopSignals(), run.engine.fast, Checks(run.engine)
         self.journal: Journal | None = None
         self._saved_step, self._snapshot_slot = self.clock.step, self._current_slot()
         self._warnings: set[str] = set()
         self._timed_from = 0.0
 
-    def train(self, workers: int, compiles: Literal["auto", True, False]) -> None:
+    def train(self, workers: int) -> None:
         run, clock, world = self.run, self.clock, self.world
         if not run.is_over:
             place = {"rank": world.rank, "processes": world.size, "step": clock.step, "workers": workers}
             loader = Loader(run.dataset, self.settings.run.seed, clock.batch_size, cursors=run.cursors, **place)
-            with self.signals, loader, self._recording(), run.saving():
-                self._steps(Feed(loader, self.signals, world), compiles)
+            with self.signals, loader, self._recording(), run.saving(), self.fast.guarding():
+                self._steps(Feed(loader, self.signals, world))
         run.publish(last=True)
 
-    def _steps(self, feed: Feed, compiles: Literal["auto", True, False]) -> None:
+    def _steps(self, feed: Feed) -> None:
         run, clock, first = self.run, self.clock, self.clock.step
+        compiles = self.fast.may_use("compile") and self.fast.choices.pieces["compile"]
         if compiles is True:
             self.engine.compile()
-        if clock.step == 0:
-            self._preview()
         while not run.is_over:
             share = self._next_share(feed)
-            is_compiling = compiles == "auto" and self._compile_if_it_pays(clock.step - first)
-            with self.watch.paused() if is_compiling else nullcontext():
-                self.meter.add(self.engine.step(share, clock.progress))
+            if compiles == "auto":
+                self._compile_if_it_pays(clock.step - first)
+            self.engine.prepare(clock.progress)
+            if self.checks.are_due():
+                with self.watch.paused():
+                    self.checks.run(share, clock.progress)
+            if clock.step == first:
+                self.engine.distribute()
+            if clock.step == 0:
+                self._preview()
+            self.meter.add(self.engine.step(share, clock.progress))
             run.cursors, clock.step = share.cursors, clock.step + 1
             self.console.advance(clock, self.watch.lap())
             (clock.seconds,) = self.world.maxima(self.watch.seconds)  # so that all processes decide alike
@@ -70,16 +80,19 @@ class Loop:
         if feed.broken:
             log.warning(f"Skipped {len(feed.broken):,} broken files or rows.")
 
-    def _compile_if_it_pays(self, steps_taken: int) -> bool:
+    def _compile_if_it_pays(self, steps_taken: int) -> None:
         if steps_taken == _TIMED_STEPS.start:
             self._timed_from = self.clock.seconds
         if steps_taken != _TIMED_STEPS.stop:
-            return False
+            return
         pace = (self.clock.seconds - self._timed_from) / len(_TIMED_STEPS)
         if budget := auto_budget(self.clock.seconds_left(pace)):
+            self._checkpoint()  # in case the compiler ends the process
+            if self.world.on_main(self.run.finish_saving) and self._saved_step == self.clock.step:
+                with self._going_on():
+                    self.run.export(self.run.folder.pipeline)
             log.info(f"Compiling, for at most {budget:,.0f} seconds.")
             self.engine.compile(budget)
-        return budget > 0
 
     def _next_share(self, feed: Feed) -> Share:
         try:
@@ -132,7 +145,7 @@ class Loop:
     def _check_health(self) -> tuple[int, int]:
         """The skipped updates: in all, and in a row up to now. A run that only skips ends here, without saving."""
         skipped, streak = self.engine.skipped_updates()
-        is_last_look = self.clock.done and self.engine.precision != "fp16"  # under fp16, a few skips are routine
+        is_last_look = self.clock.done and self.fast.precision != "fp16"  # under fp16, a few skips are routine
         if streak >= (min(_SKIPPED_AT_THE_END, self.clock.step) if is_last_look else MAX_SKIPPED_IN_A_ROW):
             raise HfgenError(
                 f"The gradient was not finite in the last {streak} updates, so training has diverged. Under fp16, "
@@ -150,17 +163,21 @@ class Loop:
 
     def _preview(self) -> None:
         if self.journal and self.settings.log.preview_every and not self.signals.received:
-            picture = None
-            with self.engine.evaluating() as pipeline, self.signals.abandoning():
-                picture = self.engine.method.preview(pipeline, 4 * self.engine.micro_batch)
+            picture = self.fast.surviving(self._draw_preview)
             if picture is not None:
                 self.journal.preview(self.clock.step, picture)
+
+    def _draw_preview(self) -> Image.Image | None:
+        with self.engine.evaluating() as pipeline, self.signals.abandoning():
+            return self.engine.method.preview(pipeline, 4 * self.engine.micro_batch)
+        return None  # a signal has ended it
 
     def _evaluate(self) -> dict[str, float]:
         validation, step = self.run.validation, self.clock.step
         assert validation is not None
         with self.watch.paused():  # or evaluating would shorten a run that is measured in minutes
-            scores, neighbours = validation.run(self.engine, step)
+            evaluate = partial(validation.run, self.engine, step)
+            scores, neighbours = self.fast.surviving(evaluate, repeatable=self.world.size == 1)
             if self.journal and neighbours:
                 self.journal.preview(step, neighbours, "neighbours")
             if validation.standing.best_step == step:

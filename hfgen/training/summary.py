@@ -20,7 +20,7 @@ def summary(
     settings, dataset = setup.settings, setup.dataset
     batch, micro = settings.train.batch_size, micro_batch_size(settings, world.size)
     counts = {name: sum(p.numel() for p in network.parameters()) for name, network in method.named_children()}
-    mode = {True: "compiled", False: "eager", "auto": "compiled if the run is long"}[choices.compiles]
+    mode = {True: "compiled", None: "eager", "auto": "compiled if the run is long"}[choices.pieces.get("compile")]
     sized = " ".join(f"{key}={show(setup.record.settings[key])}" for key in sorted(setup.record.sized))
     rows = {
         "method": method.name,
@@ -32,7 +32,7 @@ def summary(
         "data": "\n".join([f"{settings.data.source}: {dataset.describe()}", *dataset.source.notes]),
         "batch": f"{batch} = {world.size} × {batch // world.size // micro} × {micro} (processes × passes × samples)",
         "duration": Clock.start(settings.train, dataset.info.count).describe(),
-        "precision": f"{choices.precision}, {mode}{', CUDA graphs' if choices.replays else ''}",
+        "precision": f"{choices.precision}, {mode}{', CUDA graphs' if 'graphs' in choices.pieces else ''}",
         "seed": f"{settings.run.seed}{', deterministic' if settings.run.deterministic else ''}",
         "sized": "\n".join(textwrap.wrap(sized, 100, break_long_words=False, break_on_hyphens=False)),
     }

@@ -29,10 +29,8 @@ class Updater:
         if self.fused:  # the fused kernel takes both as tensors, the way torch.amp.GradScaler hands them over
             vars(self.adam).update(grad_scale=divisor, found_inf=skip)
             self.adam.step()
-        elif not skip:
-            if divisor is not None:
-                torch._foreach_div_(self._gradients(), divisor)
-            self.adam.step()
+        else:
+            self._step_unfused(rate, skip, divisor)
         self.adam.zero_grad()
 
     def state(self) -> Tensors:
@@ -47,9 +45,35 @@ class Updater:
             name, _, slot = key.rpartition(".")
             parameter = self.parameters[name]
             if slot == "step":
-                self.adam.state[parameter][slot] = value.to(parameter.device if self.fused else "cpu", copy=True)
+                self.adam.state[parameter][slot] = value.to(parameter.device, copy=True)
             else:  # the fused kernel needs moments laid out like their parameter
                 self.adam.state[parameter][slot] = torch.empty_like(parameter).copy_(value)
+
+    @torch.no_grad()
+    def _step_unfused(self, rate: float, skip: Tensor, divisor: Tensor | None) -> None:
+        """AdamW with `skip` as a factor. PyTorch's would have to read it, and its fused one for Apple ignores it."""
+        settings, (beta1, beta2) = self.settings, self.settings.betas
+        parameters = [parameter for parameter in self.parameters.values() if parameter.grad is not None]
+        slots = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq") if settings.amsgrad else ("exp_avg", "exp_avg_sq")
+        states = [self.adam.state[parameter] for parameter in parameters]
+        for parameter, state in zip(parameters, states, strict=True):
+            if not state:
+                state.update({slot: torch.zeros_like(parameter) for slot in slots}, step=torch.zeros_like(skip))
+        takes, is_skipped = 1 - skip, skip.bool()
+        steps = torch.stack([state["step"].add_(takes) for state in states]).clamp(min=1)
+        corrections = (1 - beta2**steps).sqrt()
+        rates, epsilons = takes * rate * corrections / (1 - beta1**steps), settings.eps * corrections
+        share1, share2, decay = takes * (1 - beta1), takes * (1 - beta2), 1 - takes * rate * settings.weight_decay
+        for parameter, gradient, state, own_rate, eps in zip(
+            parameters, self._gradients(), states, rates, epsilons, strict=True
+        ):
+            gradient = (gradient if divisor is None else gradient / divisor).masked_fill(is_skipped, 0)
+            first, second = state["exp_avg"].lerp_(gradient, share1), state["exp_avg_sq"].lerp_(gradient**2, share2)
+            if settings.amsgrad:
+                second = state["max_exp_avg_sq"].copy_(state["max_exp_avg_sq"].maximum(second))
+            if settings.weight_decay:
+                parameter.mul_(decay)
+            parameter.addcdiv_(first * own_rate, second.sqrt() + eps, value=-1)
 
     def _gradients(self) -> list[Tensor]:
         return [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
@@ -65,21 +89,16 @@ class Guard(nn.Module):
 
     GROWTH_INTERVAL = 1000
 
-    def __init__(self, scales: bool) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.scales = scales
         self.register_buffer("scale", torch.tensor(2.0**8))
         for name in ("clean", "streak", "skipped"):
             self.register_buffer(name, torch.tensor(0))
 
-    @property
-    def loss_scale(self) -> Tensor | None:
-        return self.scale if self.scales else None
-
-    def record(self, skip: Tensor) -> None:
+    def record(self, skip: Tensor, scales: bool) -> None:
         self.skipped += skip
         self.streak.add_(1).mul_(skip)
-        if self.scales:
+        if scales:
             self.clean.add_(1).mul_(~skip)
             grows = (self.clean % self.GROWTH_INTERVAL == 0).float()
             self.scale.mul_(torch.where(skip, 0.5, 1 + grows)).clamp_(2.0**-16, 2.0**24)

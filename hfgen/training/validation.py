@@ -18,6 +18,7 @@ from hfgen.evaluation.pictures import open_pictures
 from hfgen.metrics.names import PICTURE_METRICS, is_better
 from hfgen.pipelines.image import ImagePipeline
 from hfgen.pipelines.sampling import default_batch_size
+from hfgen.precision import full_precision
 from hfgen.training.engine import Engine
 from hfgen.world import World
 
@@ -71,7 +72,8 @@ class Validation:
     def run(self, engine: Engine, step: int) -> tuple[dict[str, float], Image.Image | None]:
         """The scores, and the picture of neighbours. The noise is always the same, so they differ only by the model."""
         with engine.evaluating() as pipeline:
-            found, result = self._score_held_out(engine, pipeline), None
+            with full_precision(engine.world.device):
+                found, result = self._score_held_out(engine, pipeline), None
             if self.evaluator:
                 if not isinstance(pipeline, ImagePipeline):
                     raise UserError(

@@ -1,39 +1,28 @@
 """The kernels run in Triton's interpreter here. That they also compile for a GPU is checked without one."""
 
+import math
 import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 
 from hfgen import EDMUNet
 from hfgen.models import kernels
+from hfgen.models.kernels.group_norm import plan
 from hfgen.models.normalization import GroupNorm
 from support import reference, runs
 
-pytest.importorskip("triton")
-
-BUILD = """
-import triton
-from triton.backends.compiler import GPUTarget
-from hfgen.models.kernels import group_norm_triton as module
-
-TYPES = dict.fromkeys(["weight", "bias", "statistics", "small"], "*fp32") | {"seeds": "*i64"}
-TYPES |= {"positions": "i32", "channels": "i32", "eps": "fp32", "dropout": "fp32"}
-for kernel in (module.norm_forward, module.norm_backward):
-    for absent in ((), ("offset", "scale", "shift", "seeds")):
-        fixed = {"SILU": not absent, "GROUP": 12, "SPAN": 48, "LANES": 64, "ROWS": 32}
-        fixed |= {name: None for name in absent if name in kernel.arg_names}
-        signature = {name: "constexpr" if name in fixed else TYPES.get(name, "*bf16") for name in kernel.arg_names}
-        source = triton.compiler.ASTSource(kernel, signature, fixed)
-        assert triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": 8}).asm["cubin"]
-"""
+triton = pytest.importorskip("triton")
 
 
 @pytest.fixture(autouse=True)
 def on_the_cpu(monkeypatch):
     monkeypatch.setattr(kernels, "DEVICE_TYPES", ("cpu",))
-    monkeypatch.setattr(kernels, "_verdicts", {})
+    monkeypatch.setattr(kernels, "_checked", set())
+    monkeypatch.setattr(kernels, "failures", {})
 
 
 def inputs_of(shape, conditions, dtype, mean=0):
@@ -47,6 +36,8 @@ def inputs_of(shape, conditions, dtype, mean=0):
         ((2, 16, 8, 8), (False, False, False), {}, torch.float32, 0, 1e-5),
         ((1, 6, 1, 3), (True, False, False), {"silu": True}, torch.float32, 0, 1e-5),
         ((2, 20, 15, 9), (True, True, True), {"silu": True, "dropout": 0.3}, torch.float32, 300, 5e-4),
+        ((2, 20, 37, 31), (True, True, True), {"silu": True, "dropout": 0.3}, torch.float32, 300, 5e-4),
+        ((1, 72, 1, 1025), (True, False, False), {}, torch.float32, 0, 1e-5),
         ((1, 32, 3, 2), (False, True, True), {"silu": True}, torch.float16, 0, 2e-3),
     ],
 )
@@ -98,7 +89,7 @@ def test_a_network_has_the_same_gradients_with_the_kernel(compiled):
         )
 
     fused = gradients(torch.compile(unet, backend="aot_eager", fullgraph=True) if compiled else unet)
-    assert list(kernels._verdicts.values()) == [True]
+    assert kernels._checked and not kernels.failures
     with kernels.allowed(False):
         assert 0 < reference.error(fused, gradients(unet)) < 1e-4
 
@@ -111,5 +102,39 @@ def test_a_kernel_with_wrong_results_is_set_aside_with_one_line(monkeypatch, cap
     assert caplog.text.count("The fused group norm is unavailable") == 1
 
 
-def test_the_kernels_compile_for_an_h100(tmp_path):
-    runs.run([sys.executable, "-c", BUILD], TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
+def test_a_check_inside_gradient_checkpointing_leaves_its_count_of_tensors_alone():
+    norm, x = GroupNorm(8, 1e-5), torch.randn(1, 8, 2, 2, requires_grad=True)
+    checkpointed = torch.utils.checkpoint.checkpoint(norm, x, use_reentrant=False)
+    found, expected = (torch.autograd.grad(y[0, 0].sum(), x) for y in (checkpointed, F.group_norm(x, 2)))
+    torch.testing.assert_close(found, expected)
+    assert not kernels.failures
+
+
+@pytest.mark.parametrize("shape", [(2, 128, 256, 256), (16, 128, 256, 256), (2, 256, 128, 128), (64, 256, 32, 32)])
+def test_real_shapes_have_programs_for_every_multiprocessor(shape):
+    assert math.prod(plan(shape, 32).grid) >= 512
+
+
+@given(st.integers(1, 300), st.integers(1, 32), st.integers(1, 48), st.integers(2, 600), st.integers(1, 600))
+def test_the_programs_cover_every_value_once(count, groups, group, height, width):
+    (samples, spans, stretches), options = plan((count, groups * group, height, width), groups)
+    assert (samples, spans * options["SPAN"]) == (count, groups * group)
+    assert options["SPAN"] % group == 0 and options["SPAN"] <= options["LANES"]
+    assert (stretches - 1) * options["stretch"] < height * width <= stretches * options["stretch"]
+    assert stretches == 1 or options["stretch"] % options["ROWS"] == 0
+
+
+@pytest.mark.parametrize("capability", [75, 90], ids=["t4", "h100"])
+def test_the_kernels_compile_for_a_gpu_without_spilling(capability, tmp_path):
+    if not triton.__version__.startswith("3.9."):
+        pytest.skip("compiling without a GPU rests on private interfaces of Triton 3.9")
+    command = [
+        sys.executable,
+        runs.ROOT / "tests/support/compile_kernels.py",
+        "--capabilities",
+        capability,
+        "--most",
+        2,
+    ]
+    printed = runs.run(command, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path)).stdout
+    assert printed.count(" 0 B spilled") == 2 * (2 + 2 + 4)

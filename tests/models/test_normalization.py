@@ -52,10 +52,11 @@ def test_a_block_that_trains_by_channel_agrees_with_a_plain_one(mode, tolerance,
 
     with kernels.allowed(False):
         plain = run(block)
-    monkeypatch.delattr(GroupNorm, "plain")
+    monkeypatch.setattr(kernels, "_checked", set())
     forward = torch.compile(block, backend="aot_eager", fullgraph=True) if mode == "compiled" else block
     for actual, expected in zip(run(forward, mode == "bf16"), plain, strict=True):
         assert reference.error(actual, expected) < tolerance
+    assert len(kernels._checked) == 2 and not kernels.failures
 
 
 @pytest.mark.parametrize(

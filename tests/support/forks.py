@@ -41,7 +41,7 @@ def _work(arguments, environment, folder, output):
         runpy.run_path(arguments[0], run_name="__main__")
 
 
-def _free_port():
+def free_port():
     """From a range of this pytest worker's own, and below those that the kernel hands out meanwhile."""
     for port in _PORTS:
         with socket.socket() as probe, contextlib.suppress(OSError):
@@ -60,7 +60,7 @@ class Launch:
     """`arguments` start with a script or with `hfgen`."""
 
     def __init__(self, processes, *arguments):
-        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": _free_port(), "WORLD_SIZE": processes}
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": processes}
         handle, self._output = tempfile.mkstemp(dir=os.environ["HF_HOME"])
         os.close(handle)
         self.ranks = []

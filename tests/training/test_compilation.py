@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from hfgen.training import compilation
 from hfgen.training.choices import Choices
-from hfgen.training.compilation import Compiler, auto_budget
+from hfgen.training.fast import compilation
+from hfgen.training.fast.compilation import Compiler, auto_budget
 from support import runs
 
 
@@ -47,7 +47,7 @@ def test_a_short_run_has_no_budget():
 @pytest.mark.parametrize("long_enough", [False, True])
 def test_auto_decides_from_the_first_steps(compiled, monkeypatch, long_enough):
     make = Choices.make
-    monkeypatch.setattr(Choices, "make", lambda *arguments: make(*arguments)._replace(compiles="auto"))
+    monkeypatch.setattr(Choices, "make", lambda *arguments: make(*arguments)._replace(pieces={"compile": "auto"}))
     if long_enough:
         monkeypatch.setattr(compilation, "BUDGET_SHARE", 1e9)
     runs.train(train__steps=22, model__channel_mult=[1], model__num_blocks=0)

@@ -202,3 +202,26 @@ def test_no_thread_of_gloo_outlives_the_interpreter():
     )
     printed = runs.run([*launcher(2), "script.py", "train", "edm", *arguments()]).stderr
     assert printed.count("after training: True") == printed.count("at exit: False") == 2, printed
+
+
+def test_a_check_in_the_middle_of_a_run_leaves_ddp_in_step():
+    """Compiled blocks are checked at a later step, by backward passes that DDP must not hear of."""
+    Path("late.py").write_text(COMPILING_LATE)
+    printed = forks.run(2, "late.py", "train", "edm", *runs.arguments(optim__eps=1e-2))
+    assert "Checked against the plain path: compile (0 % off" in printed
+    runs.assert_same_up_to_rounding("run", runs.train(run__dir="alone", optim__eps=1e-2))
+
+
+COMPILING_LATE = """
+import torch
+from hfgen.cli import main
+from hfgen.training import loop
+from hfgen.training.choices import Choices
+from hfgen.training.fast import compilation, trial
+
+make = Choices.make
+Choices.make = lambda *arguments: make(*arguments)._replace(pieces={"compile": "auto"})
+torch.compile, trial.seconds_of = lambda function, dynamic: function, lambda work, device: (work(), 1.0)[1]
+compilation.BUDGET_SHARE, loop._TIMED_STEPS = 1e9, range(1, 2)
+main()
+"""

@@ -147,7 +147,7 @@ def test_a_step_reads_nothing_back_from_the_device_and_uses_no_float64(monkeypat
 
 
 def test_a_compiled_network_trains_like_an_eager_one():
-    small = {"model__channel_mult": [1], "model__num_blocks": 0, "optim__eps": 1e-2}
+    small = {"model__channel_mult": [1], "model__num_blocks": 0, "optim__eps": 1e-2, "model__dropout": 0.2}
     torch._dynamo.utils.counters.clear()
     train(run__dir="eager", **small)
     train(train__compile=True, **small)

@@ -47,7 +47,8 @@ class BeLFusion(MotionMethod):
         self.register_buffer("alphas", sqrt_scheduler(settings.method.timesteps).alphas_cumprod, persistent=False)
 
     def phases(self) -> list[Phase]:
-        return [Phase("denoise", self.loss, [Optimizer("denoiser", [self.denoiser], self.settings.optim)], dense=True)]
+        optimizer = Optimizer("denoiser", [self.denoiser], self.settings.optim)
+        return [Phase("denoise", self.loss, [optimizer], dense=True, static=True)]
 
     def loss(self, batch: Batch) -> Loss:
         """The best of k guesses. They are compared without gradients, and only the winners are computed again."""

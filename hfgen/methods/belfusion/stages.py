@@ -52,10 +52,12 @@ class Behaviour(MotionMethod):
 
     def phases(self) -> list[Phase]:
         optim, method, model = self.settings.optim, self.settings.method, self.behaviour
-        phases = [Phase("behaviour", self.loss, [Optimizer("behaviour", [model.encoder, model.coupler], optim)])]
+        optimizer = Optimizer("behaviour", [model.encoder, model.coupler], optim)
+        phases = [Phase("behaviour", self.loss, [optimizer], static=True)]
         if method.adversary_weight:
             constant = OptimSettings(lr=method.adversary_lr, **optim.model_dump(include={"betas", "eps", "amsgrad"}))
-            phases += [Phase("adversary", self.adversary_loss, [Optimizer("adversary", [self.adversary], constant)])]
+            optimizer = Optimizer("adversary", [self.adversary], constant)
+            phases += [Phase("adversary", self.adversary_loss, [optimizer], static=True)]
         return phases
 
     def loss(self, batch: Batch) -> Loss:
@@ -92,7 +94,8 @@ class Refinement(Behaviour):
         self.behaviour.encoder.requires_grad_(False)
 
     def phases(self) -> list[Phase]:
-        return [Phase("coupler", self.loss, [Optimizer("coupler", [self.behaviour.coupler], self.settings.optim)])]
+        optimizer = Optimizer("coupler", [self.behaviour.coupler], self.settings.optim)
+        return [Phase("coupler", self.loss, [optimizer], static=True)]
 
 
 class Autoencoding(MotionMethod):
@@ -111,7 +114,7 @@ class Autoencoding(MotionMethod):
 
     def phases(self) -> list[Phase]:
         optimizer = Optimizer("observation", [self.observation, self.decoder], self.settings.optim)
-        return [Phase("observation", self.loss, [optimizer], dense=True)]
+        return [Phase("observation", self.loss, [optimizer], dense=True, static=True)]
 
     def loss(self, batch: Batch) -> Loss:
         motion = self.flat(batch, self.training, last_observed=-1)

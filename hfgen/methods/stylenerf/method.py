@@ -37,6 +37,7 @@ class StyleNeRF(StyleGAN2):
     next_command = "hfgen render {} --out renders"
     settings: StyleNeRFSettings
     generator: Any
+    fade: Tensor
 
     def __init__(self, settings: StyleNeRFSettings, data: DataInfo) -> None:
         super().__init__(settings, data)
@@ -48,7 +49,8 @@ class StyleNeRF(StyleGAN2):
             self.encoder = self._reader(side, settings.model.w_dim)
             self.perceptual = Perceptual(method.encoder_features, data.shape)
         self.frozen = ("perceptual",) if method.encoder else ()
-        self.growth, self.grown = self.generator.growth(1.0), 1.0
+        self.levels, self.is_grown = len(self.generator.blocks), True
+        self.register_buffer("fade", torch.ones(()), persistent=False)
 
     def make_generator(self, label_dim: int, label_pool: int) -> StyleNeRFGenerator:
         (channels, side, _), settings = self.data.shape, self.settings
@@ -59,20 +61,25 @@ class StyleNeRF(StyleGAN2):
     def extra_conditions(self) -> int:
         return 3 * self.settings.method.camera_predictor
 
+    @property
+    def growth(self) -> Growth:
+        return Growth(self.levels, self.fade)
+
     def phases(self) -> list[Phase]:
-        """They are not static, since the active blocks change."""
-        first, *others = (replace(phase, static=False) for phase in super().phases())
+        first, *others = super().phases()
         helpers = [Optimizer("helpers", self.helpers, self.settings.optim)] if self.helpers else []
         return [replace(first, optimizers=[*first.optimizers, *helpers]), *others]
 
     def before_step(self, progress: Progress) -> None:
+        """What changes at every step goes into buffers, so that graphs are captured anew only when a block joins."""
         start, end = self.settings.method.growth
-        self.grown = float(
+        grown = float(
             np.clip((progress.fraction - start) / (end - start), 0, 1) if end > start else progress.fraction >= end
         )
-        self.generator.progress.fill_(self.grown)
-        levels, fade = self.generator.growth(self.grown)
-        self.growth = Growth(levels, torch.full_like(self.generator.progress, fade))
+        self.levels, fade = self.generator.growth(grown)
+        self.is_grown = grown == 1
+        self.generator.progress.fill_(grown)
+        self.fade.fill_(fade)
 
     def generator_loss(self, batch: Batch) -> Loss:
         method, ws = self.settings.method, self.styles(batch)
@@ -123,7 +130,7 @@ class StyleNeRF(StyleGAN2):
         random, prior = batch.random, self.generator.prior
         modes = prior.modes(random.uniform(3))
         if self.settings.method.data_cameras:
-            modes = modes.lerp(self.predicted_modes(batch.samples), random.chance(self.grown, 1))
+            modes = modes.lerp(self.predicted_modes(batch.samples), random.chance(self.generator.progress, 1))
         return Scene(ws, prior.cameras(modes), random.normal(self.settings.model.background_dim)), modes
 
     def render(self, scene: Scene, random: SampleRandom) -> Tensor:
@@ -141,7 +148,7 @@ class StyleNeRF(StyleGAN2):
         """The predictor sees a picture before its augmentation, which would change the pose."""
         conditions = [] if batch.labels is None else [batch.labels]
         conditions += [self.predicted_modes(images)] if self.extra_conditions else []
-        fade = self.growth.fade if self.growth.levels and self.grown < 1 else None
+        fade = self.fade if self.levels and not self.is_grown else None
         return self.discriminator(
             self.augment(images, batch.random), torch.cat(conditions, 1) if conditions else None, fade
         )

@@ -1,14 +1,15 @@
 """The fused group norm as a PyTorch operator, which autograd and the compiler treat like any other."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 MAX_GROUP = 128
 """The most channels of one group."""
+_ENOUGH_PROGRAMS, _FEW_POSITIONS, _TILE = 512, 1024, 2048
 
 
 def fits(x: Tensor, groups: int) -> bool:
@@ -32,11 +33,8 @@ def group_norm(
 ) -> tuple[Tensor, Tensor]:
     """The result, and each channel's centre and inverse deviation. `seeds` has an integer for each sample's dropout."""
     outputs = _forward_outputs(x)
-    with _launching(x, groups, silu) as (kernels, grid, options):
-        vectors = _dense(weight, bias, offset, scale, shift, seeds)
-        kernels.norm_forward[grid](
-            _channels_last(x), *vectors, *outputs, x[0, 0].numel(), x.shape[1], eps, dropout, **options
-        )
+    tensors = _channels_last(x), *_dense(weight, bias, offset, scale, shift, seeds), *outputs
+    _launch("norm_forward", x, groups, tensors, sum_count=2, eps=eps, dropout=dropout, SILU=silu)
     return outputs
 
 
@@ -55,9 +53,8 @@ def _gradients(
     dropout: float,
 ) -> tuple[Tensor, Tensor]:
     outputs = _backward_outputs(dy)
-    with _launching(x, groups, silu) as (kernels, grid, options):
-        inputs = _channels_last(dy), _channels_last(x), *_dense(weight, bias, scale, shift, seeds, statistics)
-        kernels.norm_backward[grid](*inputs, *outputs, x[0, 0].numel(), x.shape[1], dropout, **options)
+    tensors = _channels_last(dy), _channels_last(x), *_dense(weight, bias, scale, shift, seeds, statistics), *outputs
+    _launch("norm_backward", x, groups, tensors, sum_count=3, dropout=dropout, SILU=silu)
     return outputs
 
 
@@ -94,18 +91,46 @@ def _differentiate(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]
 group_norm.register_autograd(_differentiate, setup_context=_remember)
 
 
-@contextmanager
-def _launching(x: Tensor, groups: int, silu: bool) -> Iterator[tuple[Any, tuple[int, int], dict[str, Any]]]:
-    """Give each program 64 channels if it can, or fewer where that would leave the GPU short of programs."""
+class Plan(NamedTuple):
+    grid: tuple[int, int, int]
+    """The programs: for samples, for spans of channels, and for stretches of positions."""
+    options: dict[str, int]
+
+
+def plan(shape: Sequence[int], groups: int) -> Plan:
+    """A program takes up to 64 channels. To fill the GPU, it takes fewer or, in a large image, only some positions."""
+    count, channels, positions = shape[0], shape[1], shape[2] * shape[3]
+    group = channels // groups
+
+    def span_within(limit: int) -> int:
+        return max(group * n for n in range(1, groups + 1) if groups % n == 0 and (n == 1 or group * n <= limit))
+
+    span = span_within(max(16, min(64, count * channels // _ENOUGH_PROGRAMS)))
+    splits = positions > _FEW_POSITIONS and count * channels // span < _ENOUGH_PROGRAMS
+    span = span_within(64) if splits else span
+    lanes = 1 << (span - 1).bit_length()
+    rows, stretch = _TILE // lanes, positions
+    if splits:
+        stretches = math.ceil(2 * _ENOUGH_PROGRAMS / (count * channels // span))
+        stretch = rows * max(4, math.ceil(positions / stretches / rows))
+    sizes = {"positions": positions, "channels": channels, "stretch": stretch}
+    constants = {"GROUP": group, "SPAN": span, "LANES": lanes, "ROWS": rows, "num_warps": 8}
+    return Plan((count, channels // span, math.ceil(positions / stretch)), sizes | constants)
+
+
+def _launch(name: str, x: Tensor, groups: int, tensors: Sequence[Any], sum_count: int, **constants: Any) -> None:
+    """Where positions are split, one launch takes `sum_count` sums of each stretch, and another uses their totals."""
     from hfgen.models.kernels import group_norm_triton
 
-    count, channels = x.shape[:2]
-    group, widest = channels // groups, max(16, min(64, count * channels // 512))
-    span = max(group * n for n in range(1, groups + 1) if groups % n == 0 and (n == 1 or group * n <= widest))
-    lanes = 1 << (span - 1).bit_length()
-    options = {"SILU": silu, "GROUP": group, "SPAN": span, "LANES": lanes, "ROWS": 2048 // lanes, "num_warps": 8}
+    grid, options = plan(x.shape, groups)
+    kernel = getattr(group_norm_triton, name)[grid]
     with torch.cuda.device(x.device if x.is_cuda else -1):
-        yield group_norm_triton, (count, channels // span), options
+        if grid[2] == 1:
+            kernel(*tensors, None, **options, **constants, SUMS=True, WRITES=True)
+        else:
+            sums = x.new_empty(grid[2], sum_count, *x.shape[:2], dtype=torch.float32)
+            kernel(*tensors, sums, **options, **constants, SUMS=True, WRITES=False)
+            kernel(*tensors, sums.sum(0), **options, **constants, SUMS=False, WRITES=True)
 
 
 def _channels_last(x: Tensor) -> Tensor:

@@ -1,7 +1,9 @@
 """dropout(silu(norm(x + offset)·(1 + scale) + shift)) on channels-last memory, and its gradient, in one kernel each.
 
-A program takes one sample and SPAN channels, which make whole groups. It passes over its positions twice: to sum, and
-then to write. Per-sample vectors are [N, C], and those that are absent are None.
+A program takes one sample, SPAN channels that make whole groups, and a stretch of the positions. It passes over those
+twice: to sum (SUMS), and then to write (WRITES). With several stretches, these are two launches: the first leaves
+[stretches, K, N, C] in `sums`, and the second finds their totals there. Per-sample vectors are [N, C], and those that
+are absent are None. The programs of all stretches store the same values in those that are results.
 """
 
 import triton
@@ -49,8 +51,10 @@ def norm_forward(
     seeds: tl.tensor,
     y: tl.tensor,
     statistics: tl.tensor,
+    sums: tl.tensor,
     positions: tl.tensor,
     channels: tl.tensor,
+    stretch: tl.tensor,
     eps: tl.tensor,
     dropout: tl.tensor,
     SILU: tl.constexpr,
@@ -58,41 +62,53 @@ def norm_forward(
     SPAN: tl.constexpr,
     LANES: tl.constexpr,
     ROWS: tl.constexpr,
+    SUMS: tl.constexpr,
+    WRITES: tl.constexpr,
 ) -> None:
     n, lane = tl.program_id(0), tl.arange(0, LANES)
     c, live = tl.program_id(1) * SPAN + lane, lane < SPAN
     start, own = n.to(tl.int64) * positions * channels, n * channels + c
+    part, plane = tl.program_id(2), tl.num_programs(0) * channels
 
     # The moments are taken about one pixel's value, so that they keep their digits when the mean dwarfs the spread.
     pivot = tl.load(x + start + (positions // 2) * channels + c, live, 0.0).to(tl.float32)
-    sums, squares = tl.zeros((ROWS, LANES), tl.float32), tl.zeros((ROWS, LANES), tl.float32)
-    for first in range(0, positions, ROWS):
-        row = first + tl.arange(0, ROWS)
-        at, inside = row[:, None] * channels + c[None, :], (row < positions)[:, None] & live[None, :]
-        centred = tl.where(inside, tl.load(x + start + at, inside, 0.0).to(tl.float32) - pivot[None, :], 0.0)
-        sums += centred
-        squares += centred * centred
-    residual = tl.sum(sums, 0) / positions
-    variance = tl.maximum(tl.sum(squares, 0) / positions - residual * residual, 0.0)
-    mean = pivot + residual + _vector(offset, own, live)
-    deviation = mean - _pooled(mean, lane, GROUP)
-    centre = pivot + residual - deviation
-    inverse = 1 / tl.sqrt(_pooled(variance + deviation * deviation, lane, GROUP) + eps)
-    tl.store(statistics + 2 * own, centre, live)
-    tl.store(statistics + 2 * own + 1, inverse, live)
+    if SUMS:
+        plain, squares = tl.zeros((ROWS, LANES), tl.float32), tl.zeros((ROWS, LANES), tl.float32)
+        for first in range(0, stretch, ROWS):
+            row = part * stretch + first + tl.arange(0, ROWS)
+            at, inside = row[:, None] * channels + c[None, :], (row < positions)[:, None] & live[None, :]
+            centred = tl.where(inside, tl.load(x + start + at, inside, 0.0).to(tl.float32) - pivot[None, :], 0.0)
+            plain += centred
+            squares += centred * centred
+        total, square_total = tl.sum(plain, 0), tl.sum(squares, 0)
+    else:
+        total, square_total = _vector(sums, own, live), _vector(sums, plane + own, live)
 
-    factor = 1 + _vector(scale, own, live)
-    gain = _vector(weight, c, live) * factor * inverse
-    level = _vector(bias, c, live) * factor + _vector(shift, own, live)
-    for first in range(0, positions, ROWS):
-        row = first + tl.arange(0, ROWS)
-        at, inside = row[:, None] * channels + c[None, :], (row < positions)[:, None] & live[None, :]
-        z = (tl.load(x + start + at, inside, 0.0).to(tl.float32) - centre[None, :]) * gain[None, :] + level[None, :]
-        if SILU:
-            z = z * tl.sigmoid(z)
-        if seeds is not None:
-            z = z * _kept(seeds, n, at, dropout)
-        tl.store(y + start + at, z.to(y.dtype.element_ty), inside)
+    if WRITES:
+        residual = total / positions
+        variance = tl.maximum(square_total / positions - residual * residual, 0.0)
+        mean = pivot + residual + _vector(offset, own, live)
+        deviation = mean - _pooled(mean, lane, GROUP)
+        centre = pivot + residual - deviation
+        inverse = 1 / tl.sqrt(_pooled(variance + deviation * deviation, lane, GROUP) + eps)
+        tl.store(statistics + 2 * own, centre, live)
+        tl.store(statistics + 2 * own + 1, inverse, live)
+
+        factor = 1 + _vector(scale, own, live)
+        gain = _vector(weight, c, live) * factor * inverse
+        level = _vector(bias, c, live) * factor + _vector(shift, own, live)
+        for first in range(0, stretch, ROWS):
+            row = part * stretch + first + tl.arange(0, ROWS)
+            at, inside = row[:, None] * channels + c[None, :], (row < positions)[:, None] & live[None, :]
+            z = (tl.load(x + start + at, inside, 0.0).to(tl.float32) - centre[None, :]) * gain[None, :] + level[None, :]
+            if SILU:
+                z = z * tl.sigmoid(z)
+            if seeds is not None:
+                z = z * _kept(seeds, n, at, dropout)
+            tl.store(y + start + at, z.to(y.dtype.element_ty), inside)
+    else:
+        tl.store(sums + 2 * part * plane + own, total, live)
+        tl.store(sums + (2 * part + 1) * plane + own, square_total, live)
 
 
 @triton.jit
@@ -134,14 +150,18 @@ def norm_backward(
     statistics: tl.tensor,
     dx: tl.tensor,
     small: tl.tensor,
+    sums: tl.tensor,
     positions: tl.tensor,
     channels: tl.tensor,
+    stretch: tl.tensor,
     dropout: tl.tensor,
     SILU: tl.constexpr,
     GROUP: tl.constexpr,
     SPAN: tl.constexpr,
     LANES: tl.constexpr,
     ROWS: tl.constexpr,
+    SUMS: tl.constexpr,
+    WRITES: tl.constexpr,
 ) -> None:
     """`small` is [5, N, C]: each sample's gradients of the weight, the bias, the offset, the scale and the shift."""
     n, lane = tl.program_id(0), tl.arange(0, LANES)
@@ -150,28 +170,40 @@ def norm_backward(
     centre, inverse = _vector(statistics, 2 * own, live), _vector(statistics, 2 * own + 1, live)
     w, b, factor = _vector(weight, c, live), _vector(bias, c, live), 1 + _vector(scale, own, live)
     gain, level = w * factor, b * factor + _vector(shift, own, live)
+    part, plane = tl.program_id(2), tl.num_programs(0) * channels
+    x, dy = x + start, dy + start
 
-    plain, weighted = tl.zeros((ROWS, LANES), tl.float32), tl.zeros((ROWS, LANES), tl.float32)
-    units = tl.zeros((ROWS, LANES), tl.float32)
-    for first in range(0, positions, ROWS):
-        row = first + tl.arange(0, ROWS)
-        at, inside = row[:, None] * channels + c[None, :], (row < positions)[:, None] & live[None, :]
-        unit, dz = _upstream(x + start, dy + start, seeds, n, at, inside, centre, inverse, gain, level, dropout, SILU)
-        plain += dz
-        weighted += dz * unit
-        units += unit
-    d_level, d_gain = tl.sum(plain, 0), tl.sum(weighted, 0)
-    drift, spread = _pooled(gain * d_level, lane, GROUP) / positions, _pooled(gain * d_gain, lane, GROUP) / positions
-    plane = tl.num_programs(0) * channels
-    tl.store(small + own, d_gain * factor, live)
-    tl.store(small + plane + own, d_level * factor, live)
-    tl.store(small + 2 * plane + own, inverse * (gain * d_level - positions * drift - tl.sum(units, 0) * spread), live)
-    tl.store(small + 3 * plane + own, d_gain * w + d_level * b, live)
-    tl.store(small + 4 * plane + own, d_level, live)
+    if SUMS:
+        plain, weighted = tl.zeros((ROWS, LANES), tl.float32), tl.zeros((ROWS, LANES), tl.float32)
+        units = tl.zeros((ROWS, LANES), tl.float32)
+        for first in range(0, stretch, ROWS):
+            row = part * stretch + first + tl.arange(0, ROWS)
+            at, inside = row[:, None] * channels + c[None, :], (row < positions)[:, None] & live[None, :]
+            unit, dz = _upstream(x, dy, seeds, n, at, inside, centre, inverse, gain, level, dropout, SILU)
+            plain += dz
+            weighted += dz * unit
+            units += unit
+        d_level, d_gain, unit_total = tl.sum(plain, 0), tl.sum(weighted, 0), tl.sum(units, 0)
+    else:
+        d_level, d_gain = _vector(sums, own, live), _vector(sums, plane + own, live)
+        unit_total = _vector(sums, 2 * plane + own, live)
 
-    for first in range(0, positions, ROWS):
-        row = first + tl.arange(0, ROWS)
-        at, inside = row[:, None] * channels + c[None, :], (row < positions)[:, None] & live[None, :]
-        unit, dz = _upstream(x + start, dy + start, seeds, n, at, inside, centre, inverse, gain, level, dropout, SILU)
-        result = inverse[None, :] * (gain[None, :] * dz - drift[None, :] - unit * spread[None, :])
-        tl.store(dx + start + at, result.to(dx.dtype.element_ty), inside)
+    if WRITES:
+        drift = _pooled(gain * d_level, lane, GROUP) / positions
+        spread = _pooled(gain * d_gain, lane, GROUP) / positions
+        tl.store(small + own, d_gain * factor, live)
+        tl.store(small + plane + own, d_level * factor, live)
+        tl.store(small + 2 * plane + own, inverse * (gain * d_level - positions * drift - unit_total * spread), live)
+        tl.store(small + 3 * plane + own, d_gain * w + d_level * b, live)
+        tl.store(small + 4 * plane + own, d_level, live)
+
+        for first in range(0, stretch, ROWS):
+            row = part * stretch + first + tl.arange(0, ROWS)
+            at, inside = row[:, None] * channels + c[None, :], (row < positions)[:, None] & live[None, :]
+            unit, dz = _upstream(x, dy, seeds, n, at, inside, centre, inverse, gain, level, dropout, SILU)
+            result = inverse[None, :] * (gain[None, :] * dz - drift[None, :] - unit * spread[None, :])
+            tl.store(dx + start + at, result.to(dx.dtype.element_ty), inside)
+    else:
+        tl.store(sums + 3 * part * plane + own, d_level, live)
+        tl.store(sums + (3 * part + 1) * plane + own, d_gain, live)
+        tl.store(sums + (3 * part + 2) * plane + own, unit_total, live)

@@ -15,6 +15,7 @@ from hfgen.models.base import StrictModel
 from hfgen.models.stylegan.convolution import Filter
 from hfgen.models.stylegan.layers import SQRT_HALF, Conv, Dense, Plan, own_precision
 from hfgen.models.stylegan.mapping import Mapping
+from hfgen.precision import laid_out
 
 
 def with_minibatch_std(x: Tensor, group: int | None, features: int) -> Tensor:
@@ -39,7 +40,7 @@ class DiscriminatorBlock(nn.Module):
 
     def forward(self, x: Tensor | None, image: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         if self.fromrgb is not None:
-            seen = self.fromrgb(image.to(dtype)).contiguous(memory_format=torch.channels_last)
+            seen = self.fromrgb(laid_out(image.to(dtype)))
             x = seen if x is None else x.to(dtype) + seen
         assert x is not None
         x, image = x.to(dtype), image if self.filter is None else self.filter.down(image)
@@ -61,10 +62,12 @@ class Head(nn.Module):
         self.out = Dense(width, outputs)
 
     def forward(self, x: Tensor | None, image: Tensor) -> Tensor:
-        parts = ([] if x is None else [x.float()]) + ([] if self.fromrgb is None else [self.fromrgb(image.float())])
+        parts = ([] if x is None else [x.float()]) + (
+            [] if self.fromrgb is None else [self.fromrgb(laid_out(image.float()))]
+        )
         x = sum(parts[1:], parts[0])
         x = with_minibatch_std(x, self.group, self.features) if self.features else x
-        return self.out(self.fc(self.conv(x).flatten(1)))
+        return self.out(self.fc(self.conv(laid_out(x)).flatten(1)))
 
 
 class StyleGAN2Discriminator(StrictModel, ConfigMixin):
@@ -124,9 +127,9 @@ class StyleGAN2Discriminator(StrictModel, ConfigMixin):
         with own_precision(self.head.out.weight) as half:
             for level, block in list(enumerate(self.blocks))[entry:]:
                 if level == entry > 0:  # so that nothing jumps when the block before it starts to fade in
-                    x = block.get_submodule("fromrgb")(images)
+                    x = block.get_submodule("fromrgb")(laid_out(images))
                 if level == entry + 1 and fade is not None and x is not None:
-                    halved = F.avg_pool2d(first, 2)
+                    halved = laid_out(F.avg_pool2d(first, 2))
                     x, images = block.get_submodule("fromrgb")(halved).lerp(x.float(), fade), halved.lerp(images, fade)
                 x, images = block(x, images, self.plan.dtype(self.plan.resolution >> level, half))
             output = self.head(x, images)

@@ -11,6 +11,7 @@ from hfgen.models.stylegan.convolution import Filter
 from hfgen.models.stylegan.layers import SQRT_HALF, Conv, Plan, StyledConv, ToImage, own_precision
 from hfgen.models.stylegan.mapping import Mapping
 from hfgen.models.stylegan.styled import StyledGenerator
+from hfgen.precision import laid_out
 
 
 class SynthesisBlock(nn.Module):
@@ -88,7 +89,7 @@ class StyleGAN2Generator(StyledGenerator, ConfigMixin):
         x, image = self.get_parameter("blocks.0.const").expand(len(ws), -1, -1, -1), None
         with own_precision(self.w_avg) as half:
             for level, block in enumerate(self.blocks):
-                x = x.to(self.plan.dtype(4 << level, half), memory_format=torch.channels_last)
+                x = laid_out(x.to(self.plan.dtype(4 << level, half)))
                 x, image = block(x, image, ws[:, : 2 * level + 2], maps[2 * level : 2 * level + 2])
         assert image is not None
         return image

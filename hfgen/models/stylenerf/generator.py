@@ -21,7 +21,7 @@ from hfgen.models.stylenerf.upsampling import UpsamplingBlock
 from hfgen.models.stylenerf.volume import Samples, march, march_outside
 from hfgen.randomness import SampleRandom
 
-CHUNK_RAYS = {"cpu": 2**11, "cuda": 2**15}
+CHUNK_RAYS = {"cpu": 2**11, "mps": 2**13, "cuda": 2**15}
 """Outside training, about how many rays are in memory at once."""
 
 

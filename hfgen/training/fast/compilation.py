@@ -1,6 +1,5 @@
 """Compiling networks from outside, block by block and within a budget, with eager mode to fall back on."""
 
-import logging
 import math
 import os
 import time
@@ -14,8 +13,6 @@ from huggingface_hub import constants
 from torch import nn
 
 from hfgen.errors import first_line
-
-log = logging.getLogger(__name__)
 
 BUDGET_SHARE, LEAST_BUDGET = 0.05, 60
 """Under `train.compile=auto`, compiling may take this share of the run. With fewer seconds, it does not start."""
@@ -40,7 +37,8 @@ class Compiler:
     """
 
     def __init__(self, networks: Iterable[nn.Module], budget: float = math.inf) -> None:
-        self.budget, self.failed, self.active = budget, False, False
+        self.budget, self.active = budget, False
+        self.failure: str | None = None
         if (
             os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_")
             .rpartition(os.sep)[2]
@@ -56,12 +54,14 @@ class Compiler:
         """Only training steps run compiled. Previews are too rare to repay it."""
         from torch._dynamo import config as dynamo
         from torch._functorch import config as autograd
+        from torch._inductor import config as inductor
 
         limits = dynamo.patch(recompile_limit=_RECOMPILATIONS, accumulated_recompile_limit=4 * _RECOMPILATIONS)
         self.active = True
         try:
-            # Compile each backward pass with its forward pass, where a failure can still be undone.
-            with limits, autograd.patch(force_non_lazy_backward_lowering=True):
+            # Compile each backward pass with its forward pass, where a failure can still be undone. Draw random
+            # numbers as eager code does, so that the two can be compared.
+            with limits, autograd.patch(force_non_lazy_backward_lowering=True), inductor.patch(fallback_random=True):
                 yield
         finally:
             self.active = False
@@ -70,28 +70,24 @@ class Compiler:
         try:
             compiled = torch.compile(eager, dynamic=False)
         except RuntimeError as error:  # a Python or a platform that the compiler does not support
-            self._give_up(error)
+            self.failure = first_line(error)
             return eager
-        from torch._dynamo.exc import TorchDynamoException
-
         seen: set[bool] = set()
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             is_new = torch.is_grad_enabled() not in seen
-            if self.active and not self.failed and not (is_new and self.budget <= 0):
+            if self.active and not self.failure and not (is_new and self.budget <= 0):
                 seen.add(torch.is_grad_enabled())
                 began = time.monotonic()
                 try:
                     return compiled(*args, **kwargs)
-                except TorchDynamoException as error:
-                    self._give_up(error)
+                except RuntimeError as error:  # in compiling, or in launching what was compiled
+                    reason = first_line(error)
                 finally:
                     self.budget -= is_new * (time.monotonic() - began)
+                result = eager(*args, **kwargs)  # if this fails too, the compiler was not to blame
+                self.failure = reason
+                return result
             return eager(*args, **kwargs)
 
         return forward
-
-    def _give_up(self, error: Exception) -> None:
-        if not self.failed:
-            log.warning(f"torch.compile is unavailable ({first_line(error)}). Running eagerly.")
-        self.failed = True

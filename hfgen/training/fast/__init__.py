@@ -1,0 +1,1 @@
+"""The fast path of a run: its pieces, the checks that admit them, and the ways back to the plain path."""
