@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from hfgen import __version__
-from hfgen.cli import convert, data, ema, evaluate, predict, push, render, sample, solve, train
+from hfgen.cli import check, convert, data, ema, evaluate, predict, push, render, sample, solve, train
 from hfgen.errors import HfgenError, UserError, is_out_of_memory
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="hfgen", description="Train generative models on the Hugging Face stack.")
     parser.add_argument("--version", action="version", version=f"hfgen {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (train, sample, solve, predict, render, evaluate, push, data, ema, convert):
+    for command in (train, sample, solve, predict, render, evaluate, push, data, ema, convert, check):
         command.add_parser(commands)
     return parser
 

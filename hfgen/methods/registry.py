@@ -20,9 +20,13 @@ METHODS = {
 }
 
 
+def check_name(name: str) -> str:
+    if name not in METHODS:
+        raise UserError(f"Unknown method {name}.{did_you_mean(name, METHODS)} The methods are: {listing(METHODS)}.")
+    return name
+
+
 def find_method(name: "str | type[Method]") -> "type[Method]":
     if not isinstance(name, str):
         return name
-    if name not in METHODS:
-        raise UserError(f"Unknown method {name}.{did_you_mean(name, METHODS)} The methods are: {listing(METHODS)}.")
-    return getattr(import_module(f"hfgen.methods.{name}"), METHODS[name])
+    return getattr(import_module(f"hfgen.methods.{check_name(name)}"), METHODS[name])

@@ -1,0 +1,1 @@
+"""`hfgen check`: each method's fast path against its plain one, on this machine."""
