@@ -148,6 +148,7 @@ def main() -> None:
     (options.out / "results.json").write_text(json.dumps(results, indent=1))
     plot(results, f"{options.data}, {count:,} samples, {device_name(world.device)}", options.out / "compare.png")
     print(options.out / "compare.png")
+    print("fd: " + ", ".join(f"{method} {result['training'][-1]['fd']:.2f}" for method, result in results.items()))
 
 
 if __name__ == "__main__":

@@ -57,6 +57,7 @@ def training(case: str, settings: list[str]) -> None:
 
 
 def frames(count: int) -> None:
+    figures = []
     for side in (256, 512, 1024):
         pipe = hfgen.StyleNeRFPipeline(hfgen.StyleNeRFGenerator(side).eval()).to(DEVICE)
         ws, times = pipe.styles(), []
@@ -64,7 +65,8 @@ def frames(count: int) -> None:
             for yaw in torch.linspace(-0.3, 0.3, 3 + count):
                 pipe(ws=ws, yaw=yaw, output_type="raw")
                 times.append(now())
-        print(f"stylenerf at {side} px, batch 1: {1000 * (times[-1] - times[2]) / count:.1f} ms a frame")
+        figures.append(f"{1000 * (times[-1] - times[2]) / count:.1f} ms at {side} px")
+    print(f"A frame of stylenerf: {', '.join(figures)}")
 
 
 def main() -> None:

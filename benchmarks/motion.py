@@ -6,6 +6,7 @@ step        one training step of the paper's diffusion stage; it is meant for a 
 """
 
 import argparse
+import json
 import multiprocessing
 import resource
 import statistics
@@ -22,21 +23,20 @@ import torch
 
 import hfgen
 from hfgen.config.schema import validate
-from hfgen.config.text import find_config, read_config
+from hfgen.config.text import Values, find_config, read_config
 from hfgen.data.motion import walkers
 from hfgen.data.motion.dataset import open_motion
 from hfgen.data.motion.settings import MotionDataSettings
 from hfgen.hardware import inference_world
 from hfgen.methods.belfusion import BeLFusion
-from hfgen.randomness import SampleRandom
 
 PARTS = ("latency", "multimodal", "step")
 
 
-def untrained(config: str, *overrides: dict[str, object]) -> BeLFusion:
+def untrained(config: str) -> BeLFusion:
     """A config's networks, on the walkers' skeleton."""
     values = read_config(find_config(config, "belfusion")) | {"data.source": walkers.SOURCE}
-    settings = validate(BeLFusion.schema, values, *overrides)
+    settings = validate(BeLFusion.schema, values)
     return BeLFusion(settings, open_motion(settings.data).info)
 
 
@@ -80,21 +80,24 @@ def multimodal(windows: int) -> None:
                 print(f"multimodal  threshold {threshold}, {pool.submit(build_sets, source, threshold).result()}")
 
 
-def step(device: torch.device, small: bool) -> None:
+def step(small: bool) -> None:
+    """Through `hfgen.train`, after one step of each earlier stage."""
+    (size, timed), figures = (2, 2) if small else (64, 20), []
+    settings: Values = {"data.source": walkers.SOURCE, "method.guesses": 4 if small else 50, "train.batch_size": size}
+    settings |= {f"{stage}.steps": 1 for stage in ("behaviour", "refinement", "observation")}
+    settings |= {
+        "train.steps": 2 * timed,
+        "log.every": timed,
+        "log.preview_every": 0,
+        "eval.every": 0,
+        "eval.patience": 0,
+    }
     for choose_by in ("each", "code"):
-        method = untrained("h36m", {"method.choose_by": choose_by, "method.guesses": 4 if small else 50}).to(device)
-        size = 2 if small else 64
-        samples = torch.from_numpy(np.resize(method.data.examples, (size, *method.data.shape))).to(device)
-
-        def work(method: BeLFusion = method, samples: torch.Tensor = samples) -> None:
-            loss = method.loss(
-                hfgen.Batch(samples, None, SampleRandom.at(0, torch.arange(len(samples), device=device)))
-            )
-            assert isinstance(loss, tuple)
-            loss[0].backward()
-            loss[0].item()
-
-        print(f"step        choose_by={choose_by}, batch {size}, fp32, eager: {median_seconds(work, 3):.3f} s")
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = hfgen.train("belfusion", "h36m", settings | {"method.choose_by": choose_by, "run.dir": scratch})
+            seconds = json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])["sec_per_step"]
+        figures.append(f"{seconds:.3f} s with choose_by={choose_by}")
+    print(f"A step at batch {size}: {', '.join(figures)}")
 
 
 def main() -> None:
@@ -111,7 +114,7 @@ def main() -> None:
     if "multimodal" in options.parts:
         multimodal(5000 if options.small else 100_000)
     if "step" in options.parts:
-        step(device, options.small)
+        step(options.small)
 
 
 if __name__ == "__main__":

@@ -60,10 +60,9 @@ def time_flow(scratch: Path, options: argparse.Namespace, settings: Values) -> N
         network = hfgen.DiffusionTransformer.from_config(config)
         network(torch.zeros(1, 3, SIDE, SIDE), torch.zeros(1)).sample.sum().backward()
     flops, rate = counter.get_total_flops(), matrix_rate()
-    print(
-        f"flow, batch {batch}, {flops / 1e9:.2f} GFLOP a picture: {step:.3f} s a step, {batch / step:,.0f} pictures/s"
-    )
-    print(f"{batch * flops / step / rate:.0%} of the {rate / 1e12:.2f} TFLOP/s of a large matrix product")
+    speed = f"{step:.3f} s a step, {batch / step:,.0f} pictures/s"
+    share = f"{batch * flops / step / rate:.0%} of the {rate / 1e12:.2f} TFLOP/s of a large matrix product"
+    print(f"flow, batch {batch}, {flops / 1e9:.2f} GFLOP a picture: {speed}, {share}")
 
 
 def random_spaces(scratch: Path) -> list[str]:
@@ -100,7 +99,7 @@ def convert(scratch: Path, options: argparse.Namespace, settings: Values) -> Non
     shared = data | QUIET | {"train.minutes": options.minutes}
     flow = hfgen.train("flow", overrides=shared | {"run.dir": str(options.keep / "flow")})
     start = {"run.dir": str(options.keep / "tbsm"), "run.init_from": str(flow)}
-    speeds = []
+    speeds, scores = [], []
     for folder in (flow, hfgen.train("tbsm", overrides=shared | start | settings)):
         pipe = hfgen.AutoPipeline.from_pretrained(folder).to(DEVICE)
         size = default_batch_size(pipe)
@@ -110,8 +109,8 @@ def convert(scratch: Path, options: argparse.Namespace, settings: Values) -> Non
             began = now()
             speeds.append(sum(len(batch.images) for batch in batches) / (now() - began))
         result = hfgen.evaluate(pipe, data["data.source"], "fd", features=options.features, num=options.num)
-        print(f"{folder}: fd {result.scores['fd']:.4g} in {options.features}, {speeds[-1]:,.0f} pictures/s")
-    print(f"One step samples {speeds[1] / speeds[0]:.1f} times as fast.")
+        scores.append(f"fd {result.scores['fd']:.4g} at {speeds[-1]:,.0f} pictures/s")
+    print(f"In {options.features}, the flow has {scores[0]}, and one step has {scores[1]}")
 
 
 def main() -> None:
@@ -125,10 +124,10 @@ def main() -> None:
     parser.add_argument("--num", type=int, default=10_000 if ON_GPU else 100, help="convert: samples to score")
     parser.add_argument("--keep", type=Path, help="convert: a folder in which to keep the two runs")
     options = parser.parse_intermixed_args()
+    print(f"{device_name(DEVICE)}, torch {torch.__version__}")
     with tempfile.TemporaryDirectory() as scratch:
         options.keep = options.keep or Path(scratch)
         jobs[options.job](Path(scratch), options, parse_overrides(options.settings))
-    print(f"{device_name(DEVICE)}, torch {torch.__version__}")
 
 
 if __name__ == "__main__":

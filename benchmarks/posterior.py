@@ -40,12 +40,13 @@ def compare(options: argparse.Namespace, root: Path) -> None:
     score("covariance", 1, num_inference_steps=1)  # warm up
     columns = ["relative_error_a", "relative_error_u", "coverage_a", "coverage_u", "sensor_misfit"]
     print(f"\n{count} samples a case, {options.cases} cases\n| sampler | {' | '.join(columns)} | seconds a case |")
-    seconds = []
+    summaries = []
     for sampler, sampling in (("covariance", {}), ("diffusionpde", PUBLISHED if is_published else {})):
         scores, taken = score(sampler, options.cases, **sampling)
-        seconds.append(taken)
+        error, coverage = scores["relative_error_u"], scores["coverage_u"]
+        summaries.append(f"{sampler}: error {error:.3f} and coverage {coverage:.2f} of u, {taken:.1f} s a case")
         print(f"| {sampler} | {' | '.join(f'{scores[name]:.3f}' for name in columns)} | {taken:.1f} |", flush=True)
-    print(f"The default is {seconds[1] / seconds[0]:.0f} times as fast.")
+    print("; ".join(summaries))
 
 
 def memory(options: argparse.Namespace, root: Path) -> None:

@@ -52,9 +52,11 @@ class Shape(NamedTuple):
     num_blocks: int
     attn_resolutions: list[int]
     batch: int
+    colours: int = 3
+    dropout: float = 0.05
 
     def architecture(self) -> dict[str, Any]:
-        return {key: value for key, value in self._asdict().items() if key not in ("side", "batch")}
+        return {key: value for key, value in self._asdict().items() if key not in ("side", "batch", "colours")}
 
 
 SHAPES = {
@@ -121,9 +123,11 @@ def run_hfgen(shape: Shape, timer: Timer, settings: list[str]) -> float:
         def before_step(self, progress: Progress) -> None:
             timer(progress.step)
 
-    np.save("data.npy", np.random.default_rng(0).integers(0, 256, (512, shape.side, shape.side, 3), np.uint8))
+    size = 512, shape.side, shape.side, shape.colours
+    np.save("data.npy", np.random.default_rng(0).integers(0, 256, size, np.uint8))
     overrides = [f"model.{key}={value}" for key, value in shape.architecture().items()]
-    overrides += ["data.source=data.npy", f"train.batch_size={shape.batch}", f"train.steps={timer.total}"]
+    overrides += ["data.source=data.npy", f"data.channels={shape.colours}"]
+    overrides += [f"train.batch_size={shape.batch}", f"train.steps={timer.total}"]
     folder = hfgen.train(
         Timed,
         "ffhq64",
@@ -139,6 +143,8 @@ def run_hfgen(shape: Shape, timer: Timer, settings: list[str]) -> float:
 def run_diffusers(shape: Shape, timer: Timer, compiles: bool) -> float:
     attends = [shape.side >> level in shape.attn_resolutions for level in range(len(shape.channel_mult))]
     unet = UNet2DModel(
+        in_channels=shape.colours,
+        out_channels=shape.colours,
         block_out_channels=[shape.channels * mult for mult in shape.channel_mult],
         layers_per_block=shape.num_blocks,
         down_block_types=["AttnDownBlock2D" if attention else "ResnetDownsampleBlock2D" for attention in attends],
@@ -147,11 +153,11 @@ def run_diffusers(shape: Shape, timer: Timer, compiles: bool) -> float:
         upsample_type="resnet",
         attention_head_dim=64 if shape.arch == "adm" else None,
         resnet_time_scale_shift="scale_shift" if shape.arch == "adm" else "default",
-        dropout=0.05,
+        dropout=shape.dropout,
     ).to(DEVICE)
     timer.results["parameters"] = unet.num_parameters()
     optimizer, average = torch.optim.AdamW(unet.parameters(), 1e-4), EMAModel(unet.parameters())
-    clean = torch.rand(shape.batch, 3, shape.side, shape.side, device=DEVICE) * 2 - 1
+    clean = torch.rand(shape.batch, shape.colours, shape.side, shape.side, device=DEVICE) * 2 - 1
     torch.backends.cudnn.benchmark = True
     network = torch.compile(unet.to(memory_format=torch.channels_last)) if compiles else unet
     for step in range(timer.total):
@@ -179,8 +185,8 @@ def run_diffusers(shape: Shape, timer: Timer, compiles: bool) -> float:
 def training_flops(shape: Shape) -> float:
     """Of the convolutions and matrix products in one picture's forward and backward pass."""
     with FakeTensorMode(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        unet = hfgen.EDMUNet(sample_size=shape.side, **shape.architecture())
-        unet(torch.zeros(1, 3, shape.side, shape.side), torch.zeros(1)).sample.sum().backward()
+        unet = hfgen.EDMUNet(sample_size=shape.side, in_channels=shape.colours, **shape.architecture())
+        unet(torch.zeros(1, shape.colours, shape.side, shape.side), torch.zeros(1)).sample.sum().backward()
     return counter.get_total_flops()
 
 
@@ -193,13 +199,14 @@ def matrix_rate() -> float:
 def measure(contender: str, name: str, options: argparse.Namespace, settings: list[str]) -> dict[str, Any]:
     command = [sys.executable, str(Path(__file__).resolve()), name, *settings, "--one", contender]
     command += ["--steps", str(options.steps), "--batch", str(options.batch)]
+    command += ["--channels", str(options.channels), "--dropout", str(options.dropout)]
     with tempfile.TemporaryDirectory() as scratch:
         caches = {"TORCHINDUCTOR_CACHE_DIR": f"{scratch}/inductor", "TRITON_CACHE_DIR": f"{scratch}/triton"}
         for _ in range(1 + options.warm):
             start, folder = time.time(), tempfile.mkdtemp(dir=scratch)
             done = subprocess.run(command, cwd=folder, env=os.environ | caches, capture_output=True, text=True)
     if done.returncode:
-        return {"failure": done.stderr.strip().splitlines()[-1]}
+        return {"failure": done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"}
     results = json.loads(done.stdout.splitlines()[-1])
     return results | {"start": results["ready"] - start}
 
@@ -223,12 +230,21 @@ def report(name: str, shape: Shape, rows: dict[str, dict[str, Any]], rate: float
         print(f"  {contender:<20}{figures}{row['peak'] / 2**30:>10.2f}{row['start']:>9.1f}")
         shares = ", ".join(f"{kind} {share:.0%}" for kind, share in row["shares"].items())
         print(f"  {'':<4}{row['parameters']:,} parameters; {shares}")
+    if "failure" in (ours := rows["hfgen"]):
+        sys.exit(ours["failure"])
+    peers = [f"; {row['step'] / own:.2f} times {peer}" for peer, row in list(rows.items())[1:] if "step" in row]
+    speeds = (
+        f"Trains {shape.batch / own:,.1f} images/s{''.join(peers)}. Samples {shape.batch / ours['sampling']:,.1f}/s"
+    )
+    print(f"{speeds}. Peak {ours['peak'] / 2**30:.1f} GiB. {ours['start']:.0f} s from launch to full speed")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("words", nargs="*", metavar="SHAPE|key=value", help=f"shapes: {', '.join(SHAPES)}")
     parser.add_argument("--batch", type=int, default=0, help="default: the shape's")
+    parser.add_argument("--channels", type=int, default=3, help="of the images")
+    parser.add_argument("--dropout", type=float, default=0.05)
     parser.add_argument("--steps", type=int, default=30, help="timed steps")
     parser.add_argument("--against", nargs="*", default=["eager", "compiled"], choices=["eager", "compiled"])
     parser.add_argument("--rounds", type=int, default=1, help="take turns this often, and report the medians")
@@ -237,7 +253,8 @@ def main() -> None:
     options = parser.parse_args()
     settings = [word for word in options.words if "=" in word]
     names = [word for word in options.words if "=" not in word] or ["cifar10" if ON_GPU else "small"]
-    shapes = {name: SHAPES[name]._replace(batch=options.batch or SHAPES[name].batch) for name in names}
+    stated = {"colours": options.channels, "dropout": options.dropout}
+    shapes = {name: SHAPES[name]._replace(batch=options.batch or SHAPES[name].batch, **stated) for name in names}
     if options.one:
         timer, (shape,) = Timer(options.steps), shapes.values()
         is_ours, compiles = options.one == "hfgen", options.one.endswith("compiled")
