@@ -4,8 +4,9 @@ import codecs
 import os
 import re
 import shutil
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hfgen.errors import UserError
@@ -20,7 +21,7 @@ def check_version(version: int, path: Path | str) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
     """Yield a path beside `path`. The file or folder written there takes its place, once it is on disk."""
     draft, old = (path.with_name(f".{path.name}.{suffix}") for suffix in ("draft", "old"))
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -28,12 +29,16 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         yield draft
         for written in [*draft.rglob("*"), draft] if draft.is_dir() else [draft]:
-            _sync(written)
+            if written.suffix == ".safetensors" or path.suffix == ".safetensors":
+                give_usual_mode(written)
+            if durable and not written.is_symlink():
+                _sync(written)
         if draft.is_dir() and path.is_dir():
             remove(old)
             path.rename(old)
         draft.replace(path)
-        _sync(path.parent)
+        if durable:
+            _sync(path.parent)
         remove(old)
     finally:
         remove(draft)
@@ -54,9 +59,20 @@ def write_text(path: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8")
 
 
-def refuse_to_overwrite(path: Path) -> None:
-    if path.is_file() or (path.is_dir() and any(path.iterdir())):
-        raise UserError(f"{path} already exists. Remove it, or choose another name.")
+def give_usual_mode(path: Path) -> None:
+    """That of any new file in its folder. safetensors writes files that only their owner may read."""
+    (probe := path.with_name(f".{path.name}.mode")).touch()
+    with suppress(OSError):  # not every file system has modes
+        shutil.copymode(probe, path)
+    probe.unlink()
+
+
+def checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while chunk := file.read(2**22):
+            value = zlib.crc32(chunk, value)
+    return value
 
 
 def remove(path: Path) -> None:

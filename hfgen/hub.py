@@ -103,15 +103,21 @@ def download(repo_id: str, subject: str, patterns: list[str], **options: Any) ->
         return Path(snapshot_download(repo_id, allow_patterns=patterns, **options))
 
 
-def prepare_repository(repo_id: str, private: bool | None, token: str | None = None) -> str:
-    """Create the model repository if need be, make sure that it takes our uploads, and return its full id."""
+def prepare_repository(repo_id: str, private: bool | None, token: str | None = None) -> tuple[str, bool]:
+    """Create the model repository if need be, and make sure that it takes our uploads. Its full id, and if it is new.
+
+    A new one is private, unless `private` is False.
+    """
     if not (token or get_token()):
         raise UserError(f"Pushing to {repo_id} needs a token with write access: {_LOG_IN}.")
-    api = HfApi(token=token)
+    api, is_new = HfApi(token=token), True
     with explained(f"the repository {repo_id}"):
         with suppress(RepositoryNotFoundError):
             api.model_info(repo_id, timeout=ANSWER_SECONDS)  # the only one of these calls with a time limit
-        repo_id = api.create_repo(repo_id, private=private or None, exist_ok=True).repo_id
+        try:
+            repo_id = api.create_repo(repo_id, private=private is not False).repo_id
+        except HfHubHTTPError:  # it exists, or the second call says what is wrong
+            repo_id, is_new = api.create_repo(repo_id, private=private is not False, exist_ok=True).repo_id, False
         if private and api.model_info(repo_id).private is False:
             raise UserError(
                 f"{repo_id} exists and is public, but a private upload was asked for. "
@@ -119,7 +125,7 @@ def prepare_repository(repo_id: str, private: bool | None, token: str | None = N
             )
         # Asking how a file would be uploaded needs write access, and stores nothing.
         api.preupload_lfs_files(repo_id, [CommitOperationAdd("model_index.json", b"{}")])
-    return repo_id
+    return repo_id, is_new
 
 
 def upload(folder: Path, repo_id: str, message: str, token: str | None = None, **options: Any) -> str:

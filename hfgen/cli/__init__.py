@@ -1,6 +1,7 @@
 """The `hfgen` command: arguments in, messages out. Each command imports what it needs only when it runs."""
 
 import argparse
+import contextlib
 import os
 import sys
 import time
@@ -65,5 +66,6 @@ def _leave(message: str, status: int) -> None:
         time.sleep(0 if status > 128 else 4)
         message = "" if status > 128 else message
     if message:
-        print(message, file=sys.stderr)
+        with contextlib.suppress(OSError):  # the terminal may have been closed
+            print(message, file=sys.stderr)
     sys.exit(status)

@@ -4,6 +4,8 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from hfgen.cli.options import add_overwrite
+
 
 def add_parser(commands: Any) -> None:
     description = "Turn a snapshot of EDM, EDM2 or StyleGAN2-ADA into a pipeline, without running the code inside it."
@@ -12,11 +14,12 @@ def add_parser(commands: Any) -> None:
         "snapshot", metavar="SNAPSHOT", help="the path or the URL of a .pkl file, or a name such as ffhq256"
     )
     parser.add_argument("out", metavar="OUT", type=Path, help="a new folder")
+    add_overwrite(parser)
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:
     from hfgen.convert.importing import convert_to
 
-    convert_to(options.snapshot, options.out.expanduser())
+    convert_to(options.snapshot, options.out.expanduser(), options.overwrite)
     print(options.out)

@@ -3,8 +3,12 @@
 import argparse
 import json
 import sys
+import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from hfgen.cli.options import add_overwrite
+from hfgen.errors import UserError
 
 if TYPE_CHECKING:
     from hfgen.data.kinds import Kind
@@ -22,6 +26,7 @@ def add_parser(commands: Any) -> None:
         parser.add_argument("settings", nargs="*", default=[], metavar="data.key=value", help="as for training")
         parser.add_argument("--kind", choices=["pictures", "fields", "motion"], help="(default: told from the source)")
         parser.set_defaults(run=run)
+    add_overwrite(pack, "an earlier pack, or another .npz file")
     inspect.add_argument("--json", action="store_true", help="print one JSON object")
     inspect.add_argument("--all", action="store_true", help="read every sample, even of a large Hub dataset")
 
@@ -51,14 +56,21 @@ def run_inspect(options: argparse.Namespace) -> None:
 
 
 def run_pack(options: argparse.Namespace) -> None:
+    from hfgen.files import replacing
     from hfgen.hardware import inference_world
+    from hfgen.outputs import require_new
     from hfgen.training.latents import pack_source
 
+    require_new(out := options.out.expanduser().resolve(), options.overwrite)
+    for other in (path for path in out.glob("*") if not path.match("train-[0-9]*.parquet")):
+        raise UserError(f"{out} holds {other.name}, which is no part of a pack. Choose another name.")
+    if out == Path(options.source).expanduser().resolve():
+        raise UserError(f"{out} is the source. Choose another name.")
     scan, kind = _scan(options)
-    if kind:
-        kind.pack(scan, options.out.expanduser())
-    else:
-        pack_source(scan, options.out.expanduser(), inference_world().device)
+    with replacing(out) as draft, tempfile.TemporaryDirectory(dir=out.parent, prefix=".") as scratch:
+        packed = Path(scratch, out.name)  # its suffix tells the format
+        kind.pack(scan, packed) if kind else pack_source(scan, packed, inference_world().device)
+        packed.replace(draft)
     for entry in scan.broken.values():
         print(f"warning: Skipped {entry.name}: {entry.reason}.", file=sys.stderr)
     print(f"{options.out}: {scan.count:,} {scan.dataset.noun}")

@@ -7,7 +7,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hfgen.cli.options import add_scoring, counting_arguments, numbers, positive, sampling_arguments, scoring_arguments
+from hfgen.cli.options import (
+    add_overwrite,
+    add_scoring,
+    counting_arguments,
+    numbers,
+    positive,
+    sampling_arguments,
+    scoring_arguments,
+)
 from hfgen.errors import UserError
 
 
@@ -21,6 +29,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument(
         "--step", type=positive, help="the snapshot's step at which the average ends (default: the last)"
     )
+    add_overwrite(parser)
     add_scoring(parser, "fd", required=False)
     parser.set_defaults(run=run)
 
@@ -32,13 +41,13 @@ def run(options: argparse.Namespace) -> None:
 
     from hfgen.evaluation.evaluating import scoring_request
     from hfgen.evaluation.pictures import make_evaluator, score
-    from hfgen.files import refuse_to_overwrite
     from hfgen.hardware import inference_world
+    from hfgen.outputs import require_new
     from hfgen.training.posthoc import Reconstruction
 
     world, best = inference_world(options.device), stds[0]
     if options.out:
-        refuse_to_overwrite(options.out.expanduser())
+        require_new(options.out.expanduser(), options.overwrite)
     reconstruction = Reconstruction(options.folder.expanduser(), stds, options.step)
     if options.data:
         if not (shape := getattr(reconstruction.pipeline.to(world.device), "image_shape", None)):
@@ -49,7 +58,7 @@ def run(options: argparse.Namespace) -> None:
         if world.is_main:
             _print(results, best, options.json)
     if options.out and world.is_main:
-        reconstruction.save(best, options.out.expanduser())
+        reconstruction.at(best).save_pretrained(options.out.expanduser(), overwrite=options.overwrite)
         print(options.out, file=sys.stderr if options.data else sys.stdout)
 
 

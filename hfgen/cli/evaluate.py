@@ -6,7 +6,14 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from hfgen.cli.options import MODEL_HELP, add_scoring, counting_arguments, sampling_arguments, scoring_arguments
+from hfgen.cli.options import (
+    MODEL_HELP,
+    add_overwrite,
+    add_scoring,
+    counting_arguments,
+    sampling_arguments,
+    scoring_arguments,
+)
 
 
 def add_parser(commands: Any) -> None:
@@ -16,14 +23,18 @@ def add_parser(commands: Any) -> None:
     add_scoring(parser, None, required=True)
     picture = "where memorization draws the most suspect samples, each beside its nearest training picture"
     parser.add_argument("--neighbours", type=Path, default="neighbours.png", metavar="FILE", help=picture)
+    add_overwrite(parser, "the file that --neighbours names")
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:
     from hfgen.evaluation.evaluating import evaluate
     from hfgen.hardware import inference_world
+    from hfgen.outputs import Outputs
 
-    world = inference_world(options.device)
+    world, neighbours = inference_world(options.device), options.neighbours.expanduser()
+    drawn = [neighbours.name] if "memorization" in " ".join(options.metrics).lower() else []
+    outputs = world.on_main(lambda: Outputs(neighbours.parent, drawn, "neighbours", options.overwrite))
     arguments = counting_arguments(options) | sampling_arguments(options)
     result = evaluate(
         options.model, features=options.features, device=options.device, **scoring_arguments(options), **arguments
@@ -40,5 +51,6 @@ def run(options: argparse.Namespace) -> None:
     if result.caveat:
         print(result.caveat, file=sys.stderr)
     if result.neighbours:
-        result.neighbours.save(options.neighbours.expanduser(), "png")
+        with outputs.writing(neighbours.name) as draft:
+            result.neighbours.save(draft, "png")
         print(f"Nearest training pictures: {options.neighbours}", file=sys.stderr)

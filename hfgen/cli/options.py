@@ -20,6 +20,10 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="such as cpu or cuda:1 (default: the GPU, if there is one)")
 
 
+def add_overwrite(parser: argparse.ArgumentParser, what: str = "files that are in the way") -> None:
+    parser.add_argument("--overwrite", action="store_true", help=f"replace {what}")
+
+
 def add_sampling(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("sampling")
     group.add_argument("--seed", type=int, default=0, help="(default: 0)")

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from hfgen.cli.options import MODEL_HELP, add_device, positive
+from hfgen.cli.options import MODEL_HELP, add_device, add_overwrite, positive
 from hfgen.errors import UserError
 
 
@@ -21,6 +21,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--behaviour", metavar="CLIP", help="one future, which does what this clip does from its start")
     parser.add_argument("--seed", type=int, default=0, help="(default: 0)")
     parser.add_argument("--steps", type=positive, help="sampling steps (default: the model's)")
+    add_overwrite(parser)
     add_device(parser)
     parser.set_defaults(run=run)
 
@@ -36,9 +37,11 @@ def run(options: argparse.Namespace) -> None:
 
     from hfgen.config.text import parse_overrides
     from hfgen.hardware import inference_world
+    from hfgen.outputs import Outputs
     from hfgen.pipelines.belfusion import BeLFusionPipeline
     from hfgen.pipelines.motion.predicting import open_clip, predict, save_futures
 
+    outputs = Outputs.beside([out, out.with_suffix(".gif")], "futures", options.overwrite)
     device, settings = inference_world(options.device).device, parse_overrides(options.settings)
     pipeline = BeLFusionPipeline.from_pretrained(options.model).to(device)
     clip, notes = open_clip(pipeline, options.clip, settings, slice(-pipeline.format.observed_frames, None))
@@ -51,4 +54,4 @@ def run(options: argparse.Namespace) -> None:
         futures = predict(pipeline, clip, options.num or 50, options.seed, **sampling)
     for note in dict.fromkeys(notes):
         print(note, file=sys.stderr)
-    print(out, save_futures(out, pipeline, clip, futures), sep="\n")
+    print(out, save_futures(out, outputs, pipeline, clip, futures), sep="\n")

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from hfgen.cli.options import MODEL_HELP
+from hfgen.cli.options import MODEL_HELP, add_overwrite
 
 
 def add_parser(commands: Any) -> None:
@@ -11,11 +11,20 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser("push", help="upload a model to the Hub", description=description)
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("repo_id", metavar="REPO_ID", help="owner/name; created if need be")
-    parser.add_argument("--private", action="store_true", help="create it as private, and refuse one that is public")
+    visibility = parser.add_mutually_exclusive_group()
+    visibility.add_argument("--public", action="store_true", help="create it as public (default: private)")
+    visibility.add_argument("--private", action="store_true", help="refuse one that exists and is public")
+    add_overwrite(parser, "another model in the repository, and an edited card")
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:
+    from hfgen import hub
     from hfgen.pipelines.auto import AutoPipeline
+    from hfgen.pipelines.repository import Contents
 
-    print(AutoPipeline.from_pretrained(options.model).push_to_hub(options.repo_id, private=options.private))
+    pipeline = AutoPipeline.from_pretrained(options.model)
+    repo_id, _ = hub.prepare_repository(options.repo_id, False if options.public else options.private or None)
+    if not options.overwrite:
+        Contents.fetch(repo_id).require_room_for(pipeline.run_id, pipeline.card)
+    print(pipeline.push_to_hub(repo_id, overwrite=options.overwrite))

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from hfgen.cli.options import MODEL_HELP, add_device, positive
+from hfgen.cli.options import MODEL_HELP, add_device, add_overwrite, positive
 from hfgen.errors import UserError, with_article
 
 
@@ -21,6 +21,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument(
         "--threshold", type=float, help="the density at the mesh's surface (default: by the scene's size)"
     )
+    add_overwrite(parser)
     add_device(parser)
     parser.set_defaults(run=run)
 
@@ -36,6 +37,8 @@ def run(options: argparse.Namespace) -> None:
         raise UserError(
             f"{options.model} holds {with_article(type(pipeline).__name__)}, which has no shape. Use hfgen sample."
         )
-    chosen = options.seed, options.classes, options.truncation
-    render_to(options.out.expanduser(), pipeline, *chosen, options.frames, options.mesh_resolution, options.threshold)
+    chosen = options.seed, options.classes, options.truncation, options.frames
+    render_to(
+        options.out.expanduser(), pipeline, *chosen, options.mesh_resolution, options.threshold, options.overwrite
+    )
     print(options.out)

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from hfgen.cli.options import MODEL_HELP, add_device, add_sampling, positive, sampling_arguments
+from hfgen.cli.options import MODEL_HELP, add_device, add_overwrite, add_sampling, positive, sampling_arguments
 
 
 def add_parser(commands: Any) -> None:
@@ -15,6 +15,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--out", type=Path, required=True, help="a folder for PNG files, or a .npz file")
     parser.add_argument("--num", type=positive, default=16, help="how many (default: 16)")
     parser.add_argument("--classes", default="all", help="all, or ids and names such as 3,7 or cat; taken in turn")
+    add_overwrite(parser)
     add_device(parser)
     add_sampling(parser)
     parser.set_defaults(run=run)
@@ -29,6 +30,7 @@ def run(options: argparse.Namespace) -> None:
     world = inference_world(options.device)
     pipeline = AutoPipeline.from_pretrained(options.model).to(world.device)
     out, sampler = options.out.expanduser(), sampling_arguments(options)
+    sampler["overwrite"] = options.overwrite
     if isinstance(pipeline, ImagePipeline):
         classes = pipeline.parse_classes(options.classes)
         with pipeline.accelerated(sampler.pop("precision", "auto")):

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from hfgen.cli.options import MODEL_HELP, add_device, positive
+from hfgen.cli.options import MODEL_HELP, add_device, add_overwrite, positive
 from hfgen.errors import UserError
 
 
@@ -21,6 +21,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--num", type=positive, default=100, help="how many samples (default: 100)")
     out = "for samples, mean, std and fields; the figure is written beside it, as FILE.png"
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.npz", help=out)
+    add_overwrite(parser)
     add_device(parser)
     group = parser.add_argument_group("sampling")
     samplers = "covariance (default; nothing to tune), diffusionpde, fundps, daps, or gaussian for a Gaussian process"
@@ -68,6 +69,6 @@ def run(options: argparse.Namespace) -> None:
         "temperature": options.temperature,
         "micro_batch": options.batch_size,
     }
-    figure = solve_to(out, pipeline, sensors, options.noise, options.num, options.seed, **sampling)
+    figure = solve_to(out, pipeline, sensors, options.noise, options.num, options.seed, options.overwrite, **sampling)
     print(f"Figure: {figure}", file=sys.stderr)
     print(options.out)

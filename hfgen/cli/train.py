@@ -3,6 +3,7 @@
 import argparse
 from typing import Any
 
+from hfgen.cli.options import add_overwrite
 from hfgen.errors import UserError
 from hfgen.methods.registry import METHODS, find_method
 
@@ -24,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("settings", nargs="*", default=[], metavar="key=value", help="settings that beat the config's")
     parser.add_argument("--config", metavar="FILE", help="a YAML file, or the name of a shipped config")
     parser.add_argument("--dry-run", action="store_true", help="print the resolved run and write nothing")
+    add_overwrite(parser, "another model in hub.repo_id, and an edited card there")
     parser.add_argument("-h", "--help", action="store_true", help="show this help, with the method's settings")
     parser.set_defaults(run=run, parser=parser)
 
@@ -41,4 +43,4 @@ def run(options: argparse.Namespace) -> None:
 
     from hfgen.training.launch import train
 
-    train(options.method, options.config, options.settings, dry_run=options.dry_run)
+    train(options.method, options.config, options.settings, dry_run=options.dry_run, overwrite=options.overwrite)

@@ -103,7 +103,7 @@ class OptimSettings(Section):
     amsgrad: bool = False
     """Divide by the largest second moment so far, as in AMSGrad."""
     warmup_kimg: NonNegative | None = None
-    """Raise the rate from 0 over this many thousand samples."""
+    """Raise the rate from 0 over this many thousand samples or, in a run that has fewer, over its first tenth."""
     warmup: Probability | None = None
     """Raise the rate from 0 over this fraction of the run."""
     schedule: Annotated[Literal["constant", "linear", "cosine", "inverse_sqrt", "step"], AnyCase] = "constant"
@@ -189,10 +189,10 @@ class LogSettings(Section):
 class CheckpointSettings(Section):
     every: Count = 0
     """Steps between checkpoints; 0 is off. There is always one at the end."""
-    minutes: NonNegative = 10
-    """Minutes between checkpoints; 0 is off."""
+    minutes: NonNegative | None = None
+    """Minutes between checkpoints; 0 is off. By default 10, or a fifth of a shorter run."""
     keep: Count = 2
-    """How many checkpoints to keep; 0 keeps all."""
+    """How many checkpoints to keep; 0 keeps all. A run remembers it."""
 
 
 class EvalSettings(Section):
@@ -223,8 +223,8 @@ class EvalSettings(Section):
 class HubSettings(Section):
     repo_id: Text | None = None
     """Push the pipeline and its card to this repository, at checkpoints and at the end."""
-    private: bool = False
-    """Create the repository as private, and refuse one that is public."""
+    private: bool | None = None
+    """A new repository is private, unless this is false. With true, one that exists and is public is refused."""
     training_state: bool = False
     """Push the newest checkpoint too, to the branch `training-state`, and resume from there on an empty disk."""
 

@@ -18,7 +18,8 @@ from hfgen.convert.edm import convert_edm, convert_edm2
 from hfgen.convert.snapshot import Stored, read_snapshot
 from hfgen.convert.stylegan2 import convert_stylegan2
 from hfgen.errors import UserError, first_line
-from hfgen.files import refuse_to_overwrite, replacing
+from hfgen.files import checksum, replacing
+from hfgen.outputs import require_new
 from hfgen.pipelines.auto import AutoPipeline
 from hfgen.pipelines.base import Pipeline
 from hfgen.pipelines.card import NVIDIA_LICENSE, model_card
@@ -42,7 +43,7 @@ _CONVERTERS: dict[str, tuple[str, Callable[[dict[str, Any]], Pipeline]]] = {
 def convert(source: str | Path) -> Pipeline:
     """An EDM, EDM2 or StyleGAN2-ADA snapshot, by path, URL or alias. Nothing in the file runs."""
     with _local_copy(_address(str(source))) as path:
-        snapshot = read_snapshot(path)
+        snapshot, fingerprint = read_snapshot(path), f"{checksum(path):08x}"
     network = next((snapshot[key] for key in ("ema", "G_ema", "G") if snapshot.get(key)), None)
     if not isinstance(network, Stored) or str(network.class_name) not in _CONVERTERS:
         raise UserError(f"{source} is not a snapshot of EDM, EDM2 or StyleGAN2-ADA: it holds none of their networks.")
@@ -58,14 +59,13 @@ def convert(source: str | Path) -> Pipeline:
     )
     facts = {"Converted from": f"{path.name}, a snapshot in the format of NVlabs/{project}"}
     pipeline.card = model_card(path.stem, pipeline.usage(), method=method, facts=facts, license=license)
+    pipeline.run_id = f"snapshot-{fingerprint}"
     return pipeline
 
 
-def convert_to(source: str, out: Path) -> None:
-    refuse_to_overwrite(out)
-    pipeline = convert(source)
-    with replacing(out.resolve()) as draft:
-        pipeline.save_pretrained(draft)
+def convert_to(source: str, out: Path, overwrite: bool = False) -> None:
+    require_new(out, overwrite)
+    convert(source).save_pretrained(out, overwrite=overwrite)
 
 
 def load_any(model: str) -> Pipeline:
@@ -74,7 +74,8 @@ def load_any(model: str) -> Pipeline:
     if urlsplit(address).scheme in ("http", "https"):
         name = f"snapshot-{hashlib.sha256(address.encode()).hexdigest()[:32]}"
         if not (cached := Path(constants.HF_ASSETS_CACHE, "hfgen", name)).exists():
-            convert_to(address, cached)
+            with replacing(cached) as draft:
+                convert_to(address, draft)
         return AutoPipeline.from_pretrained(cached)
     return convert(model) if model.lower().endswith(".pkl") else AutoPipeline.from_pretrained(model)
 

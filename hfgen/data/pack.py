@@ -16,7 +16,6 @@ from hfgen.data.latents import MARK, PackedLatents
 from hfgen.data.scan import Scan
 from hfgen.data.writing import write_pictures, write_shards
 from hfgen.errors import UserError
-from hfgen.files import refuse_to_overwrite
 
 _GROUP_BYTES = 2**23
 
@@ -25,7 +24,6 @@ def pack(
     scan: Scan, out: Path, latents: PackedLatents | None, transform: Callable[[np.ndarray], np.ndarray] = np.asarray
 ) -> None:
     """With `latents`, what `transform` makes of each batch is written as such."""
-    refuse_to_overwrite(out)
     batches = ((transform(images), labels) for images, labels in scan.checked())
     if out.suffix.lower() == ".npz":
         write_pictures(batches, out, scan.dataset.info.class_names, latents)

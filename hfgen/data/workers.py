@@ -62,7 +62,7 @@ def _decode(decoder: Decodes, records: list[Record]) -> Decoded:
 
 def _serve(parent: int) -> None:
     """Outlive the signals that make the run save, but never the run itself."""
-    for name in ("SIGINT", "SIGUSR1"):
+    for name in ("SIGINT", "SIGUSR1", "SIGHUP"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: threading.Timer(10, os._exit, (0,)).start())

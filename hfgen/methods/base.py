@@ -50,7 +50,7 @@ class Progress(NamedTuple):
     step: int
     samples: int
     fraction: float
-    """From 0 to 1, in whatever unit the duration has. It never goes back, even when the run is extended."""
+    """From 0 to 1, in whatever unit the duration has. It goes back when the run is extended."""
     epoch: float = 0.0
 
 
@@ -109,6 +109,8 @@ class Method(nn.Module):
     """At most how many samples `calibrate` is given."""
     last_stage: ClassVar[str] = "final"
     """The name of the method's own run among its `stages`."""
+    previews_show_data: ClassVar[bool] = False
+    """Whether previews hold real samples, and so must stay off the model card."""
     next_command: ClassVar[str] = "hfgen sample {} --out samples --num 100"
     """What to suggest for the run folder, once training has ended."""
 

@@ -12,6 +12,7 @@ from diffusers.models.unets.unet_2d import UNet2DOutput
 from torch import Tensor, nn
 
 from hfgen.models.base import StrictModel
+from hfgen.models.classes import ClassTable
 from hfgen.models.dropout import Dropout
 from hfgen.models.layers import Resample, attend, count_heads
 from hfgen.models.magnitude import MPFourier, MPLayer, mp_cat, mp_silu, mp_sum, normalise
@@ -117,6 +118,7 @@ class EDM2UNet(StrictModel, ConfigMixin):
         )
         self.emb_fourier, self.emb_noise = MPFourier(features), MPLayer(features, embed_dim)
         self.emb_label = MPLayer(num_classes, embed_dim) if num_classes else None
+        self.class_tables = {"emb_label.weight": ClassTable(has_unit_rows=True)} if num_classes else {}
         self.logvar_fourier, self.logvar_linear = MPFourier(logvar_channels), MPLayer(logvar_channels, 1)
 
         skips = [width := levels[0][0]]

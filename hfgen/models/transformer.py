@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from hfgen.errors import UserError, listing
 from hfgen.models import tokens
 from hfgen.models.base import StrictModel
+from hfgen.models.classes import ClassTable
 from hfgen.models.dropout import Dropout
 from hfgen.models.unet import conditioning
 
@@ -75,6 +76,7 @@ class Condition(nn.Module):
         super().__init__()
         self.layer0, self.layer1 = nn.Linear(_TIME_FEATURES, width), nn.Linear(width, width)
         self.label = nn.Linear(num_classes, width) if num_classes else None  # its bias is the null class
+        self.class_tables = {"label.weight": ClassTable()} if num_classes else {}
         self.augment = nn.Linear(augment_dim, width, bias=False) if augment_dim else None
 
     def forward(self, time: Tensor, labels: Tensor, augment_labels: Tensor | None) -> tuple[Tensor, Tensor]:

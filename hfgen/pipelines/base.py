@@ -1,7 +1,9 @@
 """What all hfgen pipelines share: saving, strict loading without repository code, and pushing."""
 
 import inspect
+import sys
 import tempfile
+import zlib
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -12,11 +14,14 @@ from safetensors import SafetensorError, safe_open
 
 from hfgen import hub
 from hfgen.errors import UserError, did_you_mean, first_line, with_article
+from hfgen.files import give_usual_mode
 from hfgen.models.base import load_strictly
 from hfgen.pipelines import layout
 from hfgen.pipelines.acceleration import accelerated
 from hfgen.pipelines.card import Card, model_card
 from hfgen.pipelines.classes import find_class
+from hfgen.pipelines.repository import Contents, upload_pipeline
+from hfgen.pipelines.saving import merge
 
 _DOWNLOAD_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
 
@@ -24,6 +29,8 @@ _DOWNLOAD_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_
 class Pipeline(DiffusionPipeline):
     card: Card | None = None
     """The model card that is saved and pushed with the pipeline. Without one, a short card is written."""
+    run_id: str | None = None
+    """Of the run that trained it."""
     dispensable: ClassVar[tuple[str, ...]] = ()
     """The components that sampling does not need, and whose folders may be missing."""
     not_inherited: ClassVar[tuple[str, ...]] = ("vae",)
@@ -45,23 +52,35 @@ class Pipeline(DiffusionPipeline):
         networks = [network for name, network in self.networks().items() if name != "vae"]
         return accelerated(networks, self.device, precision)
 
-    def save_samples(self, out: Path, count: int, seed: int, batch_size: int | None, **sampling: Any) -> None:
+    def save_samples(
+        self, out: Path, count: int, seed: int, batch_size: int | None, overwrite: bool = False, **sampling: Any
+    ) -> None:
         """What `hfgen sample` does with a pipeline that makes no pictures."""
         raise UserError(
             f"This {type(self).__name__} does not make samples from noise alone. Its README.md shows its use."
         )
 
     def save_pretrained(self, save_directory: str | Path, push_to_hub: bool = False, **kwargs: Any) -> None:
-        folder = Path(save_directory)
+        """Replace an earlier pipeline of hfgen's there, but for an edited card. Other files need `overwrite=True`."""
+        folder, overwrite = Path(save_directory), kwargs.pop("overwrite", False)
         pushing = {key: kwargs.pop(key) for key in ("commit_message", "private", "token", "create_pr") if key in kwargs}
         repo_id = kwargs.pop("repo_id", folder.name)
         if not kwargs.pop("safe_serialization", True):
             raise UserError("hfgen saves weights as safetensors only; leave safe_serialization on.")
-        super().save_pretrained(str(folder), **kwargs)
-        layout.finish_index(folder, type(self).__module__, list(self.components))
-        (self.card or model_card(type(self).__name__, self.usage())).write(folder)
+        if folder.is_file():
+            raise UserError(f"{folder} is a file, and a pipeline is a folder. Choose another name.")
+        if (folder / "run.json").is_file() and layout.is_saved_by_hfgen(folder / "pipeline"):
+            raise UserError(f"{folder} is a run folder, which loads as the run's own model. Choose another folder.")
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".") as scratch:
+            super().save_pretrained(scratch, **kwargs)
+            layout.finish_index(draft := Path(scratch), type(self).__module__, list(self.components), self.run_id)
+            (self.card or model_card(type(self).__name__, self.usage())).write(draft)
+            for weights in draft.rglob("*.safetensors"):
+                give_usual_mode(weights)
+            merge(draft, folder, overwrite)
         if push_to_hub:
-            self.push_to_hub(repo_id, **pushing)
+            self.push_to_hub(repo_id, overwrite=overwrite, **pushing)
 
     def push_to_hub(
         self,
@@ -70,13 +89,20 @@ class Pipeline(DiffusionPipeline):
         private: bool | None = None,
         token: str | None = None,
         create_pr: bool = False,
+        overwrite: bool = False,
         **saving: Any,
     ) -> str:
-        """Upload the pipeline and its card, and return the commit's URL."""
-        repo_id = hub.prepare_repository(repo_id, private, token) if not create_pr else repo_id
+        """Upload the pipeline and its card, and return the commit's URL.
+
+        A new repository is private, unless `private=False`. A card that was edited there stays, unless `overwrite`.
+        """
+        repo_id = repo_id if create_pr else hub.prepare_repository(repo_id, private, token)[0]
+        there, message = Contents.fetch(repo_id, token), commit_message or "Upload the pipeline"
         with tempfile.TemporaryDirectory() as scratch:
             self.save_pretrained(scratch, **saving)
-            return upload_pipeline(Path(scratch), repo_id, commit_message, token=token, create_pr=create_pr)
+            url = upload_pipeline(Path(scratch), there, message, overwrite, token=token, create_pr=create_pr)
+        print(f"Pushed to {repo_id}, which is {there.visibility}.", file=sys.stderr)
+        return url
 
     @classmethod
     def from_pretrained(
@@ -119,7 +145,7 @@ class Pipeline(DiffusionPipeline):
             pipeline = kind(**kwargs)
         except (TypeError, ValueError, AttributeError) as error:
             raise UserError(f"The parts and options of {folder} do not fit together: {first_line(error)}.") from error
-        pipeline.card = Card.read(folder)
+        pipeline.card, pipeline.run_id = Card.read(folder), index.get(layout.RUN_KEY)
         if weights is not None:
             pipeline.blend({weights: 1.0})
             pipeline.card = pipeline.card and pipeline.card.noting(
@@ -139,12 +165,16 @@ class Pipeline(DiffusionPipeline):
         for index, (path, share) in enumerate(shares.items()):
             try:
                 with safe_open(path, "pt") as file:
-                    for name in file.keys():  # noqa: SIM118
+                    found = 0
+                    for name in sorted(file.keys()):
+                        found = tensor_checksum(tensor := file.get_tensor(name), found)
                         if name not in parameters:
-                            own[name].copy_(file.get_tensor(name))
+                            own[name].copy_(tensor)
                         else:
                             total = own[name] if index else own[name].zero_()
-                            total.add_(file.get_tensor(name).to(total.device), alpha=share)
+                            total.add_(tensor.to(total.device), alpha=share)
+                    if (file.metadata() or {}).get("crc32", str(found)) != str(found):
+                        raise RuntimeError("it has changed since it was saved")
             except (SafetensorError, KeyError, RuntimeError) as error:
                 raise UserError(f"{path} is damaged, or belongs to another model: {first_line(error)}.") from None
 
@@ -155,13 +185,9 @@ class Pipeline(DiffusionPipeline):
         return cls
 
 
-def upload_pipeline(folder: Path, repo_id: str, message: str | None = None, **options: Any) -> str:
-    """Upload a scratch copy of a saved pipeline, after pointing its card's example at `repo_id`."""
-    if card := Card.read(folder):
-        card.located_at(repo_id).write(folder)
-    # Weights that were once sharded differently would otherwise stay, and be loaded in place of these.
-    stale = [f"{part.name}/diffusion_pytorch_model{end}" for part in folder.iterdir() for end in ("-*", ".*.json")]
-    return hub.upload(folder, repo_id, message or "Upload the pipeline", delete_patterns=stale, **options)
+def tensor_checksum(tensor: torch.Tensor, before: int) -> int:
+    """A file's is taken over its tensors, in the order of their names."""
+    return zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, before)
 
 
 def _load_component(folder: Path, entry: Any, model_options: dict[str, Any]) -> Any:

@@ -185,7 +185,9 @@ class BeLFusionPipeline(Pipeline):
             return f"futures = pipe.transfer(source, target).futures  # both {poses}" if self.behaviour else ""
         return f"futures = pipe(observed, num_futures=50).futures  # observed: {poses}"
 
-    def save_samples(self, out: Path, count: int, seed: int, batch_size: int | None, **sampling: Any) -> None:
+    def save_samples(
+        self, out: Path, count: int, seed: int, batch_size: int | None, overwrite: bool = False, **sampling: Any
+    ) -> None:
         raise UserError("This model continues motion, so it needs a clip: hfgen predict MODEL CLIP --out futures.npz")
 
     def _space(self) -> PoseSpace:

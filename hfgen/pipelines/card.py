@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Self
 
 import yaml
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 from hfgen.files import decode_text
 from hfgen.pipelines.layout import CARD, PREVIEW
@@ -20,6 +22,18 @@ _NVIDIA_TERMS = {
     NVIDIA_LICENSE: "the NVIDIA Source Code License: non-commercial use only, for research or evaluation",
 }
 _LOADING = re.compile(r'^pipe = AutoPipeline\.from_pretrained\(".*"\)$', re.MULTILINE)
+_SEAL = re.compile(r"\n<!-- hfgen keeps this card once it has been edited: (\w+) -->\s*\Z")
+_PREVIEW_MARK = "Software", "hfgen preview"
+_OF_0_1_0 = re.compile(
+    r"---\n(datasets:\n- .*\n)?library_name: diffusers\n(license(_name)?: (other|cc-by-nc-sa-4\.0|nvidia-.*)\n)*"
+    r"tags:\n- hfgen\n(- \S+\n)?---\n\n# .*\n\nA generative model made with hfgen\.\n\n"
+    r"(These weights come from .*\n\n)?(!\[Samples from the model\]\(preview\.png\)\n\n)?"
+    r"## Use\n\n```python\n[^`]*```\n\nWith hfgen installed, .* loads it too\.\n"
+    r"(\n## Origin\n\n\| \| \|\n\|---\|---\|\n"
+    r"(\| (Method|Data|Data credit|Classes|Trained for|Converted from) \|.*\n)+)?"
+    r"(\n## Settings\n\n```yaml\n[^`]*```\n)?(\n## Note\n\n.* The rest describes their run\.\n)*"
+)
+"""A card as hfgen 0.1.0 wrote it, which has no seal."""
 
 
 @dataclass(frozen=True)
@@ -45,12 +59,36 @@ class Card:
         found = dict(re.findall(r"^(license|license_name): ([\w.-]+)$", self.text.partition("\n---")[0], re.MULTILINE))
         return NVIDIA_LICENSE if found.get("license_name") == NVIDIA_LICENSE else found.get("license")
 
+    @property
+    def is_edited(self) -> bool:
+        text = self.text.replace("\r\n", "\n")
+        if _SEAL.search(text):
+            return _sealed(text).strip() != text.strip()
+        return not _OF_0_1_0.fullmatch(text)
+
+    @property
+    def settings(self) -> set[str]:
+        """The lines of a run's settings."""
+        found = re.search(r"^## Settings\n\n`+yaml\n(.*?)^```", self.text.replace("\r\n", "\n"), re.S | re.M)
+        return set(found[1].splitlines()) if found else set()
+
+    def users_files(self) -> set[str]:
+        """Which of the card and its preview are the user's work."""
+        files = {CARD} if self.is_edited and self.text.strip() else set()
+        is_marked = self.preview is not None and "\0".join(_PREVIEW_MARK).encode() in self.preview
+        is_of_0_1_0 = not self.is_edited and not _SEAL.search(self.text)
+        return files | ({PREVIEW} if self.preview and not is_marked and not is_of_0_1_0 else set())
+
     def noting(self, note: str) -> Self:
         """The card with a closing note, for weights other than those that it was written for."""
-        return replace(self, text=f"{self.text}\n## Note\n\n{_escape(note)} The rest describes their run.\n")
+        return self._changed(f"{_SEAL.sub('', self.text)}\n## Note\n\n{_escape(note)} The rest describes their run.\n")
 
     def located_at(self, model: str) -> Self:
-        return replace(self, text=_LOADING.sub(lambda _: _loading_line(model), self.text, count=1))
+        return self._changed(_LOADING.sub(lambda _: _loading_line(model), self.text, count=1))
+
+    def _changed(self, text: str) -> Self:
+        """A change by hfgen does not count as an edit."""
+        return replace(self, text=_sealed(text) if _SEAL.search(self.text) and not self.is_edited else text)
 
 
 def model_card(
@@ -78,7 +116,8 @@ def model_card(
         )
     png = None
     if preview is not None:
-        preview.save(buffer := io.BytesIO(), "png")
+        (info := PngInfo()).add_text(*_PREVIEW_MARK)
+        preview.save(buffer := io.BytesIO(), "png", pnginfo=info)
         png = buffer.getvalue()
         parts.append(f"![Samples from the model]({PREVIEW})")
     code = f"from hfgen import AutoPipeline\n\n{_loading_line('path/to/this/folder')}\n{usage}"
@@ -92,7 +131,14 @@ def model_card(
         parts += ["## Origin", f"| | |\n|---|---|\n{rows}"]
     if settings:
         parts += ["## Settings", _fenced(settings.rstrip(), "yaml")]
-    return Card("\n\n".join(parts) + "\n", png)
+    return Card(_sealed("\n\n".join(parts) + "\n"), png)
+
+
+def _sealed(text: str) -> str:
+    """With a checksum in a closing comment, by which an edit can be told."""
+    body = _SEAL.sub("", text)
+    checksum = zlib.crc32(body.encode(errors="replace"))
+    return f"{body}\n<!-- hfgen keeps this card once it has been edited: {checksum:x} -->\n"
 
 
 def _loading_line(model: str) -> str:

@@ -117,12 +117,13 @@ class DiffusionPDEPipeline(Pipeline):
             "posterior = pipe(sensor, batch_size=16)  # .samples, .mean and .std, in physical units"
         )
 
-    def save_samples(self, out: Path, count: int, seed: int, batch_size: int | None, **sampling: Any) -> None:
+    def save_samples(
+        self, out: Path, count: int, seed: int, batch_size: int | None, overwrite: bool = False, **sampling: Any
+    ) -> None:
         for name in sampling.keys() - {"num_inference_steps"}:
             raise UserError(f"A prior over fields takes no {name}. To guide it by sensors, use `hfgen solve`.")
-        solve_to(
-            out if out.suffix else out / "fields.npz", self, None, None, count, seed, micro_batch=batch_size, **sampling
-        )
+        out = out if out.suffix else out / "fields.npz"
+        solve_to(out, self, None, None, count, seed, overwrite, micro_batch=batch_size, **sampling)
 
     def denoise(self, x: Tensor, sigma: Tensor | float) -> Tensor:
         """D(x; σ) in normalised units. Gradients flow through it."""

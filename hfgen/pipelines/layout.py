@@ -10,12 +10,14 @@ from typing import Any
 
 from hfgen import hub
 from hfgen.errors import UserError, first_line
-from hfgen.files import FORMAT_VERSION, check_version
+from hfgen.files import FORMAT_VERSION, check_version, checksum
 from hfgen.pipelines.classes import package_of
 
 INDEX = "model_index.json"
 CARD = "README.md"
 PREVIEW = "preview.png"
+
+RUN_KEY = "_hfgen_run"
 
 _VERSION_KEY = "_hfgen_format"
 _MODULE_KEY = "_hfgen_module"
@@ -29,7 +31,8 @@ def locate(model: str | Path, **download: Any) -> Path:
         if is_local:
             raise UserError(f"{model} does not exist. Give a run folder, a pipeline folder or a Hub id.")
         path = hub.download(str(model), f"the model {model}", ["*.json", "*.safetensors", CARD, PREVIEW], **download)
-    for folder in (path, path / "pipeline", path / ".pipeline.old"):  # the last, after a kill between two renames
+    of_a_run = [path / "pipeline", path / ".pipeline.old"]  # the second, after a kill between two renames
+    for folder in (*of_a_run, path) if (path / "run.json").is_file() else (path, *of_a_run):
         if (folder / INDEX).is_file():
             return folder
     raise UserError(f"{model} holds no pipeline: it has no {INDEX}. A run writes pipeline/ at its first checkpoint.")
@@ -39,7 +42,16 @@ def earlier_weights(model: str | Path) -> tuple[str | Path, Path | None]:
     """If `model` is a checkpoint or an EMA snapshot inside a run: that run's folder, and the averaged weights."""
     path = Path(model).expanduser().absolute()
     if path.parent.name == "checkpoints" and (path / "average.safetensors").is_file():
-        check_version(json.loads((path / "state.json").read_bytes())["format_version"], path)
+        try:
+            state = json.loads((path / "state.json").read_bytes())
+            check_version(state["format_version"], path)
+            is_whole = state["crc32"]["average"] == checksum(path / "average.safetensors")
+        except UserError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError):
+            is_whole = False
+        if not is_whole:
+            raise UserError(f"{path} is damaged: it has changed since it was saved. Choose another checkpoint.")
         return path.parents[1], path / "average.safetensors"
     if path.parent.name == "ema" and path.suffix == ".safetensors" and path.is_file():
         return path.parents[1], path
@@ -57,13 +69,29 @@ def read_index(folder: Path) -> dict[str, Any]:
     return index
 
 
+def is_saved_by_hfgen(folder: Path) -> bool:
+    try:
+        return _VERSION_KEY in json.loads((folder / INDEX).read_bytes())
+    except (OSError, ValueError, TypeError):
+        return False
+
+
+def own_files(folder: Path) -> list[str]:
+    """The index, the card and the components' folders of a saved pipeline, and not what a user has put beside them."""
+    index = json.loads((folder / INDEX).read_bytes())
+    parts = [folder / name for name, entry in index.items() if isinstance(entry, list)]
+    paths = [folder / name for name in (INDEX, CARD, PREVIEW, "pipeline.py")]
+    paths += [path for part in parts for path in part.rglob("*")]
+    return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
+
+
 def pipeline_class(index: dict[str, Any]) -> tuple[str, str]:
     """Its module and its name."""
     saved = index.get("_class_name")
     return str(index.get(_MODULE_KEY, "hfgen")), str(saved[-1] if isinstance(saved, list) else saved)
 
 
-def finish_index(folder: Path, module: str, components: list[str]) -> None:
+def finish_index(folder: Path, module: str, components: list[str], run_id: str | None) -> None:
     """Turn what Diffusers saved of a pipeline whose class is from `module` into the stub layout."""
     for config in (folder / component / "config.json" for component in components):
         if config.is_file():
@@ -81,7 +109,8 @@ def finish_index(folder: Path, module: str, components: list[str]) -> None:
         if library and package_of(library) == "hfgen":
             (folder / component / "hfgen.py").write_text(f"from hfgen import {name}\n")
             index[component] = ["hfgen", name]
-    index[_VERSION_KEY] = FORMAT_VERSION
+    index.pop(RUN_KEY, None)
+    index |= {_VERSION_KEY: FORMAT_VERSION} | ({RUN_KEY: run_id} if run_id else {})
     _write_json(folder / INDEX, index)
 
 

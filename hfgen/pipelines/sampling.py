@@ -1,7 +1,6 @@
 """Numbered samples from any image pipeline, and writing them to disk."""
 
 import inspect
-import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -14,15 +13,15 @@ from tqdm import tqdm
 from hfgen.data.writing import write_pictures
 from hfgen.errors import UserError
 from hfgen.files import safe_name
+from hfgen.outputs import Outputs
 from hfgen.pipelines.auto import AutoPipeline
 from hfgen.pipelines.image import ImagePipeline
 from hfgen.pipelines.pictures import grid, to_picture
 from hfgen.randomness import numbered_generators
 from hfgen.world import World
 
-log = logging.getLogger(__name__)
-
 GRID_SIDE = 10
+_GRID = "grid.png"
 
 
 class Samples(NamedTuple):
@@ -50,8 +49,7 @@ def generate(
 ) -> Iterator[Samples]:
     """Samples 0 to `count` − 1, in batches. Sample i has its own generator and takes `classes` in turn.
 
-    With a `share` of (r, n), only every n-th batch from the r-th on. The last batch is computed whole, so that not
-    even rounding depends on `count`.
+    With a `share` of (r, n), only every n-th batch from the r-th on.
     """
     for name in (name for name in options if name not in inspect.signature(pipeline.__call__).parameters):
         raise UserError(f"This {type(pipeline).__name__} has no {name}. Leave that option out.")
@@ -61,10 +59,10 @@ def generate(
     starts = range(0, count, batch_size)[share[0] :: share[1]]
     hidden = None if progress and share[0] == 0 else True
     for start in tqdm(starts, unit=" pictures", unit_scale=batch_size * share[1], disable=hidden, leave=False):
-        indices = range(start, start + batch_size)
+        indices = range(start, min(count, start + batch_size))
         labels = [classes[index % len(classes)] for index in indices] if classes else None
         images = pipeline.pixels(labels, numbered_generators(indices, seed), **options)
-        yield Samples(start, images[: count - start], labels and labels[: count - start])
+        yield Samples(start, images, labels)
 
 
 def preview(pipeline: ImagePipeline, seed: int, max_batch: int) -> Image.Image:
@@ -86,12 +84,16 @@ def sample_to(
     classes: Sequence[int],
     world: World,
     batch_size: int | None = None,
+    overwrite: bool = False,
     **options: Any,
 ) -> None:
     """Write `count` samples to a `.npz` file or a folder. All processes generate; the main one writes."""
     is_archive = out.suffix.lower() == ".npz"
     if out.exists() and out.is_dir() == is_archive:
         raise UserError(f"{out} exists and is not a {'file' if is_archive else 'folder'}. Choose another name.")
+    names = [] if is_archive else _file_names(count, classes, pipeline.class_names)
+    claimed = (out.parent, [out.name], "samples in a file") if is_archive else (out, [*names, _GRID], "samples")
+    outputs = world.on_main(lambda: Outputs(*claimed, overwrite))
     batch_size = batch_size or default_batch_size(pipeline)
     mine = generate(pipeline, count, seed, classes, batch_size, (world.rank, world.size), progress=True, **options)
     rounds = (world.collect(next(mine, None)) for _ in range(0, count, batch_size * world.size))
@@ -100,27 +102,30 @@ def sample_to(
         list(batches)  # it takes part in every round, and receives nothing
     elif is_archive:
         write_pictures((batch[1:] for batch in batches), out, pipeline.class_names)
+        outputs.note(out.name)
     else:
-        _write_folder(batches, out, pipeline.class_names, len(classes))
+        _write_folder(batches, outputs, names, len(classes))
 
 
-def _write_folder(batches: Iterable[Samples], folder: Path, class_names: Sequence[str], turn: int) -> None:
-    """PNG files, in `<id>-<name>/` when there are labels, and `grid.png`. Classes repeat after `turn` samples."""
+def _file_names(count: int, classes: Sequence[int], class_names: Sequence[str]) -> list[str]:
+    """In `<id>-<name>/` when there are classes."""
+    homes = [f"{label}-{safe_name(class_names[label])}/" for label in classes] or [""]
+    return [f"{homes[index % len(homes)]}{index:06d}.png" for index in range(count)]
+
+
+def _write_folder(batches: Iterable[Samples], outputs: Outputs, names: Sequence[str], turn: int) -> None:
+    """PNG files and a grid, in place of the samples that were there. Classes repeat after `turn` samples."""
     shown: list[np.ndarray] = []
-    index = 0
-    for _, images, labels in batches:
-        for offset, image in enumerate(images):
-            home = folder / f"{labels[offset]}-{safe_name(class_names[labels[offset]])}" if labels else folder
-            home.mkdir(parents=True, exist_ok=True)
-            to_picture(image).save(home / f"{index:06d}.png")
-            if index < GRID_SIDE**2:
-                shown.append(image)
-            index += 1
-    if (earlier := sum(1 for _ in folder.rglob("[0-9]*.png")) - index) > 0:
-        log.warning(f"{folder} also holds {earlier:,} earlier pictures, which `hfgen eval` would count with these.")
+    for name, image in zip(names, (image for batch in batches for image in batch.images), strict=True):
+        with outputs.writing(name, durable=False) as draft:
+            to_picture(image).save(draft, "png")
+        if len(shown) < GRID_SIDE**2:
+            shown.append(image)
     if 1 < turn <= GRID_SIDE and len(shown) >= 2 * turn:  # a class to a row
         columns = min(len(shown) // turn, GRID_SIDE)
         shown = [shown[column * turn + row] for row in range(turn) for column in range(columns)]
     else:
         columns = math.ceil(math.sqrt(len(shown)))
-    grid(np.stack(shown), columns).save(folder / "grid.png")
+    with outputs.writing(_GRID) as draft:
+        grid(np.stack(shown), columns).save(draft, "png")
+    outputs.remove_earlier()

@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from hfgen.errors import HfgenError, UserError, first_line
-from hfgen.files import FORMAT_VERSION, check_version, remove, replacing
+from hfgen.files import FORMAT_VERSION, check_version, checksum, remove, replacing, write_text
 from hfgen.training.updater import Tensors
 
 log = logging.getLogger(__name__)
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 State = dict[str, Tensors]
 
 _MANIFEST = "state.json"
+_DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError)
 
 
 class Checkpoint(NamedTuple):
@@ -42,11 +43,35 @@ class Checkpoints:
                 remove(leftover)
             with replacing(path) as draft:
                 _write(draft, checkpoint)
-            for old in self.paths()[:-keep] if keep else ():
+            for old in self._surplus(keep):
                 remove(old.rename(old.with_name(f".{old.name}.old")))  # never leave half a checkpoint under its name
         except (OSError, SafetensorError) as error:
             raise HfgenError(f"Cannot save {path}: {first_line(error)}. Make room on the disk.") from None
         return path
+
+    def amend(self, facts: dict[str, Any]) -> None:
+        """Replace some facts of the newest checkpoint."""
+        path = self.paths()[-1]
+        try:
+            write_text(path / _MANIFEST, _manifest(_read_facts(path) | facts))
+        except OSError as error:
+            raise HfgenError(f"Cannot save {path}: {first_line(error)}. Make room on the disk.") from None
+
+    def facts(self, path: Path) -> dict[str, Any]:
+        """Empty if they are damaged."""
+        try:
+            return _read_facts(path)
+        except _DAMAGE:
+            return {}
+
+    def sound_ones(self) -> list[Path]:
+        """Those saved while the loss had not exploded."""
+        return [path for path in self.paths() if not self.facts(path).get("exploded")]
+
+    def _surplus(self, keep: int) -> list[Path]:
+        """Checkpoints whose loss has exploded push out only each other."""
+        paths, sound = self.paths(), self.sound_ones()
+        return [path for path in paths[:-keep] if path not in sound[-keep:]] if keep else []
 
     def load_newest(self) -> Checkpoint | None:
         """The newest one that is whole. Damaged newer ones are set aside, but only once that one has been found."""
@@ -56,7 +81,7 @@ class Checkpoints:
                 checkpoint = _read(path)
             except UserError:
                 raise
-            except (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError) as error:
+            except _DAMAGE as error:
                 damaged[path] = first_line(error)
                 continue
             for bad, reason in damaged.items():
@@ -86,28 +111,28 @@ def _write(folder: Path, checkpoint: Checkpoint) -> None:
     checksums = {}
     for part, tensors in checkpoint.tensors.items():
         save_file(tensors, file := folder / f"{part}.safetensors")
-        checksums[part] = _checksum(file)
-    content = {**checkpoint.facts, "crc32": checksums}
-    manifest = {"format_version": FORMAT_VERSION, **content, "own_crc32": zlib.crc32(json.dumps(content).encode())}
-    (folder / _MANIFEST).write_text(json.dumps(manifest, indent=1))
+        checksums[part] = checksum(file)
+    (folder / _MANIFEST).write_text(_manifest({**checkpoint.facts, "crc32": checksums}))
 
 
-def _read(folder: Path) -> Checkpoint:
+def _manifest(facts: dict[str, Any]) -> str:
+    own = zlib.crc32(json.dumps(facts).encode())
+    return json.dumps({"format_version": FORMAT_VERSION, **facts, "own_crc32": own}, indent=1)
+
+
+def _read_facts(folder: Path) -> dict[str, Any]:
     facts = json.loads((folder / _MANIFEST).read_bytes())
     check_version(facts.pop("format_version"), folder)
     if facts.pop("own_crc32") != zlib.crc32(json.dumps(facts).encode()):
         raise ValueError(f"{_MANIFEST} has changed since it was saved")
+    return facts
+
+
+def _read(folder: Path) -> Checkpoint:
+    facts = _read_facts(folder)
     tensors = {}
-    for part, checksum in facts.pop("crc32").items():
-        if _checksum(file := folder / f"{part}.safetensors") != checksum:
+    for part, saved in facts.pop("crc32").items():
+        if checksum(file := folder / f"{part}.safetensors") != saved:
             raise ValueError(f"{file.name} has changed since it was saved")
         tensors[part] = load_file(file)
     return Checkpoint(tensors, facts)
-
-
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while chunk := file.read(2**22):
-            checksum = zlib.crc32(chunk, checksum)
-    return checksum

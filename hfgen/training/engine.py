@@ -41,6 +41,7 @@ class Engine:
     def __init__(self, method: Method, settings: Settings, fast: FastPath, latents: Latents | None) -> None:
         self.method, self.settings, self.fast, self.latents = method, settings, fast, latents
         self.world = world = fast.world
+        self.learning_rate = learning_rate
         self.micro_batch = micro_batch_size(settings, world.size)
         self.batches = Batches(method.data, fast, self.micro_batch, latents)
         method.mean_across_processes = world.mean
@@ -205,7 +206,7 @@ class Engine:
         norms = torch.stack([updater.gradient_norm() for updater in updaters]).to(self.world.device)
         norms = norms if scale is None else norms / scale
         skip = ~norms.isfinite().all()
-        rates = [learning_rate(updater.settings, progress) for updater in updaters]
+        rates = [self.learning_rate(updater.settings, progress) for updater in updaters]
         for updater, rate, norm in zip(updaters, rates, norms, strict=True):
             updater.step(rate, norm, skip.float(), scale)
         gradient.guard.record(skip, scales=scale is not None)

@@ -12,16 +12,28 @@ from hfgen.errors import HfgenError, first_line, listing
 from hfgen.files import replacing
 from hfgen.methods.base import Progress
 from hfgen.pipelines.base import Pipeline
-from hfgen.pipelines.card import model_card
-from hfgen.training.folder import defines_run
+from hfgen.pipelines.card import Card, model_card
+from hfgen.pipelines.saving import carry_over
+from hfgen.training.record import defines_run, without_paths
 from hfgen.training.request import Setup
 
 
-def export(pipeline: Pipeline, into: Path, setup: Setup, progress: Progress, previews: Path) -> None:
+def export(pipeline: Pipeline, into: Path, card: Card | None, run_id: str | None) -> None:
+    """What the user has added to the folder or edited there stays. Without a `card`, so does the one that it has."""
+    pipeline.card, pipeline.run_id = card or Card.read(into), run_id
+    try:
+        with replacing(into) as draft:
+            pipeline.save_pretrained(draft)
+            carry_over(into, draft)
+    except (OSError, SafetensorError) as error:
+        raise HfgenError(f"Cannot write {into}: {first_line(error)}. Make room on the disk.") from None
+
+
+def run_card(setup: Setup, usage: str, progress: Progress, previews: Path | None) -> Card:
+    """Others may read it, so it shows no path, no URL and no real sample."""
     settings, dataset, method = setup.settings, setup.dataset, setup.record.method
-    shown = {key: value for key, value in dump(settings).items() if defines_run(key) and value is not None}
-    for key in shown.keys() & {"data.source", "data.vae", "run.init_from"}:
-        shown[key] = _without_folders(shown[key])
+    defining = {key: value for key, value in dump(settings).items() if defines_run(key) and value is not None}
+    shown = {key: without_paths(value) for key, value in defining.items()}
     source = shown["data.source"]
     facts = {
         "Method": method,
@@ -30,10 +42,10 @@ def export(pipeline: Pipeline, into: Path, setup: Setup, progress: Progress, pre
         "Classes": listing(dataset.info.class_names, 30),
         "Trained for": f"{progress.step:,} steps, {progress.samples:,} samples",
     }
-    latest = max(previews.glob("step-*.png"), default=None)
-    card = model_card(
+    latest = max(previews.glob("step-*.png"), default=None) if previews else None
+    return model_card(
         settings.run.name or f"{method} on {source}",
-        pipeline.usage(),
+        usage,
         method=method,
         dataset=dataset.hub_id,
         facts={name: fact for name, fact in facts.items() if fact},
@@ -41,15 +53,8 @@ def export(pipeline: Pipeline, into: Path, setup: Setup, progress: Progress, pre
         preview=Image.open(latest) if latest else None,
         license=setup.record.license,
     )
-    try:
-        with replacing(into) as draft:
-            pipeline.save_pretrained(draft)
-            card.write(draft)
-    except (OSError, SafetensorError) as error:
-        raise HfgenError(f"Cannot write {into}: {first_line(error)}. Make room on the disk.") from None
 
 
-def _without_folders(source: str) -> str:
-    """A card is public, and a path on the user's machine is not."""
-    path = Path(source)
-    return path.name if path.is_absolute() or path.expanduser().exists() else source
+def outline_card(setup: Setup) -> Card:
+    """Before there is a model."""
+    return run_card(setup, "", Progress(0, 0, 0), None)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from hfgen.data.loader import Loader, Share
 from hfgen.data.records import Broken
-from hfgen.errors import HfgenError, Interrupted
+from hfgen.errors import Interrupted
 from hfgen.training.signals import StopSignals
 from hfgen.world import World
 
@@ -28,7 +28,7 @@ class Feed:
         while True:
             try:
                 share = share or self.loader.poll(0.2)
-            except HfgenError as error:
+            except Exception as error:
                 failure = error
             has_news = failure is not None or not self.loader.broken.empty()
             number, news, waiting = self.world.maxima(self.signals.received, has_news, share is None)

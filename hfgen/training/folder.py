@@ -2,60 +2,19 @@
 
 import hashlib
 import json
-from glob import escape, glob
+import shutil
+from itertools import count
 from pathlib import Path
-from typing import NamedTuple
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
-from hfgen.config.schema import show
 from hfgen.config.text import Values, to_yaml
 from hfgen.errors import UserError, first_line
 from hfgen.files import FORMAT_VERSION, check_version, safe_name, write_text
+from hfgen.pipelines.layout import INDEX
 from hfgen.training.checkpoints import Checkpoints
-
-_FREE = (
-    *("run.dir", "run.name", "run.stage", "run.deterministic", "data.workers", "data.cache"),
-    *("data.retry_minutes", "train.", "sampler.", "log.", "checkpoint.", "eval.", "hub.", "ema.snapshot_every"),
-    "model.gradient_checkpointing",
-)
-
-
-def defines_run(key: str) -> bool:
-    """Whether another value would make another run. The other keys may change whenever a run resumes."""
-    return key == "train.batch_size" or not key.startswith(_FREE)
-
-
-class Record(NamedTuple):
-    method: str
-    settings: Values
-    """All of them, resolved."""
-    requested: Values
-    """The defining ones that the user gave, before anything was pinned or sized."""
-    sized: list[str]
-    """The keys that hfgen chose."""
-    license: str | None = None
-    """That of the model which the run started from."""
-
-    def moved(self, requested: Values) -> Values:
-        """The requested paths that stand in for recorded ones which are gone."""
-        pairs = {key: (str(self.settings.get(key)), requested.get(key)) for key in ("data.source", "data.vae")}
-        gone = {
-            key: new
-            for key, (old, new) in pairs.items()
-            if Path(old).is_absolute() and not glob(old) + glob(escape(old))
-        }
-        return {key: new for key, new in gone.items() if new and Path(new).is_absolute()}
-
-    def changes(self, method: str, requested: Values) -> str:
-        """How a launch differs from this run, in words; empty if it does not."""
-        if method != self.method:
-            return f"the method is {method}, but was {self.method}"
-        recorded = requested | self.settings | self.moved(requested)
-        changed = [
-            key for key, new in requested.items() if new not in (recorded[key], self.requested.get(key, recorded[key]))
-        ]
-        return "; ".join(f"{key} is {show(requested[key])}, but was {show(recorded[key])}" for key in changed)
+from hfgen.training.lock import Lock
+from hfgen.training.record import Record
 
 
 class RunFolder:
@@ -65,9 +24,9 @@ class RunFolder:
         self.log, self.metrics = path / "log.txt", path / "metrics.jsonl"
         self.previews, self.pipeline = path / "previews", path / "pipeline"
         self.best, self.snapshots = path / "best", path / "ema"
-        self.fast_path = path / "fast_path.json"
+        self.fast_path, self.superseded = path / "fast_path.json", path / "superseded"
         self.checkpoints = Checkpoints(path / "checkpoints")
-        self._lock = FileLock(path / ".lock", timeout=1)
+        self._lock = Lock(path / ".lock")
 
     @classmethod
     def choose(cls, stated: str | None, method: str, requested: Values) -> "RunFolder":
@@ -84,7 +43,6 @@ class RunFolder:
         return self.path / f".crash-{rank}"
 
     def lock(self) -> None:
-        """The operating system holds the lock, so it ends with its process, however that ends."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()
@@ -94,39 +52,59 @@ class RunFolder:
             raise UserError(f"Cannot write to {self.path}: {first_line(error)}. Choose another run.dir.") from None
 
     def unlock(self) -> None:
-        self._lock.release(force=True)
+        self._lock.release()
 
-    def recall(self, method: str, requested: Values) -> Record | None:
-        """The record of the run that this launch continues; None if the folder holds nothing that could be lost."""
+    @property
+    def has_begun(self) -> bool:
+        """Whether there is a checkpoint, of the run or of one of its stages."""
+        return bool(self.checkpoints.paths() or any(self.path.glob("stages/*/checkpoints/step-*")))
+
+    def recall(self, method: str, requested: Values, defaults: Values) -> Record | None:
+        """The record of the run that this launch continues; None if it starts at step 0 and nothing could be lost."""
         if not self.manifest.exists():
-            ours = (self.config, self.log, self.metrics, self.previews, self.pipeline, self.best, self.snapshots)
-            for path in filter(Path.exists, (*ours, self.checkpoints.folder)):
+            ours = [self.config, self.log, self.metrics, self.previews, self.pipeline, self.best, self.snapshots]
+            ours += [self.checkpoints.folder, self.fast_path, self.path / "stages"]
+            for path in filter(Path.exists, ours):
                 raise UserError(f"{self.path} is not a run folder, and a run would overwrite {path}. Choose another.")
-            return None
-        if not self.checkpoints.paths() and not any(self.path.glob("stages/*/checkpoints/step-*")):
-            if self.pipeline.exists():
-                raise UserError(
-                    f"{self.path} has a trained pipeline but no checkpoint to resume from. "
-                    "Choose another run.dir; run.init_from starts it from these weights."
-                )
+            if (self.path / INDEX).exists():
+                raise UserError(f"{self.path} holds a model, and is not a run folder. Choose another run.dir.")
             return None
         record = self.read()
-        if changes := record.changes(method, requested):
+        if not self.has_begun and self.pipeline.exists():
             raise UserError(
-                f"{self.path} holds another run: {changes}. Choose a new run.dir, or resume that run "
-                f"with --config {self.config} run.dir={self.path}."
+                f"{self.path} has a trained pipeline but no checkpoint to resume from. "
+                "Choose another run.dir; run.init_from starts it from these weights."
             )
-        return record
+        has_models = self.has_begun or any(any(self.path.glob(f"{home}*/{INDEX}")) for home in ("", "stages/*/"))
+        if has_models and (changes := record.changes(method, requested, defaults)):
+            raise UserError(
+                f"{self.path} holds another run: {changes}. Choose a new run.dir or, to resume that run, give "
+                f"run.dir={self.path} and none of the settings that define it."
+            )
+        return record if self.has_begun else None
+
+    def set_aside(self, *paths: Path, copies: tuple[Path, ...] = ()) -> Path:
+        """Move results that this run no longer stands by to a new folder in `superseded/`, and return that."""
+        home = next(home for home in (self.superseded / str(number) for number in count(1)) if not home.exists())
+        home.mkdir(parents=True)
+        for path in filter(Path.exists, copies):
+            shutil.copytree(path, home / path.name, symlinks=True)
+        for path in filter(Path.exists, paths):
+            path.rename(home / path.name)
+        return home
 
     def read(self) -> Record:
         try:
             manifest = json.loads(self.manifest.read_bytes())
             check_version(manifest["format_version"], self.path)
-            return Record(*(manifest[field] for field in Record._fields))
+            return Record(**{field: manifest[field] for field in Record._fields if field != "id" or field in manifest})
         except UserError:
             raise
         except (ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{self.manifest} is damaged: {first_line(error)}. Restore it from a backup.") from None
+            raise UserError(
+                f"{self.manifest} is damaged, or is not hfgen's ({first_line(error)}). Restore it from a backup, or "
+                "choose another run.dir."
+            ) from None
 
     def write(self, record: Record) -> None:
         settings = {key: value for key, value in record.settings.items() if key != "run.dir"}

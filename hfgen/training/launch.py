@@ -12,16 +12,18 @@ from hfgen.config.text import Overrides, to_yaml
 from hfgen.errors import HfgenError, UserError, is_out_of_memory
 from hfgen.methods.base import Method
 from hfgen.methods.registry import find_method
+from hfgen.pipelines.repository import Contents
 from hfgen.randomness import derive_seed
 from hfgen.training.choices import Choices
 from hfgen.training.console import Console
 from hfgen.training.engine import Engine, micro_batch_size
+from hfgen.training.export import outline_card
 from hfgen.training.fast.path import FastPath, WrongDeviceError
 from hfgen.training.folder import RunFolder
 from hfgen.training.journal import check_trackers
 from hfgen.training.latents import Latents
 from hfgen.training.loop import Loop
-from hfgen.training.publisher import catch_up
+from hfgen.training.publisher import Destination, catch_up
 from hfgen.training.request import Request, Setup
 from hfgen.training.run import Run
 from hfgen.training.stages import Stages
@@ -34,7 +36,12 @@ log = logging.getLogger(__name__)
 
 
 def train(
-    method: str | type[Method], config: str | Path | None = None, overrides: Overrides = (), *, dry_run: bool = False
+    method: str | type[Method],
+    config: str | Path | None = None,
+    overrides: Overrides = (),
+    *,
+    dry_run: bool = False,
+    overwrite: bool = False,
 ) -> Path:
     """Train, or resume, and return the run folder. Every process of a launch calls this.
 
@@ -43,20 +50,30 @@ def train(
         config: A YAML file, or the name of one of the method's shipped configs.
         overrides: Settings that beat the config's, as `{"train.steps": 100}` or as `["train.steps=100"]`.
         dry_run: Print what would be done, and write nothing.
+        overwrite: Replace another model in `hub.repo_id`, and an edited card there.
     """
     request = Request.parse(find_method(method), config, overrides)
     check_trackers(request.settings.log.trackers)
     world, console = World(), Console()
     folder = RunFolder.choose(request.settings.run.dir, request.method.name, request.defining)
+    if request.names_only_a_folder:
+        record = world.on_main(lambda: folder.read() if folder.manifest.exists() else None)
+        request = request.standing_for(record) if record and record.method == request.method.name else request
     with console.attached(verbose=world.is_main):
-        _launch(request, folder, world, console, dry_run)
+        _launch(request, folder, world, console, dry_run, overwrite=overwrite)
         if not dry_run and request.settings.run.stage in (None, request.method.last_stage):
             log.info(f"Next: {request.method.next_command.format(folder.path)}")
     return folder.path
 
 
 def _launch(
-    request: Request, folder: RunFolder, world: World, console: Console, dry_run: bool, handed: Weights | None = None
+    request: Request,
+    folder: RunFolder,
+    world: World,
+    console: Console,
+    dry_run: bool,
+    handed: Weights | None = None,
+    overwrite: bool = False,
 ) -> None:
     """One run, after its earlier stages. If it is a stage itself, `handed` holds the weights that it needs."""
     settings = request.settings
@@ -71,7 +88,7 @@ def _launch(
                 f"{to_yaml(setup.record.settings)}\n{summary(outline, setup, choices, world, folder, stages.names)}"
             )
             return
-        setup = setup._replace(repo_id=world.on_main(partial(_begin, setup, folder)))
+        setup = setup._replace(destination=world.on_main(partial(_begin, setup, folder, overwrite)))
         for stage in world.on_main(stages.due):
             console.file = folder.log if world.is_main else None
             log.info(f"Stage {stage.name}")
@@ -106,25 +123,35 @@ def _launch(
 def _set_up(request: Request, folder: RunFolder, world: World, dry_run: bool) -> Setup:
     """A launch that is refused here has written nothing, unless it fetches its state from the Hub."""
     name, pushing = request.method.name, request.settings.hub
-    record = folder.recall(name, request.defining)
+    recall = partial(folder.recall, name, request.defining, request.defaults)
+    record = recall()
     if not dry_run and (folder.manifest.exists() or pushing.training_state):
         folder.lock()
     if not dry_run and pushing.repo_id and pushing.training_state:
-        catch_up(folder, pushing.repo_id, name, request.defining)
-        record = folder.recall(name, request.defining)
+        # Only creating a repository tells whose an id without an owner is.
+        repo_id = (
+            pushing.repo_id if "/" in pushing.repo_id else hub.prepare_repository(pushing.repo_id, pushing.private)[0]
+        )
+        catch_up(folder, repo_id, name, request.defining)
+        record = recall()
     setup = request.start(world) if record is None else request.resume(record, world)
     request.method.check(setup.settings, setup.info, micro_batch_size(setup.settings, world.size))
     check_validation(setup.settings, setup.dataset)
     return setup
 
 
-def _begin(setup: Setup, folder: RunFolder) -> str | None:
-    """Make the repository and the run folder, and return the repository's full id."""
-    pushing = setup.settings.hub
-    repo_id = pushing.repo_id and hub.prepare_repository(pushing.repo_id, pushing.private)
+def _begin(setup: Setup, folder: RunFolder, overwrite: bool) -> Destination | None:
+    """Make the repository and the run folder."""
+    pushing, destination = setup.settings.hub, None
+    if pushing.repo_id:
+        destination = Destination(*hub.prepare_repository(pushing.repo_id, pushing.private), overwrite)
+        there = Contents.fetch(destination.repo_id)
+        if not overwrite:
+            there.require_room_for(setup.record.id, outline_card(setup))
+        log.info(f"Pushing to {there.repo_id}, which is {there.visibility}.")
     folder.lock()
     folder.write(setup.record)
-    return repo_id
+    return destination
 
 
 def _run(
@@ -143,7 +170,7 @@ def _run(
         log.info(summary(method, setup, choices, world, folder))
         hardware.warn_of_idle_gpus(world.device, world.local_size)
         if setup.initial_weights:
-            adopt(method, setup.initial_weights)
+            adopt(method, setup.initial_weights, setup.initial_classes)
         if handed:
             hand_on(method, handed)
         latents = Latents(dataset, world.device) if settings.data.vae else None
@@ -154,6 +181,6 @@ def _run(
 
     if previews := sorted(folder.previews.glob("step-*")):
         log.info(f"Pictures: {previews[-1]}")
-    if folder.best.exists():
+    if run.validation and folder.best.exists():
         log.info(f"Best model: {folder.best}")
     log.info(f"Model: {folder.pipeline}")

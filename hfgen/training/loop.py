@@ -8,7 +8,7 @@ from functools import partial
 from PIL import Image
 
 from hfgen import hardware
-from hfgen.data.loader import Loader, Share
+from hfgen.data.loader import Loader
 from hfgen.errors import HfgenError
 from hfgen.training.console import Console
 from hfgen.training.fast.checks import Checks
@@ -25,6 +25,8 @@ MAX_SKIPPED_IN_A_ROW = 25
 SNAPSHOTS = 20
 """How many EMA snapshots a run takes, unless `ema.snapshot_every` says otherwise."""
 _SKIPPED_AT_THE_END = 5
+_MOST_UNSAVED_SECONDS, _LEAST_UNSAVED_SECONDS, _CHECKPOINTS = 600, 30, 5
+"""By default, a checkpoint follows each fifth of a run, within these bounds. A timed run has no lower one."""
 _TIMED_STEPS = range(5, 20)
 """The steps of a launch whose pace decides `train.compile=auto`."""
 _CHECK_EVERY = 100
@@ -44,6 +46,9 @@ class Loop:
 
     def train(self, workers: int) -> None:
         run, clock, world = self.run, self.clock, self.world
+        if run.awaiting is not None:
+            with self._recording():
+                self._evaluate_and_report(run.awaiting, 0)
         if not run.is_over:
             place = {"rank": world.rank, "processes": world.size, "step": clock.step, "workers": workers}
             loader = Loader(run.dataset, self.settings.run.seed, clock.batch_size, cursors=run.cursors, **place)
@@ -57,7 +62,8 @@ class Loop:
         if compiles is True:
             self.engine.compile()
         while not run.is_over:
-            share = self._next_share(feed)
+            with self._saving_on_failure():
+                share = feed.next()
             if compiles == "auto":
                 self._compile_if_it_pays(clock.step - first)
             self.engine.prepare(clock.progress)
@@ -87,55 +93,93 @@ class Loop:
             return
         pace = (self.clock.seconds - self._timed_from) / len(_TIMED_STEPS)
         if budget := auto_budget(self.clock.seconds_left(pace)):
-            self._checkpoint()  # in case the compiler ends the process
-            if self.world.on_main(self.run.finish_saving) and self._saved_step == self.clock.step:
-                with self._going_on():
-                    self.run.export(self.run.folder.pipeline)
+            with self._going_on():
+                self._save_and_export()  # in case the compiler ends the process
             log.info(f"Compiling, for at most {budget:,.0f} seconds.")
             self.engine.compile(budget)
 
-    def _next_share(self, feed: Feed) -> Share:
+    @contextmanager
+    def _saving_on_failure(self, on_all_processes: bool = True) -> Iterator[None]:
+        """For work between two steps, when the state is whole. Saving takes all processes, so all must fail alike."""
         try:
-            return feed.next()
-        except HfgenError:
-            self.console.close_bar()
-            if not self.world.on_main(self.run.finish_saving) or self.clock.step > self._saved_step:
-                self.run.save()
-                self.run.export(self.run.folder.pipeline)
-            if self.clock.step:
-                log.info(f"Saved at step {self.clock.step:,}. The same command resumes from there.")
+            yield
+        except Exception:
+            if on_all_processes or self.world.size == 1:
+                self.console.close_bar()
+                with self._going_on():
+                    self._save_and_export()
+                    if self.clock.step:
+                        log.info(f"Saved at step {self.clock.step:,}. The same command resumes from there.")
             raise
 
+    def _save_and_export(self) -> None:
+        if not self.world.on_main(self.run.finish_saving) or self.clock.step > self._saved_step:
+            self.run.losses.observe(self.meter.recent_loss())
+            self.run.save()
+            self._saved_step = self.clock.step
+        if self.clock.step:
+            self.run.export(self.run.folder.pipeline)
+
     def _after_step(self, feed: Feed) -> None:
-        """Whatever is on at all also happens after the last step."""
+        """Logging, previews, checkpoints and evaluations that are enabled also run after the final step."""
         run, clock, settings = self.run, self.clock, self.settings
 
         def due(every: int) -> bool:
             return every > 0 and (clock.step % every == 0 or run.is_over)
 
-        if due(_CHECK_EVERY):
+        if due(_CHECK_EVERY) or run.losses.first is None:
             self._check_health()
-            self._diagnose()
-        scores = self._evaluate() if due(run.eval_every) else {}
-        if scores or due(settings.log.every):
-            self._report(scores, len(feed.broken))
-        slot, self._snapshot_slot = self._snapshot_slot, self._current_slot()
-        if self.engine.profiles and (slot != self._snapshot_slot or run.is_over):
-            with self._going_on():
-                run.snapshot()
-        overdue = 0 < 60 * settings.checkpoint.minutes <= clock.seconds - run.saved_at
-        if overdue or due(settings.checkpoint.every) or run.is_over:
-            self._checkpoint()
-        if due(settings.log.preview_every):  # after the save, which must not wait for it
-            self._preview()
+        if due(_CHECK_EVERY):
+            with self._saving_on_failure(on_all_processes=False):
+                self._diagnose()
+        if due(run.eval_every):
+            self._check_health()
+            run.awaiting = self.meter.read()
+        elif due(settings.log.every):
+            self._report(self.meter.read(), len(feed.broken))
+        self._keep_what_is_due(due(settings.checkpoint.every))  # before an evaluation, which is slow and may fail
+        if run.awaiting is not None:
+            with self._saving_on_failure(on_all_processes=False):
+                self._evaluate_and_report(run.awaiting, len(feed.broken))
+            if run.is_over and not clock.done:  # it has run out of patience
+                self._keep_what_is_due(True)
+        if due(settings.log.preview_every):
+            with self._saving_on_failure(on_all_processes=False):
+                self._preview()
         if self._saved_step == clock.step and not run.is_over:
             with self._going_on():
                 run.publish(last=False)
 
-    def _report(self, scores: dict[str, float], skipped_files: int) -> None:
-        means, (skipped_updates, _) = self.meter.read(), self._check_health()
+    def _keep_what_is_due(self, needs_checkpoint: bool) -> None:
+        run, clock = self.run, self.clock
+        slot, self._snapshot_slot = self._snapshot_slot, self._current_slot()
+        if self.engine.profiles and (slot != self._snapshot_slot or run.is_over):
+            with self._going_on():
+                run.snapshot()
+        is_overdue = 0 < self._checkpoint_interval() <= clock.seconds - run.saved_at
+        if (needs_checkpoint or is_overdue or run.is_over) and self._saved_step < clock.step:
+            self._checkpoint()
+
+    def _checkpoint_interval(self) -> float:
+        """In seconds."""
+        minutes, clock = self.settings.checkpoint.minutes, self.clock
+        if minutes is not None:
+            return 60 * minutes
+        if clock.timed:
+            return min(_MOST_UNSAVED_SECONDS, clock.total / _CHECKPOINTS)
+        return min(_MOST_UNSAVED_SECONDS, max(_LEAST_UNSAVED_SECONDS, clock.seconds / clock.fraction / _CHECKPOINTS))
+
+    def _evaluate_and_report(self, means: dict[str, float], skipped_files: int) -> None:
+        self._report(means | self._evaluate(), skipped_files)
+        self.run.awaiting = None
+        if self._saved_step == self.clock.step:
+            with self._going_on():
+                self.run.save_evaluation()
+
+    def _report(self, values: dict[str, float], skipped_files: int) -> None:
+        skipped_updates, _ = self._check_health()
         if self.journal:
-            metrics = {"samples": self.clock.progress.samples, "seconds": self.clock.seconds, **means, **scores}
+            metrics = {"samples": self.clock.progress.samples, "seconds": self.clock.seconds, **values}
             metrics["sec_per_step"] = self.watch.read_pace()
             metrics["peak_memory_gib"] = hardware.peak_memory(self.world.device) / 2**30
             metrics |= {"skipped_updates": skipped_updates, "skipped_files": skipped_files}
@@ -145,12 +189,15 @@ class Loop:
     def _check_health(self) -> tuple[int, int]:
         """The skipped updates: in all, and in a row up to now. A run that only skips ends here, without saving."""
         skipped, streak = self.engine.skipped_updates()
+        self.run.losses.observe(self.meter.recent_loss())
         is_last_look = self.clock.done and self.fast.precision != "fp16"  # under fp16, a few skips are routine
         if streak >= (min(_SKIPPED_AT_THE_END, self.clock.step) if is_last_look else MAX_SKIPPED_IN_A_ROW):
+            sound = self.run.folder.checkpoints.sound_ones()
+            start = f"run.init_from={sound[-1]} starts it from before the loss exploded." if sound else ""
             raise HfgenError(
                 f"The gradient was not finite in the last {streak} updates, so training has diverged. Under fp16, "
                 "resume with train.precision=bf16 or fp32. Otherwise start a new run with a lower optim.lr, a longer "
-                "warm-up or optim.clip_norm; run.init_from takes any checkpoint of this one."
+                f"warm-up or optim.clip_norm. {start}".strip()
             )
         return skipped, streak
 
@@ -189,6 +236,7 @@ class Loop:
         _, streak = self._check_health()
         if self.run.is_over:
             self.run.save()
+            self._saved_step = self.clock.step
         elif streak < 2:  # a run that may be diverging must not push out its good checkpoints
             with self._going_on():
                 self.run.save(in_background=True)
@@ -209,7 +257,8 @@ class Loop:
     @contextmanager
     def _recording(self) -> Iterator[None]:
         if self.world.is_main:
-            self.journal = Journal(self.run.folder, self.settings, self.clock.step)
+            # A step that awaits its evaluation has not been logged for good.
+            self.journal = Journal(self.run.folder, self.settings, self.clock.step - (self.run.awaiting is not None))
             self.console.open_bar()
         try:
             yield

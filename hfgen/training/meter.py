@@ -1,9 +1,11 @@
 """Measuring a run: logged values, which stay on the device until a line is due, and time."""
 
+import math
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -16,8 +18,15 @@ class Meter:
         self.world = world
         self._values: defaultdict[str, list[Tensor]] = defaultdict(list)
         self._latest: dict[str, float] = {}
+        self._losses: deque[Tensor] = deque(maxlen=3)
+
+    def recent_loss(self) -> float | None:
+        """The mean over the last few steps and all processes. This waits for the device."""
+        return float(self.world.mean(torch.stack(list(self._losses)).nanmean())) if self._losses else None
 
     def add(self, metrics: Mapping[str, Tensor | float]) -> None:
+        if isinstance(loss := metrics.get("loss"), Tensor):
+            self._losses.append(loss)
         for name, value in metrics.items():
             if isinstance(value, Tensor):
                 self._values[name].append(value)
@@ -31,6 +40,26 @@ class Meter:
             return dict(self._latest)
         means = torch.stack([torch.stack(series).nan_to_num(*[torch.nan] * 3).nanmean() for series in values.values()])
         return dict(zip(values, self.world.mean(means).tolist(), strict=True)) | self._latest
+
+
+@dataclass
+class LossLevels:
+    """What a run's loss has been when it was looked at, from which an explosion can be told before it overflows."""
+
+    first: float | None = None
+    lowest: float = math.inf
+    has_exploded: bool = False
+
+    def observe(self, loss: float | None) -> None:
+        if loss is None:
+            return
+        if self.first is None and math.isfinite(loss):
+            self.first = loss
+        if math.isfinite(loss) and self.first is not None:
+            self.lowest = min(self.lowest, loss)
+            self.has_exploded = loss - self.lowest > 10 * max(abs(self.lowest), abs(self.first) / 10)
+        else:
+            self.has_exploded = True
 
 
 class Stopwatch:

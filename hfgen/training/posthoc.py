@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import reduce
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,10 +12,10 @@ from safetensors.torch import save_file
 
 from hfgen.errors import HfgenError, UserError, first_line, listing
 from hfgen.evaluation.evaluator import Result
-from hfgen.files import FORMAT_VERSION, refuse_to_overwrite, replacing
+from hfgen.files import FORMAT_VERSION, replacing
 from hfgen.metrics.names import is_better
 from hfgen.pipelines.auto import AutoPipeline
-from hfgen.pipelines.base import Pipeline
+from hfgen.pipelines.base import Pipeline, tensor_checksum
 from hfgen.training.averaging import power_exponent
 from hfgen.training.checkpoints import host_copy
 from hfgen.training.updater import Tensors
@@ -42,7 +43,9 @@ class Snapshots:
         path = self.folder / f"step-{profile.step:08d}-std-{profile.std}.safetensors"
         try:
             with replacing(path) as draft:
-                save_file(host_copy(tensors), draft, {"format_version": str(FORMAT_VERSION)})
+                copies = host_copy(tensors)
+                checksum = reduce(lambda value, name: tensor_checksum(copies[name], value), sorted(copies), 0)
+                save_file(copies, draft, {"format_version": str(FORMAT_VERSION), "crc32": str(checksum)})
         except (OSError, SafetensorError) as error:
             raise HfgenError(f"Cannot save {path}: {first_line(error)}. Make room on the disk.") from None
 
@@ -94,8 +97,3 @@ class Reconstruction:
         for std, result in results.items():
             best = std if is_better(metric, result.scores[metric], results[best].scores[metric]) else best
         return results, best
-
-    def save(self, std: float, out: Path) -> None:
-        refuse_to_overwrite(out)
-        with replacing(out.resolve()) as draft:
-            self.at(std).save_pretrained(draft)

@@ -3,85 +3,143 @@
 import logging
 import os
 import re
+import shlex
 import shutil
 import tempfile
+from collections.abc import Iterator
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from huggingface_hub import HfApi, snapshot_download
 from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
 
 from hfgen import hub
 from hfgen.config.text import Values
-from hfgen.errors import UserError, first_line
+from hfgen.errors import HfgenError, UserError, first_line
 from hfgen.files import remove
-from hfgen.pipelines.base import upload_pipeline
+from hfgen.pipelines.card import Card
+from hfgen.pipelines.repository import Contents, upload_pipeline
 from hfgen.threads import in_background
-from hfgen.training.folder import RunFolder, defines_run
+from hfgen.training.folder import RunFolder
+from hfgen.training.history import PROGRESS_BRANCH, History
+from hfgen.training.record import defines_run
 
 log = logging.getLogger(__name__)
 
 STATE_BRANCH = "training-state"
 
 
+class Destination(NamedTuple):
+    repo_id: str
+    is_new: bool
+    overwrite: bool
+
+
 class Publisher:
     """Uploads in the background, from hard links, so that the run may replace and prune its files meanwhile."""
 
-    def __init__(self, folder: RunFolder, repo_id: str, with_state: bool) -> None:
-        self.folder, self.repo_id, self.with_state = folder, repo_id, with_state
+    def __init__(self, folder: RunFolder, destination: Destination, run_id: str | None, with_state: bool) -> None:
+        self.folder, self.repo_id, self.overwrite = folder, destination.repo_id, destination.overwrite
+        self.run_id, self.with_state = run_id, with_state
+        self.history = History(self.repo_id, run_id, destination.is_new)
         self._outbox = folder.path / ".outbox"
         self._upload: Future[None] | None = None
 
     def push(self, step: int, last: bool) -> None:
-        """A push that is due while another runs is left out, unless it is the last. That one is waited for."""
+        """A push that is due while another runs is left out, unless it is the last. That one must succeed."""
         if self._upload is not None and last:
             wait([self._upload])
         if self._upload is not None and not self._upload.done():
             return
-        try:
+        with self._reporting(last):
             self._stage()
-        except OSError as error:
-            self._warn(error)
-            return
-        self._upload = in_background(self._send, step)
-        if last:
-            wait([self._upload])
+            if not last:
+                self._upload = in_background(self._send_in_passing, step)
+                return
+            self._send(step, last)
 
     def _stage(self) -> None:
-        folder, state = self.folder, self._outbox / "state"
+        folder, state = self.folder, RunFolder(self._outbox / "state")
         remove(self._outbox)
         shutil.copytree(folder.pipeline, self._outbox / "pipeline", copy_function=_link)
         if self.with_state:
             newest = folder.checkpoints.paths()[-1]
-            shutil.copytree(newest, state / newest.relative_to(folder.path), copy_function=_link)
-            for file in filter(Path.exists, (folder.manifest, folder.config, folder.metrics)):
-                shutil.copy(file, state)
+            shutil.copytree(newest, state.checkpoints.folder / newest.name, copy_function=_link)
+            state.write(folder.read().without_paths())
+            if folder.metrics.exists():
+                shutil.copy(folder.metrics, state.path)
 
-    def _send(self, step: int) -> None:
-        def state() -> None:
-            branch = partial(HfApi().create_branch, self.repo_id, branch=STATE_BRANCH, exist_ok=True)
-            hub.persist(branch, hub.UPLOAD_RETRY_SECONDS)
-            message = f"Training state at step {step}"
-            hub.upload(self._outbox / "state", self.repo_id, message, revision=STATE_BRANCH, delete_patterns="*")
+    def _send_in_passing(self, step: int) -> None:
+        with self._reporting(last=False):
+            self._send(step, last=False)
 
-        def model() -> None:
-            upload_pipeline(self._outbox / "pipeline", self.repo_id, f"Step {step}")
-            log.info(f"Pushed step {step:,} to {self.repo_id}.")
-
-        for upload in (state, model) if self.with_state else (model,):
+    def _send(self, step: int, last: bool) -> None:
+        try:
+            there = Contents.fetch(self.repo_id)
+            if not self.overwrite:  # another run may have taken it since this one began
+                there.require_room_for(self.run_id, Card.read(self._outbox / "pipeline"))
             try:
-                upload()
-            except Exception as error:
-                self._warn(error)
-        shutil.rmtree(self._outbox, ignore_errors=True)
+                if self.with_state:
+                    self._send_state(step)
+            finally:
+                self._send_model(step, last, there)
+        finally:
+            shutil.rmtree(self._outbox, ignore_errors=True)
 
-    def _warn(self, error: Exception) -> None:
-        log.warning(
-            f"A push to {self.repo_id} failed: {first_line(error)}. The run is not affected. The next checkpoint "
-            "pushes again, and so does the same command once the run is over; "
-            f"`hfgen push {self.folder.path} {self.repo_id}` pushes the model alone."
-        )
+    def _send_state(self, step: int) -> None:
+        self._make_branch(STATE_BRANCH)
+        title = f"Training state at step {step}"
+        hub.upload(self._outbox / "state", self.repo_id, title, revision=STATE_BRANCH, delete_patterns="*")
+        with self._tidying():
+            self.history.squash(STATE_BRANCH, title)
+
+    def _send_model(self, step: int, last: bool, there: Contents) -> None:
+        branch, title = "main", self.history.title(step, last)
+        with self._tidying():
+            if not last and not self.history.is_disposable("main"):
+                branch = self._make_branch(PROGRESS_BRANCH)
+        upload_pipeline(self._outbox / "pipeline", there, title, self.overwrite, revision=branch)
+        where = "" if branch == "main" else f", on the branch {branch}"
+        log.info(f"Pushed step {step:,} to {self.repo_id}, which is {there.visibility}{where}.")
+        with self._tidying():
+            self.history.squash(branch, title)
+            if last and _has_branch(self.repo_id, PROGRESS_BRANCH) and self.history.is_disposable(PROGRESS_BRANCH):
+                HfApi().delete_branch(self.repo_id, branch=PROGRESS_BRANCH)
+
+    def _make_branch(self, name: str) -> str:
+        with hub.explained(f"the repository {self.repo_id}"):
+            hub.persist(partial(HfApi().create_branch, self.repo_id, branch=name, exist_ok=True), 30)
+        return name
+
+    @contextmanager
+    def _tidying(self) -> Iterator[None]:
+        """The model matters more than the history."""
+        try:
+            yield
+        except Exception as error:
+            log.info(f"Could not clear earlier pushes from {self.repo_id}: {first_line(error)}.")
+
+    @contextmanager
+    def _reporting(self, last: bool) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            reason = str(error) if isinstance(error, HfgenError) else f"{first_line(error)}."
+            if not last:
+                log.warning(
+                    f"A push to {self.repo_id} failed. {reason} Training goes on, and the next checkpoint pushes."
+                )
+                return
+            retry = shlex.join(
+                ["hfgen", "push", str(self.folder.path), self.repo_id, *["--overwrite"] * self.overwrite]
+            )
+            raise HfgenError(
+                f"The model is in {self.folder.pipeline}, but pushing it failed. {reason} To try again, run the same "
+                f"command, or for the model alone: {retry}"
+            ) from None
 
 
 def catch_up(folder: RunFolder, repo_id: str, method: str, requested: Values) -> None:
@@ -102,18 +160,29 @@ def catch_up(folder: RunFolder, repo_id: str, method: str, requested: Values) ->
             return
         pushed = RunFolder(Path(scratch))
         fetch = partial(snapshot_download, repo_id, revision=info.sha, local_dir=scratch)
-        fetch(allow_patterns=[file.name for file in (pushed.manifest, pushed.config, pushed.metrics)])
+        fetch(allow_patterns=[file.name for file in (pushed.manifest, pushed.metrics)])
         local = folder.checkpoints.paths()
         recorded = {key: value for key, value in folder.read().settings.items() if defines_run(key)} if local else {}
-        if changes := pushed.read().changes(method, recorded | requested):
+        record = pushed.read().with_paths_from(recorded | requested)
+        if changes := record.changes(method, recorded | requested):
             raise UserError(f"The {where} holds another run: {changes}. Choose a new hub.repo_id.")
         if local and int(local[-1].name[5:]) >= int(newest[2]):
             return
+        if any(folder.superseded.glob(f"*/checkpoints/{newest[1]}")) and not local:  # this run is starting over
+            return
         fetch(allow_patterns=[f"checkpoints/{newest[1]}/*"])
         folder.checkpoints.folder.mkdir(exist_ok=True)
-        for path in filter(Path.exists, (pushed.manifest, pushed.config, pushed.metrics, *pushed.checkpoints.paths())):
+        folder.write(record)
+        for path in filter(Path.exists, (pushed.metrics, *pushed.checkpoints.paths())):
             path.replace(folder.path / path.relative_to(scratch))
     log.info(f"Fetched step {int(newest[2]):,} from the {where}.")
+
+
+def _has_branch(repo_id: str, branch: str) -> bool:
+    try:
+        return bool(HfApi().model_info(repo_id, revision=branch))
+    except RevisionNotFoundError:
+        return False
 
 
 def _link(source: str, target: str) -> None:

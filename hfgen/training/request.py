@@ -1,6 +1,7 @@
 """From what the user asked for to a run's final settings and its data."""
 
-from dataclasses import dataclass
+import secrets
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,9 +15,10 @@ from hfgen.data.sources import canonical
 from hfgen.errors import UserError
 from hfgen.methods.base import Method
 from hfgen.metrics.names import check_metrics
-from hfgen.training.folder import Record, defines_run
 from hfgen.training.latents import Encoder
-from hfgen.training.transfer import Weights, data_settings, pipeline_weights
+from hfgen.training.publisher import Destination
+from hfgen.training.record import Record, defines_run
+from hfgen.training.transfer import Weights, class_names, data_settings, pipeline_weights
 from hfgen.world import World
 
 MAX_DEFAULT_SIDE = 1024
@@ -31,7 +33,9 @@ class Setup(NamedTuple):
     """The data as the method sees it: under `data.vae`, in latents."""
     record: Record
     initial_weights: Weights | None
-    repo_id: str | None = None
+    initial_classes: tuple[str, ...] = ()
+    """Those of the model that the initial weights are from."""
+    destination: Destination | None = None
     """Where to push, once the Hub has accepted it."""
 
 
@@ -44,17 +48,24 @@ class Request:
     stated: Values
     """The config file, under the overrides."""
     sizes_itself: bool
+    typed: frozenset[str] = frozenset()
+    """The keys that the command itself names."""
+    recorded: Record | None = None
+    """The run that it stands for, if it gives no defining setting of its own."""
 
     @classmethod
     def parse(cls, method: type[Method], config: str | Path | None, overrides: Overrides) -> "Request":
         typed = parse_overrides(overrides)
-        stated = merge(method.schema, {} if config is None else read_config(find_config(config, method.name)), typed)
+        written = {} if config is None else read_config(find_config(config, method.name))
+        if written.get("hub.repo_id", "") is None:  # a run's config.yaml, where hfgen 0.1.0 wrote its default, false
+            written.pop("hub.private", None)
+        stated = merge(method.schema, written, typed)
         for key in ("data.source", "data.vae", "run.init_from", "eval.source"):
             if isinstance(stated.get(key), str):
                 stated[key] = canonical(stated[key])
         is_bare = config is None and stated.get("data.source") is None and "quickstart" in shipped_configs(method.name)
         quickstart = read_config(find_config("quickstart", method.name)) if is_bare else {}
-        return cls(method, quickstart, stated, sizes_itself=config is None and not is_bare)
+        return cls(method, quickstart, stated, config is None and not is_bare, frozenset(typed))
 
     def __post_init__(self) -> None:
         self.given = merge(self.method.schema, self.quickstart, self.stated)
@@ -64,6 +75,23 @@ class Request:
         given = self.stated if self.settings.run.init_from else self.given  # inherited settings beat the quickstart's
         self.defining = {key: value for key, value in dump(self.settings).items() if key in given and defines_run(key)}
         self.defining["data.source"] = self.settings.data.source
+        if self.recorded:
+            self.defining = self.recorded.requested
+
+    @property
+    def defaults(self) -> Values:
+        """The values of the keys that it does not give, where neither the data nor another model decides them."""
+        return {} if self.sizes_itself or self.settings.run.init_from else dump(self.settings)
+
+    @property
+    def names_only_a_folder(self) -> bool:
+        return bool(self.settings.run.dir) and not any(map(defines_run, self.stated))
+
+    def standing_for(self, record: Record) -> "Request":
+        """With the run's recorded settings. Only a command that names a repository pushes to one."""
+        settings = {key: value for key, value in record.settings.items() if not key.startswith(("hub.", "run.stage"))}
+        stated = merge(self.method.schema, settings, self.stated)
+        return replace(self, quickstart={}, stated=stated, sizes_itself=False, recorded=record)
 
     def resume(self, record: Record, world: World) -> Setup:
         durations = [f"train.{unit}" for unit in DURATIONS]
@@ -73,13 +101,22 @@ class Request:
             kept,
             record.moved(self.defining),
             {k: v for k, v in self.given.items() if not defines_run(k)},
+            {"checkpoint.keep": self._checkpoints_to_keep(record)},
         )
         check_batch(settings, world.size)
         dataset, info = _open(self.method, settings.data, world)
         return Setup(settings, dataset, info, record._replace(settings=dump(settings)), None)
 
+    def _checkpoints_to_keep(self, record: Record) -> int:
+        """Fewer than before only if the command itself says so."""
+        before, now = record.settings["checkpoint.keep"], self.settings.checkpoint.keep
+        if "checkpoint.keep" in self.typed:
+            return now
+        return before if "checkpoint.keep" not in self.given else max(before, now) if before and now else 0
+
     def start(self, world: World) -> Setup:
         schema, inherited, weights, license = self.method.schema, {}, None, None
+        classes: tuple[str, ...] = ()
         if not self.sizes_itself or "train.batch_size" in self.given:
             check_batch(self.settings, world.size)
         if model := self.settings.run.init_from:
@@ -88,6 +125,7 @@ class Request:
             if not (self.sizes_itself or self.quickstart):  # those runs are short, and need a short average
                 inherited["ema.rampup"] = None
             weights, license = pipeline_weights(pipeline), pipeline.card.license if pipeline.card else None
+            classes = class_names(pipeline)
         given = merge(schema, self.quickstart, inherited, self.stated)
         dataset, info = _open(self.method, validate(schema, given).data, world)
         memory = hardware.gpu_memory(world.device)
@@ -99,8 +137,9 @@ class Request:
         found = {f"data.{key}": value for key, value in dump(dataset.settings).items()}
         settings = validate(schema, sized, given, found)
         check_batch(settings, world.size)
-        record = Record(self.method.name, dump(settings), self.defining, list(sized), license)
-        return Setup(settings, dataset, info, record, weights)
+        keys = self.recorded.sized if self.recorded else list(sized)
+        record = Record(self.method.name, dump(settings), self.defining, keys, license, secrets.token_hex(6))
+        return Setup(settings, dataset, info, record, weights, classes)
 
 
 def _open(method: type[Method], settings: DataSettings, world: World) -> tuple[Dataset, DataInfo]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import asdict
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,9 @@ from hfgen.data.order import Cursor
 from hfgen.errors import HfgenError, UserError, listing
 from hfgen.training.checkpoints import Checkpoint, host_copy
 from hfgen.training.engine import Engine
-from hfgen.training.export import export
+from hfgen.training.export import export, run_card
 from hfgen.training.folder import RunFolder
+from hfgen.training.meter import LossLevels
 from hfgen.training.posthoc import Profile, Snapshots
 from hfgen.training.publisher import Publisher
 from hfgen.training.request import Setup
@@ -38,8 +39,13 @@ class Run:
         per_epoch = self.settings.eval.per_epoch
         self.eval_every = self.clock.steps_in(1 / per_epoch) if per_epoch else self.settings.eval.every or 0
         self.validation = Validation(self.settings, self.dataset, self.world) if self.eval_every else None
-        repo_id = setup.repo_id if self.world.is_main else None
-        self.publisher = Publisher(folder, repo_id, self.settings.hub.training_state) if repo_id else None
+        self.publisher = None
+        if setup.destination and self.world.is_main:
+            self.publisher = Publisher(folder, setup.destination, setup.record.id, self.settings.hub.training_state)
+        self.losses = LossLevels()
+        self.awaiting: dict[str, float] | None = None
+        """If the present step is saved but has not had its evaluation: the values to log with the scores."""
+        self._has_seen_the_data, self._restored_step = True, 0
         self.saved_at = 0.0
         """The clock's seconds at the last attempt to save."""
         self._standing: dict[str, Any] | None = None
@@ -54,21 +60,24 @@ class Run:
         if checkpoint := self.world.on_main(self.folder.checkpoints.load_newest):
             self._restore_data(checkpoint.facts)
             self.engine.restore(checkpoint.tensors)
-            self.clock = self.clock.continuing(Clock(**checkpoint.facts["clock"]))
+            self.clock = self.clock.continuing(Clock.restored(checkpoint.facts["clock"]))
+            self.losses = LossLevels(**checkpoint.facts.get("losses", {}))
+            self.awaiting = checkpoint.facts.get("awaiting") if self.validation else None
             self.saved_at, self._standing = self.clock.seconds, checkpoint.facts["standing"]
-            if self.validation and self._standing:
-                self.validation.restore(Standing(**self._standing))
+            if self.validation and self._standing and not self.validation.restore(Standing(**self._standing)):
+                self.world.on_main(self._set_best_aside)
             self._announce()
         else:
             self.engine.calibrate(self.dataset)
+        self.engine.learning_rate = self.clock.learning_rate
         if self.world.is_main:
             self.snapshots.forget_after(self.clock.step)
 
     def save(self, in_background: bool = False) -> None:
         """In the background, training waits only for a copy of the state. A failure is then reported later."""
         cursors = {lane: cursor for share in self.world.gather(self.cursors) for lane, cursor in share.items()}
-        standing = asdict(self.validation.standing) if self.validation else self._standing
-        facts = {"clock": asdict(self.clock), "cursors": cursors, "data": self._data_facts(), "standing": standing}
+        facts = {"clock": asdict(self.clock), "cursors": cursors, "data": self._data_facts, **self._evaluation_facts()}
+        facts |= {"losses": asdict(self.losses), "exploded": self.losses.has_exploded}
         self.saved_at, checkpoints = self.clock.seconds, self.folder.checkpoints
 
         def write() -> None:
@@ -80,6 +89,15 @@ class Run:
                 self._writing = threads.in_background(job)
             else:
                 job()
+
+        self.world.on_main(write)
+
+    def save_evaluation(self) -> None:
+        """Add the scores to the present step's checkpoint."""
+
+        def write() -> None:
+            if self.finish_saving():
+                self.folder.checkpoints.amend(self._evaluation_facts())
 
         self.world.on_main(write)
 
@@ -110,27 +128,43 @@ class Run:
     def export(self, into: Path) -> None:
         def write() -> None:
             with self.engine.evaluating() as pipeline:
-                export(pipeline, into, self.setup, self.clock.progress, self.folder.previews)
+                previews = None if self.engine.method.previews_show_data else self.folder.previews
+                card = run_card(self.setup, pipeline.usage(), self.clock.progress, previews)
+                describes_the_weights = self._has_seen_the_data or self.clock.step > self._restored_step
+                export(pipeline, into, card if describes_the_weights else None, self.setup.record.id)
 
         self.world.on_main(write)
 
     def publish(self, last: bool) -> None:
         self.export(self.folder.pipeline)
-        if self.publisher:
-            self.publisher.push(self.clock.step, last)
+        if self.setup.destination:
+            self.world.on_main(lambda: self.publisher.push(self.clock.step, last) if self.publisher else None)
+
+    def _evaluation_facts(self) -> dict[str, Any]:
+        standing = asdict(self.validation.standing) if self.validation else self._standing
+        return {"standing": standing, "awaiting": self.awaiting}
+
+    def _set_best_aside(self) -> None:
+        kept = (
+            f" The one so far is now in {self.folder.set_aside(self.folder.best)}." if self.folder.best.exists() else ""
+        )
+        log.info(f"The evaluation's settings have changed, so the search for the best model starts again.{kept}")
 
     def _restore_data(self, facts: dict[str, Any]) -> None:
-        saved, now = facts["data"], self._data_facts()
+        saved, now = facts["data"], self._data_facts
         if saved["classes"] != now["classes"]:
             raise UserError(
                 f"The classes of data.source have changed since this run began; they were {listing(saved['classes'])}. "
                 "Restore them, or start a new run.dir with run.init_from set to this one."
             )
-        if saved == now:
+        self._restored_step = facts["clock"]["step"]
+        self._has_seen_the_data = saved == {key: now[key] for key in saved}  # hfgen 0.1.0 kept no digest
+        if self._has_seen_the_data:
             self.cursors = {int(lane): Cursor(*cursor) for lane, cursor in facts["cursors"].items()}
         else:
             counts = f"it had {saved['count']:,} samples and now has {now['count']:,}"
-            log.warning(f"The data has changed: {counts}. A new epoch starts.")
+            counts = "its count is the same, but not its samples" if saved["count"] == now["count"] else counts
+            log.warning(f"The data has changed: {counts}. Further training starts a new epoch.")
 
     def _announce(self) -> None:
         if self.is_over:
@@ -138,9 +172,8 @@ class Run:
             log.info(f"This run ended at step {self.clock.step:,}. {remedy} would extend it.")
             return
         log.info(f"Resuming at step {self.clock.step:,}.")
-        if self.clock.fraction == 1 and self.settings.optim.schedule in ("linear", "cosine"):
-            log.warning("The learning rate has decayed and stays low. For a new schedule, use run.init_from.")
 
+    @cached_property
     def _data_facts(self) -> dict[str, Any]:
         info = self.dataset.info
         blocks = [(block.rows, block.size) for block in self.dataset.source.blocks]

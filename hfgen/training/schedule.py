@@ -2,9 +2,14 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 from hfgen.config.settings import OptimSettings, TrainSettings
 from hfgen.methods.base import Progress
+
+REWARM_SHARE = 0.03
+"""After a run is extended, its rate rises to the new schedule over this share of what is left."""
+_SHORT_WARMUP = 0.1
 
 
 @dataclass
@@ -17,9 +22,10 @@ class Clock:
     epoch_samples: int
     step: int = 0
     seconds: float = 0.0
-    origin: float = 0.0
+    changed_at: float = 0.0
     """Where the run stood, in the duration's unit, when its duration last changed."""
-    origin_fraction: float = 0.0
+    fraction_before: float = 0.0
+    """How much of the duration before that change was done."""
 
     @classmethod
     def start(cls, train: TrainSettings, count: int) -> "Clock":
@@ -31,12 +37,37 @@ class Clock:
         steps = train.steps or max(1, math.ceil(round(samples / train.batch_size, 6)))
         return cls(False, steps, train.batch_size, epoch_samples)
 
+    @classmethod
+    def restored(cls, facts: dict[str, Any]) -> "Clock":
+        """hfgen 0.1.0 spread what was left of the schedule over a changed duration, from an `origin`."""
+        clock = cls(**{key: value for key, value in facts.items() if not key.startswith("origin")})
+        if (origin := facts.get("origin")) and not clock.done:
+            since = (clock.position - origin) / (clock.total - origin)
+            clock.changed_at = clock.position
+            clock.fraction_before = facts["origin_fraction"] + (1 - facts["origin_fraction"]) * since
+        return clock
+
     def continuing(self, saved: "Clock") -> "Clock":
-        """This duration, from where `saved` stood. What is left of the schedules is spread over what is left of it."""
+        """This duration, from where `saved` stood. The schedules are those of a fresh run of this duration."""
         if (saved.timed, saved.total) == (self.timed, self.total):
             return replace(saved, epoch_samples=self.epoch_samples)
-        origin = saved.seconds if self.timed else saved.step
-        return replace(self, step=saved.step, seconds=saved.seconds, origin=origin, origin_fraction=saved.fraction)
+        clock = replace(self, step=saved.step, seconds=saved.seconds)
+        before = saved.fraction if saved._rewarmed == 1 else saved.fraction_before
+        return replace(clock, changed_at=clock.position, fraction_before=before)
+
+    def learning_rate(self, optim: OptimSettings, progress: Progress) -> float:
+        """The schedule's, but after an extension it rises there from where the old schedule had left it."""
+        rate = learning_rate(optim, progress)
+        if self._rewarmed == 1:
+            return rate
+        before = learning_rate(optim, progress._replace(fraction=self.fraction_before))
+        return min(rate, before + (rate - before) * self._rewarmed)
+
+    @property
+    def _rewarmed(self) -> float:
+        if not self.changed_at or self.done:
+            return 1
+        return min(1, (self.position - self.changed_at) / (REWARM_SHARE * (self.total - self.changed_at)))
 
     @property
     def position(self) -> float:
@@ -48,10 +79,7 @@ class Clock:
 
     @property
     def fraction(self) -> float:
-        if self.done:
-            return 1.0
-        since_origin = (self.position - self.origin) / (self.total - self.origin)
-        return self.origin_fraction + (1 - self.origin_fraction) * since_origin
+        return min(1.0, self.position / self.total)
 
     @property
     def progress(self) -> Progress:
@@ -72,6 +100,8 @@ def learning_rate(optim: OptimSettings, progress: Progress) -> float:
     warmth = 1.0
     if optim.warmup_kimg:
         warmth = progress.samples / (1000 * optim.warmup_kimg)
+        if 0 < progress.samples < progress.fraction * 1000 * optim.warmup_kimg:  # the run would end before its warm-up
+            warmth = progress.fraction / _SHORT_WARMUP
     elif optim.warmup:
         warmth = progress.fraction / optim.warmup
     if optim.schedule == "inverse_sqrt":

@@ -1,6 +1,7 @@
 """Starting a run from another model's weights."""
 
 import logging
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from hfgen.data.sources import canonical
 from hfgen.errors import UserError, listing
 from hfgen.methods.base import Method
 from hfgen.models.autoencoder import downscale, load_vae
+from hfgen.models.classes import class_tables
 from hfgen.pipelines import layout
 from hfgen.pipelines.base import Pipeline
 from hfgen.pipelines.image import ImagePipeline
@@ -22,6 +24,10 @@ Weights = dict[str, Tensor]
 def pipeline_weights(pipeline: Pipeline) -> Weights:
     left = tuple(f"{name}." for name in pipeline.not_inherited)
     return {name: tensor for name, tensor in pipeline.networks().state_dict().items() if not name.startswith(left)}
+
+
+def class_names(pipeline: Pipeline) -> tuple[str, ...]:
+    return tuple(pipeline.class_names) if isinstance(pipeline, ImagePipeline) else ()
 
 
 def data_settings(pipeline: Pipeline, model: str, stated: Values) -> Values:
@@ -52,9 +58,11 @@ def hand_on(method: nn.Module, weights: Weights) -> None:
 
 
 @torch.no_grad()
-def adopt(method: Method, weights: Weights) -> None:
-    """Copy every tensor whose name and shape fit, and report the others."""
+def adopt(method: Method, weights: Weights, classes: Sequence[str] = ()) -> None:
+    """Copy every tensor whose name and shape fit, and report the others. `classes` are those of the weights."""
     own = method.state_dict()
+    if classes and method.data.class_names and tuple(classes) != method.data.class_names:
+        weights = _for_other_classes(method, weights, classes)
     fitting = [name for name, tensor in own.items() if name in weights and weights[name].shape == tensor.shape]
     networks = {name.partition(".")[0] for name in weights}
     trained = {name.partition(".")[0] for name, _ in method.named_parameters()} - set(method.frozen)
@@ -71,3 +79,18 @@ def adopt(method: Method, weights: Weights) -> None:
         log.warning(f"Only these are starting afresh, as run.init_from has none that fit: {listing(sorted(fresh))}.")
     if unused:
         log.warning(f"In run.init_from, but not in this network: {listing(sorted(unused))}.")
+
+
+def _for_other_classes(method: Method, weights: Weights, old: Sequence[str]) -> Weights:
+    """With class embeddings in which each class has the vector that its name had, and a new one a fresh vector."""
+    new, places = method.data.class_names, {name.casefold(): index for index, name in enumerate(old)}
+    places |= {name: index for index, name in enumerate(old)}
+    sources = [places.get(name, places.get(name.casefold())) for name in new]
+    tables, own = class_tables(method), method.state_dict()
+    if set(sources) == {None}:
+        is_nameless = list(old) == [str(index) for index in range(len(old))]  # as a converted snapshot is
+        return weights if is_nameless else {name: tensor for name, tensor in weights.items() if name not in tables}
+    if added := [name for name, source in zip(new, sources, strict=True) if source is None]:
+        log.info(f"New classes: {listing(added)}. The others keep what they have learnt.")
+    fitting = [name for name in tables if name in weights and len(weights[name]) == len(own[name])]
+    return weights | {name: tables[name].rearranged(own[name], weights[name], sources, len(old)) for name in fitting}

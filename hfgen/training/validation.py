@@ -63,11 +63,11 @@ class Validation:
     def out_of_patience(self) -> bool:
         return 0 < self.settings.patience <= self.standing.misses
 
-    def restore(self, saved: Standing) -> None:
+    def restore(self, saved: Standing) -> bool:
+        """False if its scores were taken another way."""
         if saved.measure == self.standing.measure:
             self.standing = saved
-        else:
-            log.warning("The evaluation's settings have changed, so the search for the best model starts again.")
+        return self.standing is saved
 
     def run(self, engine: Engine, step: int) -> tuple[dict[str, float], Image.Image | None]:
         """The scores, and the picture of neighbours. The noise is always the same, so they differ only by the model."""

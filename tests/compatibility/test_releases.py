@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 import hfgen
 from hfgen.files import FORMAT_VERSION
 from hfgen.methods.registry import METHODS
+from hfgen.training.schedule import Clock
 from support import interface, runs
 
 HERE = Path(__file__).parent
@@ -32,11 +33,32 @@ def test_a_saved_model_gives_the_sample_that_it_gave(method, model):
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3 * expected.std().item())
 
 
-def test_a_saved_run_goes_on_as_it_would_have(method):
+def test_a_saved_run_goes_on_as_it_would_have(method, monkeypatch):
+    # When these losses were recorded, a finished run stayed at the end of its schedules when it was extended.
+    monkeypatch.setattr(Clock, "fraction", 1.0)
     hfgen.train(method, "run/config.yaml", {"run.dir": "run", "train.steps": 4})
     assert "Resuming at step 2" in Path("run/log.txt").read_text()
     losses = [row["loss"] for row in runs.metrics()]
     assert losses[2:] == pytest.approx(json.loads(Path("losses.json").read_text()), rel=1e-3)
+
+
+def test_a_saved_card_counts_as_unedited_and_is_brought_up_to_date(method):
+    hfgen.train(method, overrides={"run.dir": "run", "train.steps": 3})
+    assert "| Trained for | 3 steps" in Path("run/pipeline/README.md").read_text()
+
+
+@pytest.mark.parametrize("method", [HERE / "format-1/edm.zip"], indirect=True, ids=["edm"])
+def test_a_saved_run_knows_the_repository_that_it_pushed_to_and_no_other(method, hub):
+    files = {path.relative_to("run/pipeline").as_posix(): path for path in Path("run/pipeline").rglob("*.*")}
+    files = {name: path.read_bytes() for name, path in files.items()}
+    hub.add("models", "me/own", files)
+    hub.add("models", "me/other", files | {"README.md": files["README.md"].replace(b"seed: 0", b"seed: 1")})
+    with pytest.raises(hfgen.UserError, match="holds another model"):
+        hfgen.train(method, "run/config.yaml", {"run.dir": "run", "train.steps": 3, "hub.repo_id": "me/other"})
+    for name in ("me/own", "me/new"):
+        hfgen.train(method, "run/config.yaml", {"run.dir": "run", "train.steps": 3, "hub.repo_id": name})
+        assert b"3 steps" in hub.repos["models", name].files()["README.md"]
+    assert hub.repos["models", "me/new"].private
 
 
 @pytest.mark.parametrize("path", sorted(HERE.glob("interface-*.json")), ids=lambda path: path.stem)

@@ -19,11 +19,24 @@ class Repo:
     gated: bool = False
     branches: dict = field(default_factory=dict)
     commits: dict = field(default_factory=dict)
+    history: dict = field(default_factory=dict)
+    """Each commit's title and parent."""
 
-    def commit(self, files, branch="main"):
+    def commit(self, files, branch="main", title="A change by its owner"):
         sha = hashlib.sha1(f"{id(self)} {len(self.commits)} {sorted(files.items())}".encode()).hexdigest()
+        self.history[sha] = title, self.branches.get(branch)
         self.commits[sha], self.branches[branch] = dict(files), sha
         return sha
+
+    def log(self, revision="main"):
+        """Newest first."""
+        sha = self.branches.get(revision, revision)
+        return [sha, *self.log(self.history[sha][1])] if sha else []
+
+    def stored(self, ending):
+        """The different versions of such files that some branch still reaches, which count towards a quota."""
+        reached = (self.commits[sha] for branch in self.branches for sha in self.log(branch))
+        return {content for files in reached for name, content in files.items() if name.endswith(ending)}
 
     def files(self, revision="main"):
         return self.commits[self.branches.get(revision, revision)]
@@ -50,7 +63,7 @@ class Hub(ThreadingHTTPServer):
 
     def add(self, kind, name, files, **options):
         repo = self.repos[kind, name] = Repo(**options)
-        repo.commit(files)
+        repo.commit(files, title="initial commit")
         return repo
 
     def add_dataset(self, name, folder, **options):
@@ -82,7 +95,7 @@ class Handler(BaseHTTPRequestHandler):
             status, code = refusal.args
             self.reply({"error": code or "refused"}, status, {"X-Error-Code": code} if code else {})
 
-    do_GET = do_HEAD = do_POST = serve
+    do_GET = do_HEAD = do_POST = do_DELETE = serve
 
     def reply(self, content, status=200, headers=None):
         content = content if isinstance(content, bytes) else json.dumps(content).encode()
@@ -107,8 +120,11 @@ class Handler(BaseHTTPRequestHandler):
             raise Refusal(404, "RepoNotFound")
         kind, name, action, revision, folder = match.groups()
         repo = self.repo(kind, name)
-        if action in ("branch", "preupload", "commit") and self.token != WRITE_TOKEN:
+        if action in ("branch", "preupload", "commit", "super-squash") and self.token != WRITE_TOKEN:
             raise Refusal(403, "")
+        if action == "branch" and self.command == "DELETE":
+            del repo.branches[revision]
+            return self.reply({})
         if action == "branch":
             repo.branches.setdefault(revision, repo.branches["main"])
             return self.reply({})
@@ -117,8 +133,15 @@ class Handler(BaseHTTPRequestHandler):
         if action == "preupload":
             asked = json.loads(self.body)["files"]
             return self.reply({"files": [{**file, "uploadMode": "regular", "shouldIgnore": False} for file in asked]})
+        if action == "commits":
+            same = {"authors": [], "date": "2026-01-01T00:00:00.000Z", "message": ""}
+            return self.reply([{"id": own, "title": repo.history[own][0], **same} for own in repo.log(sha)])
+        if action == "super-squash":
+            del repo.branches[revision]
+            repo.commit(files, revision, json.loads(self.body)["message"])
+            return self.reply({})
         if action == "commit":
-            sha = repo.commit(self.changed(files), revision)
+            sha = repo.commit(self.changed(files), revision, json.loads(self.body.splitlines()[0])["value"]["summary"])
             return self.reply({"commitUrl": f"{self.server.url}/{name}/commit/{sha}", "commitOid": sha})
         if action == "tree":
             return self.reply(self.tree(files, folder, self.query.get("recursive", [""])[0].lower() == "true"))

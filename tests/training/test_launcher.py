@@ -99,7 +99,7 @@ def test_a_kill_inside_a_save_costs_only_the_steps_since_the_last_one():
     train(train__steps=2, checkpoint__keep=1)
     Path("dying.py").write_text(
         "import os, hfgen.cli, hfgen.training.checkpoints as c\n"
-        "c._checksum = lambda path, real=c._checksum: os.kill(os.getpid(), 9) if 'draft' in str(path) else real(path)\n"
+        "c.checksum = lambda path, real=c.checksum: os.kill(os.getpid(), 9) if 'draft' in str(path) else real(path)\n"
         "hfgen.cli.main()\n"
     )
     started = forks.Launch(1, "dying.py", "train", "edm", *arguments(checkpoint__keep=1))

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from hfgen import AutoPipeline, HfgenError
+from hfgen.cli import main
 from support import runs
 from support.data import put, write_folder, write_parquet
 from support.hub_server import READ_TOKEN
@@ -50,7 +51,7 @@ def test_a_pipeline_pushes_itself_with_its_card_and_without_local_paths(hub, tmp
     AutoPipeline.from_pretrained(tmp_path / "run").push_to_hub("me/copy")
     repo = hub.repos["models", "me/copy"]
     card = repo.files()["README.md"].decode()
-    assert not repo.private and "# My &lt;b&gt;model&lt;/b&gt;" in card
+    assert repo.private and "# My &lt;b&gt;model&lt;/b&gt;" in card
     assert not any(part in content for content in repo.files().values() for part in (b"secret", bytes(tmp_path)))
     exec(card.split("```python")[1].split("```")[0], {})
     assert Path("sample.png").exists()
@@ -76,11 +77,15 @@ def test_a_push_that_cannot_work_is_found_before_training(hub, monkeypatch, toke
     assert not Path("run").exists()
 
 
-def test_a_push_that_fails_later_does_not_end_the_run(hub, capsys):
+def test_a_failed_push_does_not_stop_training_but_the_last_one_fails_the_command(hub, capsys):
     hub.fault = lambda method, path: 403 if "/commit/" in path else None
-    train(hub__repo_id="me/model", checkpoint__every=2)
-    assert checkpoint_steps() == [2, 4]
-    assert "hfgen push run me/model" in capsys.readouterr().err
+    with pytest.raises(SystemExit) as stop:
+        main(["train", "edm", *runs.arguments(hub__repo_id="me/model", checkpoint__every=2)])
+    assert stop.value.code == 1 and checkpoint_steps() == [2, 4]
+    retry = capsys.readouterr().err.rpartition(": hfgen ")[2].split()
+    hub.fault = lambda method, path: None
+    main(retry)
+    assert retry == ["push", "run", "me/model"] and "model_index.json" in hub.repos["models", "me/model"].files()
 
 
 def test_the_training_state_resumes_on_an_empty_disk(hub):

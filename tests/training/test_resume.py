@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.summary.writer import event_file_writer
 
 import hfgen
 from hfgen import AutoPipeline, HfgenError, Interrupted
@@ -40,7 +41,9 @@ def crash(method):
     ],
     ids=["folder", "parquet", "tar"],
 )
-def test_a_crashed_run_resumes_exactly_and_logs_each_step_once(write):
+def test_a_crashed_run_resumes_exactly_and_logs_each_step_once(write, monkeypatch):
+    # TensorBoard orders one process's files of one second by their numbers as text, in which 10 comes before 9.
+    monkeypatch.setattr(event_file_writer, "_global_uid", event_file_writer.AtomicCounter(100))
     settings = NOISY | {"data__source": str(write()), "checkpoint__every": 3, "log__trackers": ["tensorboard"]}
     train(run__dir="unbroken", **settings)
     for step in (2, 5, 8):
@@ -52,7 +55,7 @@ def test_a_crashed_run_resumes_exactly_and_logs_each_step_once(write):
     assert [event.step for event in EventAccumulator("run/tensorboard").Reload().Scalars("loss")] == [*range(1, 10)]
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_saves_after_the_current_step(number):
     handler = signal.getsignal(number)
     with pytest.raises(Interrupted, match=number.name) as stop:

@@ -1,3 +1,5 @@
+from dataclasses import asdict
+
 import pytest
 import torch
 from torch import nn
@@ -21,16 +23,30 @@ def test_an_epoch_can_be_given_a_length():
     assert (clock.total, clock.progress.epoch, clock.steps_in(0.5)) == (12, 1.5, 2)
 
 
-def test_a_longer_duration_never_rewinds_the_schedule():
+def test_a_changed_duration_has_the_schedule_of_a_fresh_run():
     saved = Clock(timed=False, total=100, batch_size=1, epoch_samples=9, step=50, seconds=30)
-    longer = Clock(False, 250, 1, 9).continuing(saved)
-    assert longer.fraction == 0.5
-    longer.step = 150
-    assert longer.fraction == Clock(False, 250, 1, 9).continuing(longer).fraction == 0.75
-    timed = Clock(True, 90, 1, 9).continuing(longer)
-    timed.seconds = 60
-    assert (timed.step, timed.fraction, timed.done) == (150, 0.875, False)
+    assert Clock(False, 250, 1, 9).continuing(saved).fraction == 0.2
+    assert Clock(True, 90, 1, 9).continuing(saved).fraction == pytest.approx(1 / 3)
     assert Clock(False, 20, 1, 9).continuing(saved).done
+
+
+def test_after_an_extension_the_rate_rises_to_the_new_schedule_and_a_resume_keeps_that():
+    optim = OptimSettings(lr=1, schedule="linear", final_ratio=0)
+    clock, rates = Clock(False, 1100, 1, 9).continuing(Clock(False, 100, 1, 9, step=100)), []
+    for step in (100, 115, 130, 550):
+        clock.step = step
+        clock = Clock(False, 1100, 1, 9).continuing(Clock.restored(asdict(clock)))
+        rates.append(clock.learning_rate(optim, clock.progress))
+    assert rates == pytest.approx([0, (1 - 115 / 1100) / 2, 1 - 130 / 1100, 0.5])
+
+
+def test_a_run_that_the_last_release_extended_rises_from_the_rate_that_it_had():
+    facts = {"timed": False, "total": 400, "batch_size": 1, "epoch_samples": 9, "step": 100, "seconds": 1}
+    clock = Clock.restored(facts | {"origin": 3, "origin_fraction": 1.0})
+    optim = OptimSettings(lr=1, schedule="linear")
+    assert clock.learning_rate(optim, clock.progress) == pytest.approx(optim.final_ratio)
+    clock.step = 200
+    assert clock.learning_rate(optim, clock.progress) == pytest.approx(0.51)
 
 
 @pytest.mark.parametrize(
@@ -38,6 +54,7 @@ def test_a_longer_duration_never_rewinds_the_schedule():
     [
         ({}, [2, 2, 2, 2]),
         ({"warmup_kimg": 0.5}, [0, 1, 2, 2]),
+        ({"warmup_kimg": 10_000}, [0, 2, 2, 2]),
         ({"warmup": 0.5}, [0, 1, 2, 2]),
         ({"schedule": "linear", "final_ratio": 0.5}, [2, 1.75, 1.5, 1]),
         ({"schedule": "cosine", "final_ratio": 0}, [2, 1 + 0.5**0.5, 1, 0]),

@@ -8,12 +8,10 @@ import pyarrow as pa
 from hfgen.data.fields.opening import FieldDataset
 from hfgen.data.scan import Scan
 from hfgen.data.writing import write_npz, write_shards
-from hfgen.files import refuse_to_overwrite
 
 
 def pack(scan: Scan, out: Path) -> None:
     assert isinstance(scan.dataset, FieldDataset)
-    refuse_to_overwrite(out)
     names = scan.dataset.info.fields
     batches = (dict(zip(names, samples.swapaxes(0, 1), strict=True)) for samples, _ in scan.checked())
     if out.suffix.lower() == ".npz":

@@ -8,7 +8,6 @@ import pyarrow as pa
 from hfgen.data.motion.dataset import MotionDataset
 from hfgen.data.scan import Scan
 from hfgen.data.writing import write_npz, write_shards
-from hfgen.files import refuse_to_overwrite
 
 _GROUP_CLIPS = 16
 
@@ -16,7 +15,6 @@ _GROUP_CLIPS = 16
 def pack(scan: Scan, out: Path) -> None:
     dataset = scan.dataset
     assert isinstance(dataset, MotionDataset)
-    refuse_to_overwrite(out)
     dataset.check_broken(dataset.source.broken)
     clips, form = dataset.clips, dataset.format
     shared = {"joint_names": form.joint_names, "parents": form.parents, "fps": form.fps, "unit": "m", "up_axis": "y"}

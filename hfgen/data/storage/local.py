@@ -7,7 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from hfgen.data.storage.files import File, is_litter
+from hfgen.data.storage.files import File, is_litter, suffix_of
+from hfgen.outputs import recorded
+
+_OF_A_RUN = ("previews/", "pipeline/", "best/", "stages/", "superseded/", "checkpoints/", "ema/", "metrics.jsonl")
+_NO_SAMPLES = ("", "txt", "md", "json", "jsonl", "yaml", "csv", "tsv", "py", "safetensors")
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +37,7 @@ class LocalFile(File):
 
 def list_folder(root: Path) -> list[File]:
     """Every file below `root`, sorted by path. Links are followed, but never in a circle."""
-    return [LocalFile(name, root) for name in sorted(_walk(root, "", {root.resolve()}))]
+    return [LocalFile(name, root) for name in _without_our_output(root, sorted(_walk(root, "", {root.resolve()})))]
 
 
 def list_matches(pattern: str) -> list[File]:
@@ -49,7 +53,8 @@ def list_matches(pattern: str) -> list[File]:
             names.add(name)
         elif "**" not in pattern:  # under **, the files inside are matches of their own
             names.update(_walk(match, f"{name}/", {match.resolve()}))
-    return [LocalFile(name, root) for name in sorted(names) if not is_litter(name)]
+    found = sorted(name for name in names if not is_litter(name))
+    return [LocalFile(name, root) for name in _without_our_output(root, found)]
 
 
 def _walk(folder: Path, prefix: str, ancestors: set[Path]) -> Iterator[str]:
@@ -60,10 +65,22 @@ def _walk(folder: Path, prefix: str, ancestors: set[Path]) -> Iterator[str]:
             if not entry.is_dir():
                 if entry.is_file() or entry.is_symlink():
                     yield prefix + entry.name
-            elif (real := Path(entry.path).resolve()) not in ancestors and not _is_run_folder(real):
+            elif (real := Path(entry.path).resolve()) not in ancestors:
                 yield from _walk(real, f"{prefix}{entry.name}/", ancestors | {real})
 
 
-def _is_run_folder(folder: Path) -> bool:
-    """A run inside its own data folder must not be trained on its previews."""
-    return (folder / "run.json").is_file() and (folder / "config.yaml").is_file()
+def _without_our_output(root: Path, names: list[str]) -> list[str]:
+    """Previews and samples among the data are no part of it. Where there is nothing else, samples are the data."""
+    parents = {name[: name.rfind("/") + 1] for name in names}
+    folders = {parent[: end + 1] for parent in parents for end, mark in enumerate(parent) if mark == "/"} | {""}
+    prefixes, files = [], set()
+    for folder in folders:
+        files |= {folder + name for name in recorded(root / folder)}
+        if (root / folder / "run.json").is_file() and (root / folder / "config.yaml").is_file():
+            prefixes += [folder + name for name in _OF_A_RUN]
+        if (root / folder / "model_index.json").is_file():
+            files.add(f"{folder}preview.png")
+    ours = tuple(prefixes)
+    rest = [name for name in names if name not in files and not name.startswith(ours)]
+    has_data = any(suffix_of(name) not in _NO_SAMPLES for name in rest)
+    return rest if has_data else [name for name in names if not name.startswith(ours)]

@@ -19,6 +19,7 @@ from hfgen.pipelines.motion.animation import animate
 
 class MotionMethod(Method):
     metrics: ClassVar[tuple[str, ...]] = ("loss",)
+    previews_show_data = True
     settings: SharedSettings
     data: MotionInfo
 

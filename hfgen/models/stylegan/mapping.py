@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from hfgen.models.classes import ClassTable
 from hfgen.models.stylegan.layers import Dense
 
 
@@ -27,6 +28,7 @@ class Mapping(nn.Module):
         self.w_dim, self.label_dim = w_dim, label_dim
         embed_dim = (embed_dim or w_dim) if label_dim else 0
         self.embed = Dense(label_dim, embed_dim) if label_dim else None
+        self.class_tables = {"embed.weight": ClassTable(-0.5)} if label_dim else {}
         widths = [z_dim + embed_dim, *[hidden_dim or w_dim] * (layers - 1), w_dim]
         self.layers = nn.Sequential(
             *(Dense(widths[i], widths[i + 1], activated=True, rate=rate) for i in range(layers))

@@ -13,7 +13,7 @@ from hfgen.data.motion.dataset import read_clip
 from hfgen.data.motion.settings import MotionDataSettings
 from hfgen.data.motion.windows import describe_gaps, relative
 from hfgen.errors import UserError
-from hfgen.files import replacing
+from hfgen.outputs import Outputs
 from hfgen.pipelines.belfusion import BeLFusionPipeline
 from hfgen.pipelines.motion.animation import animate
 from hfgen.randomness import derive_seed
@@ -46,16 +46,16 @@ def predict(pipeline: BeLFusionPipeline, clip: Clip, count: int, seed: int, **op
     return np.concatenate(batches)[:count]
 
 
-def save_futures(out: Path, pipeline: BeLFusionPipeline, clip: Clip, futures: np.ndarray) -> Path:
+def save_futures(out: Path, outputs: Outputs, pipeline: BeLFusionPipeline, clip: Clip, futures: np.ndarray) -> Path:
     """Write the arrays, in the axes of the clip's file, and return the path of the animation beside them."""
     form, up_axis = pipeline.format, str(clip.up_axis)
     observed, back = relative(clip.positions[-form.observed_frames :]), upright(up_axis).T
     skeleton = {"joint_names": np.array(form.joint_names[1:]), "parents": np.array(form.parents[1:]) - 1}
     arrays = {"futures": futures @ back, "observed": observed @ back, "root": clip.positions[-1, 0] @ back}
-    with replacing(out) as draft, draft.open("wb") as file:
+    with outputs.writing(out.name) as draft, draft.open("wb") as file:
         np.savez(file, allow_pickle=False, fps=form.fps, up_axis=up_axis, **arrays, **skeleton)
     shown = futures[:_SHOWN]
     titles, columns = [f"future {index}" for index in range(len(shown))], min(len(shown), _COLUMNS)
-    with replacing(out.with_suffix(".gif")) as draft:
+    with outputs.writing(out.with_suffix(".gif").name) as draft:
         draft.write_bytes(animate(np.stack([observed] * len(shown)), shown, form, titles, columns))
     return out.with_suffix(".gif")

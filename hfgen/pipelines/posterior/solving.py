@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hfgen.errors import UserError
-from hfgen.files import replacing
+from hfgen.outputs import Outputs
 from hfgen.pipelines.posterior.sensors import Noise, read_sensors
 
 log = logging.getLogger(__name__)
@@ -17,7 +17,14 @@ _UNUSUAL = 10
 
 
 def solve_to(
-    out: Path, pipeline: Any, sensors: Path | None, noise: Noise, count: int, seed: int, **options: Any
+    out: Path,
+    pipeline: Any,
+    sensors: Path | None,
+    noise: Noise,
+    count: int,
+    seed: int,
+    overwrite: bool = False,
+    **options: Any,
 ) -> Path:
     """Write `samples`, `mean`, `std` and `fields` to `out`, and return the figure's path, which is beside it."""
     from hfgen.pipelines.posterior.figures import draw_posterior  # Matplotlib is slow to import
@@ -27,7 +34,7 @@ def solve_to(
         raise UserError(f"--out should name a file that ends in .npz, not {out}.")
     if sensors is None and noise is not None:
         raise UserError("--noise is that of the sensors. Give --sensors too, or neither to draw from the prior.")
-    config = pipeline.config
+    outputs, config = Outputs.beside([out, figure], "fields", overwrite), pipeline.config
     observations = read_sensors(sensors, pipeline.fields, pipeline.sample_shape[1:], noise) if sensors else []
     for observation in observations:
         index = pipeline.fields.index(observation.field)
@@ -37,9 +44,9 @@ def solve_to(
                 f"warning: A sensor of {observation.field} reads {observation.values[distance.argmax()]:g}, but the "
                 f"training data has {mean:.3g} ± {std:.3g}. Check its units."
             )
-    with replacing(out) as draft, draft.open("wb") as file:  # opened first, to fail before the work
+    with outputs.writing(out.name) as draft, draft.open("wb") as file:  # opened first, to fail before the work
         posterior = pipeline(observations, generator=pipeline.generators(count, seed), **options)
         np.savez(file, **posterior)
-    with replacing(figure) as draft:
+    with outputs.writing(figure.name) as draft:
         draw_posterior(posterior, observations).save(draft, "png")
     return figure

@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
 
-from hfgen.files import replacing
+from hfgen.outputs import Outputs
 from hfgen.pipelines.pictures import grid, save_animation, to_bytes, to_picture
 from hfgen.randomness import numbered_generators
 
@@ -46,19 +46,22 @@ def render_to(
     frames: int,
     mesh_resolution: int,
     threshold: float | None,
+    overwrite: bool = False,
 ) -> None:
     """The views and the mesh of the object in the seed's first sample."""
+    names = ["orbit.gif", "strip.png", "depth/cameras.csv", *(f"depth/{index}.png" for index in range(STRIP))]
+    outputs = Outputs(out, [*names, "mesh.ply"] if mesh_resolution else names, "views", overwrite)
     first_class = 0 if pipeline.num_classes else None
     ws = pipeline.styles(1, label or first_class, truncation_psi, numbered_generators([0], seed))
     mesh = pipeline.mesh(ws, mesh_resolution, threshold) if mesh_resolution else None
-    out.mkdir(parents=True, exist_ok=True)
-    write_views(pipeline, ws, out, frames)
+    write_views(pipeline, ws, outputs, frames)
     if mesh is not None:
-        with replacing(out / "mesh.ply") as draft:
+        with outputs.writing("mesh.ply") as draft:
             mesh.export(draft, "ply")
+    outputs.remove_earlier()  # the mesh of another object
 
 
-def write_views(pipeline: Any, ws: Tensor, folder: Path, frames: int) -> None:
+def write_views(pipeline: Any, ws: Tensor, outputs: Outputs, frames: int) -> None:
     """orbit.gif; strip.png with pictures, depths and normals; and depth/ with 16-bit maps and their cameras."""
     path, side = pipeline.orbit(frames), pipeline.image_shape[1]
     with pipeline.accelerated():
@@ -69,19 +72,21 @@ def write_views(pipeline: Any, ws: Tensor, folder: Path, frames: int) -> None:
             )
         ]
     zoom = max(1, 128 // side)
-    save_animation(
-        [picture.resize((zoom * side,) * 2, Image.Resampling.NEAREST) for picture in pictures], folder / "orbit.gif", 25
-    )
+    enlarged = [picture.resize((zoom * side,) * 2, Image.Resampling.NEAREST) for picture in pictures]
+    save_animation(enlarged, outputs.folder / "orbit.gif", 25)
+    outputs.note("orbit.gif")
 
     few = pipeline.orbit(STRIP)
     depth, normals = geometry_pictures(pipeline, ws, min(side, 256), **few)
-    (folder / "depth").mkdir(exist_ok=True)
     for index, values in enumerate(depth[:, 0].cpu().numpy()):
-        Image.fromarray(((values + 1) * 32767.5).clip(0, 65535).astype(np.uint16)).save(folder / f"depth/{index}.png")
+        with outputs.writing(f"depth/{index}.png") as draft:
+            Image.fromarray(((values + 1) * 32767.5).clip(0, 65535).astype(np.uint16)).save(draft, "png")
     lines = [
         f"{index}.png,{yaw:.6f},{pitch:.6f}\n" for index, (yaw, pitch) in enumerate(zip(*few.values(), strict=True))
     ]
-    (folder / "depth/cameras.csv").write_text("file_name,yaw,pitch\n" + "".join(lines))
+    with outputs.writing("depth/cameras.csv") as draft:
+        draft.write_text("file_name,yaw,pitch\n" + "".join(lines))
     tiles = [*pipeline(ws=ws, **few).images, *map(to_picture, to_bytes(depth)), *map(to_picture, to_bytes(normals))]
     pixels = [np.asarray(tile.convert("RGB").resize(tiles[-1].size, Image.Resampling.LANCZOS)) for tile in tiles]
-    grid(np.stack(pixels), STRIP, min_side=96).save(folder / "strip.png")
+    with outputs.writing("strip.png") as draft:
+        grid(np.stack(pixels), STRIP, min_side=96).save(draft, "png")
