@@ -67,14 +67,16 @@ class World:
         if self.size == 1:
             return work()
         outcome: list[Any] = [None, None]
+        failure = None
         if self.is_main:
             try:
                 outcome[0] = work()
-            except HfgenError as error:
-                outcome[1] = error
+            except Exception as error:  # another library's may not survive being sent
+                failure, is_own = error, isinstance(error, HfgenError)
+                outcome[1] = error if is_own else RuntimeError(f"The main process failed: {error!r}")
         dist.broadcast_object_list(outcome, src=0, group=_host_group())
         if outcome[1] is not None:
-            raise outcome[1]
+            raise failure or outcome[1]
         return outcome[0]
 
     def gather(self, value: T) -> list[T]:

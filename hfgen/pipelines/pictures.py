@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from hfgen.errors import UserError
-from hfgen.files import replacing
+from hfgen.outputs import Outputs
 
 _ANIMATED = {".gif": "gif", ".webp": "webp", ".png": "png"}
 
@@ -43,9 +43,9 @@ def grid(images: np.ndarray, columns: int, min_side: int = 56) -> Image.Image:
     return sheet
 
 
-def save_animation(pictures: Sequence[Image.Image], path: Path, fps: float) -> None:
-    if path.suffix.lower() not in _ANIMATED:
-        raise UserError(f"Cannot save an animation as {path.name}. End its name in {', '.join(_ANIMATED)}.")
-    with replacing(path) as draft:
-        options = {"save_all": True, "append_images": pictures[1:], "duration": 1000 / fps, "loop": 0}
-        pictures[0].save(draft, _ANIMATED[path.suffix.lower()], **options)
+def save_animation(pictures: Sequence[Image.Image], outputs: Outputs, name: str, fps: float) -> None:
+    form = _ANIMATED.get(Path(name).suffix.lower())
+    if form is None:
+        raise UserError(f"Cannot save an animation as {name}. End its name in {', '.join(_ANIMATED)}.")
+    with outputs.writing(name) as draft:
+        pictures[0].save(draft, form, save_all=True, append_images=pictures[1:], duration=1000 / fps, loop=0)

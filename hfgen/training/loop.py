@@ -130,8 +130,8 @@ class Loop:
         if due(_CHECK_EVERY) or run.losses.first is None:
             self._check_health()
         if due(_CHECK_EVERY):
-            with self._saving_on_failure(on_all_processes=False):
-                self._diagnose()
+            with self._saving_on_failure():
+                self.world.on_main(self._diagnose)
         if due(run.eval_every):
             self._check_health()
             run.awaiting = self.meter.read()
@@ -144,8 +144,8 @@ class Loop:
             if run.is_over and not clock.done:  # it has run out of patience
                 self._keep_what_is_due(True)
         if due(settings.log.preview_every):
-            with self._saving_on_failure(on_all_processes=False):
-                self._preview()
+            with self._saving_on_failure():
+                self.world.on_main(self._preview)
         if self._saved_step == clock.step and not run.is_over:
             with self._going_on():
                 run.publish(last=False)
@@ -202,11 +202,10 @@ class Loop:
         return skipped, streak
 
     def _diagnose(self) -> None:
-        if self.world.is_main:
-            with self.engine.evaluating() as pipeline:
-                for warning in set(self.engine.method.diagnose(pipeline)) - self._warnings:
-                    log.warning(f"At step {self.clock.step:,}: {warning}")
-                    self._warnings.add(warning)
+        with self.engine.evaluating() as pipeline:
+            for warning in set(self.engine.method.diagnose(pipeline)) - self._warnings:
+                log.warning(f"At step {self.clock.step:,}: {warning}")
+                self._warnings.add(warning)
 
     def _preview(self) -> None:
         if self.journal and self.settings.log.preview_every and not self.signals.received:

@@ -1,5 +1,6 @@
 """What makes a run the run that it is, and how a launch differs from it."""
 
+import os
 import re
 from glob import escape, glob
 from pathlib import Path, PureWindowsPath
@@ -29,8 +30,9 @@ def without_paths(value: Any) -> Any:
         return value
     if re.match(r"\w+://", value):
         return urlsplit(value).path.rpartition("/")[2] or "a URL"
-    is_like_a_hub_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", value) and not Path(value).exists()
-    is_a_path = re.match(r"[/\\~.]|[A-Za-z]:[/\\]", value) or Path(value).parent.is_dir()
+    # Unlike `Path`, `os.path` does not raise for text that is too long to be a name.
+    is_like_a_hub_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", value) and not os.path.exists(value)  # noqa: PTH110
+    is_a_path = re.match(r"[/\\~.]|[A-Za-z]:[/\\]", value) or os.path.isdir(Path(value).parent)  # noqa: PTH112
     return PureWindowsPath(value).name if is_a_path and not is_like_a_hub_id else value
 
 

@@ -47,6 +47,17 @@ def test_mixing_and_animation(pipe):
     assert np.abs(np.stack(frames[::4]).astype(int) - pipe(ws=ws, output_type="uint8").images).max() <= 1
 
 
+def test_an_animation_replaces_only_an_earlier_one(pipe):
+    ws = pipe.styles(2, generator=torch.manual_seed(0))
+    Image.new("L", (3, 3)).save("photo.png")
+    with pytest.raises(ValueError, match="overwrite=True"):
+        pipe.animate(ws, "photo.png", num_frames=2)
+    assert Image.open("photo.png").size == (3, 3)
+    pipe.animate(ws, "photo.png", num_frames=2, overwrite=True)
+    pipe.animate(ws, "photo.png", num_frames=3)
+    assert Image.open("photo.png").n_frames == 6
+
+
 def test_projection_finds_a_picture_that_the_generator_made(pipe):
     wanted = pipe(generator=torch.manual_seed(3), truncation_psi=1.5).images[0]
 

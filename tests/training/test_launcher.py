@@ -53,6 +53,19 @@ def test_one_process_two_and_two_with_accumulation_reach_the_same_weights():
             assert [row[key] for row in metrics(name)] == pytest.approx([row[key] for row in metrics("one")], rel=1e-4)
 
 
+def test_all_processes_save_when_the_main_one_fails_in_a_preview():
+    Path("failing.py").write_text(
+        "import sys, hfgen.cli\n"
+        "from hfgen.methods.edm import EDM\n"
+        "previews = iter([None])\n"
+        "EDM.preview = lambda *_: next(previews, 1) and 1 / 0\n"
+        "hfgen.cli.main(sys.argv[1:])\n"
+    )
+    failing = forks.Launch(2, "failing.py", "train", "edm", *arguments(log__preview_every=2))
+    assert failing.wait() == [1, 1] and "ZeroDivisionError: division by zero" in failing.printed
+    assert checkpoint_steps() == [2]
+
+
 def test_every_phase_of_a_gan_agrees_across_processes():
     hfgen.train(toy_gan.ToyGAN, overrides=toy_gan.SETTINGS | {"run.dir": "one"})
     forks.run(2, toy_gan.__file__, "run.dir=two", "train.micro_batch=2")

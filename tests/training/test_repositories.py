@@ -148,6 +148,7 @@ def test_a_card_shows_no_path_in_any_setting(tmp_path):
         ("facebook/dinov2-small", "facebook/dinov2-small"),
         ("hf://datasets/me/cats/train", "hf://datasets/me/cats/train"),
         (["T-shirt/top", "a / b"], ["T-shirt/top", "a / b"]),
+        pytest.param(*["x" * 300 + "/y"] * 2, id="too long for a name"),
     ],
 )
 def test_what_others_see_of_a_setting(value, shown):

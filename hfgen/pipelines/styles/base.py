@@ -9,6 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from hfgen.errors import UserError, listing
+from hfgen.outputs import Outputs
 from hfgen.pipelines.image import Generators, ImagePipeline, Labels
 from hfgen.pipelines.pictures import save_animation
 from hfgen.pipelines.sampling import default_batch_size
@@ -76,13 +77,15 @@ class StyledPipeline(ImagePipeline):
         return torch.where(is_fine, self.checked(fine), self.checked(coarse))
 
     def animate(
-        self, ws: Tensor, path: str | Path | None = None, num_frames: int = 30, fps: float = 30
+        self, ws: Tensor, path: str | Path | None = None, num_frames: int = 30, fps: float = 30, overwrite: bool = False
     ) -> list[Image.Image]:
         """A smooth loop through `ws`, with `num_frames` from each to the next. `path` ends in .gif, .webp or .png."""
+        file = None if path is None else Path(path).expanduser()
+        outputs = file and Outputs.beside([file], "animation", overwrite)
         route = loop_through(self.checked(ws), num_frames)
         pictures = [picture for few in route.split(default_batch_size(self)) for picture in self(ws=few).images]
-        if path is not None:
-            save_animation(pictures, Path(path).expanduser(), fps)
+        if file and outputs:
+            save_animation(pictures, outputs, file.name, fps)
         return pictures
 
     def given_styles(

@@ -73,8 +73,7 @@ def write_views(pipeline: Any, ws: Tensor, outputs: Outputs, frames: int) -> Non
         ]
     zoom = max(1, 128 // side)
     enlarged = [picture.resize((zoom * side,) * 2, Image.Resampling.NEAREST) for picture in pictures]
-    save_animation(enlarged, outputs.folder / "orbit.gif", 25)
-    outputs.note("orbit.gif")
+    save_animation(enlarged, outputs, "orbit.gif", 25)
 
     few = pipeline.orbit(STRIP)
     depth, normals = geometry_pictures(pipeline, ws, min(side, 256), **few)
