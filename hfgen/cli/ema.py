@@ -52,7 +52,8 @@ def run(options: argparse.Namespace) -> None:
     if options.data:
         if not (shape := getattr(reconstruction.pipeline.to(world.device), "image_shape", None)):
             raise UserError("Only a model of pictures can be swept. Build each average with --out, and score that.")
-        evaluator = make_evaluator(shape, *scoring_request(**scoring_arguments(options)), options.features, world)
+        request = scoring_request(**scoring_arguments(options))
+        evaluator = make_evaluator(shape, *request, options.features, world, reconstruction.pipeline)
         arguments = counting_arguments(options) | sampling_arguments(options)
         results, best = reconstruction.sweep(stds, partial(score, evaluator, **arguments))
         if world.is_main:
@@ -68,5 +69,6 @@ def _print(results: dict[float, Any], best: float, as_json: bool) -> None:
     for std, result in () if as_json else results.items():
         scores = "  ".join(f"{name} {value:.5g}" for name, value in result.scores.items())
         print(f"std {std:<7g}{scores}{'  best' if std == best else ''}")
+    print(f"Scored on {results[best].scored}.", file=sys.stderr)
     if results[best].caveat:
         print(results[best].caveat, file=sys.stderr)

@@ -46,6 +46,7 @@ def run(options: argparse.Namespace) -> None:
     else:
         rows = {name: f"{score:.5g}" for name, score in result.scores.items()}
         rows |= {"samples": f"{result.count:,}, against {result.reference_count:,}", "features": result.features}
+        rows["scored on"] = result.scored
         width = max(14, *(len(name) + 2 for name in rows))
         print("\n".join(f"{name:<{width}}{text}" for name, text in rows.items() if text))
     if result.caveat:

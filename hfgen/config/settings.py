@@ -69,6 +69,11 @@ class DataSettings(Section):
     """Keep this many samples, drawn from all over the source."""
     validation: Annotated[Fraction | PositiveCount | Text, Field(union_mode="left_to_right")] | None = None
     """Hold out this fraction or number of the samples, or name the split to validate on."""
+    select_by: Annotated[Literal["content", "path", "position"], AnyCase] | None = None
+    """What tells samples apart for data.validation and data.subset: content, path or position. By default, the content
+    of up to 1 GiB on disk."""
+    validation_keys: Annotated[list[Count], Listed] | None = None
+    """Which samples are held out, as hashes. A run records them at its start, and so keeps its split."""
     vae: Text | None = None
     """Train in the latents of this Diffusers AutoencoderKL, a Hub id or a folder."""
     vae_unit_range: bool | None = None
@@ -87,6 +92,12 @@ class DataSettings(Section):
     """Keep decoded samples in memory; `auto` does so for up to 2 GiB."""
     retry_minutes: NonNegative = 10
     """How long to keep trying when the Hub fails during a run, before saving and stopping."""
+
+    @classmethod
+    def rivals(cls, key: str) -> set[str]:
+        """A split that a run recorded does not carry over to other data, or to another share of it."""
+        recorded = {"select_by", "validation_keys"} if key in ("source", "name", "split", "validation") else set()
+        return super().rivals(key) | recorded
 
 
 class OptimSettings(Section):

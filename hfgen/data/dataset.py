@@ -1,16 +1,19 @@
 """A dataset: a source's records, chosen and described as training will see them."""
 
+import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
+from stat import S_ISREG
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from hfgen.config.settings import DataSettings
-from hfgen.data import objects, selection
+from hfgen.data import identity, objects, selection
 from hfgen.data.formats.tars import SMALL_DOWNLOAD
-from hfgen.data.labels import class_ids
+from hfgen.data.labels import class_ids, find_id
 from hfgen.data.pixels import Decoder
 from hfgen.data.records import Block, Broken, Decodes, Label, Record, Source
 from hfgen.data.selection import Part
@@ -55,29 +58,62 @@ class Dataset:
 
     def select(self, open_split: Callable[[str], Source] | None = None) -> Self:
         """Apply `data.validation`, `data.subset` and `data.mirror`. `open_split` serves a validation split's name."""
-        settings = self.settings
-        plain = replace(self, settings=settings.model_copy(update={"mirror": False}))
-        chosen = replace(self)
+        parts, held_out, settings = self._divide()
+        chosen = replace(self, settings=settings, parts=selection.mirrored(parts) if settings.mirror else parts)
+        plain = settings.model_copy(update={"mirror": False})
         if isinstance(settings.validation, str):
             if open_split is None:
                 raise UserError(f"{settings.source} has no split {settings.validation}. Give a fraction or a count.")
             other = _relabelled(open_split(settings.validation), self.source, settings)
-            renamed = plain.settings.model_copy(update={"split": settings.validation})
-            chosen.validation = replace(plain, settings=renamed, source=other, parts=whole(other.blocks))
-        elif settings.validation:
-            total = sum(map(len, self.parts))
-            count = max(1, round(settings.validation * total)) if settings.validation < 1 else int(settings.validation)
-            if count >= total:
-                raise UserError(
-                    f"data.validation={settings.validation} leaves none of the {total} samples to train on."
-                )
-            held_out, chosen.parts = selection.take(self.parts, count)
-            chosen.validation = replace(plain, parts=held_out)
-        if settings.subset:
-            chosen.parts, _ = selection.take(chosen.parts, settings.subset)
-        if settings.mirror:
-            chosen.parts = selection.mirrored(chosen.parts)
+            renamed = plain.model_copy(update={"split": settings.validation})
+            chosen.validation = replace(self, settings=renamed, source=other, parts=whole(other.blocks))
+        elif held_out:
+            chosen.validation = replace(self, settings=plain, parts=held_out)
         return chosen
+
+    def _divide(self) -> tuple[list[Part], list[Part], DataSettings]:
+        """The parts to train on, those to hold out, and the settings that make the same choice again.
+
+        The samples with the lowest keys are held out. The highest of those keys is recorded, so no sample changes
+        sides when others come or go.
+        """
+        settings, total = self.settings, sum(map(len, self.parts))
+        share = 0 if isinstance(settings.validation, str) else settings.validation or 0
+        count = max(1, round(share * total)) if 0 < share < 1 else int(share)
+        if not (count or settings.subset):
+            return self.parts, [], settings
+        if count >= total:
+            raise UserError(f"data.validation={settings.validation} leaves none of the {total} samples to train on.")
+        rule = settings.select_by or ("position" if self.is_fixed else identity.choose_rule(self.source))
+        settings = settings.model_copy(update={"select_by": rule})
+        if rule == "position":
+            held_out, parts = selection.take(self.parts, count) if count else ([], self.parts)
+            return selection.take(parts, settings.subset)[0] if settings.subset else parts, held_out, settings
+
+        keys, cutoff = identity.sample_keys(self.source, rule), -1
+        if count:
+            cutoff = max(settings.validation_keys or [int(np.sort(keys)[count - 1])])
+            settings = settings.model_copy(update={"validation_keys": [cutoff]})
+        kept = np.sort(keys[keys > cutoff])[: settings.subset]
+        if not len(kept) or (count and keys.min() > cutoff):
+            raise split_is_gone(settings)
+        parts = selection.where(self.parts, (cutoff < keys) & (keys <= kept[-1]))
+        return parts, selection.where(self.parts, keys <= cutoff), settings
+
+    def check_changed(self) -> None:
+        """For a run whose data has changed: refuse if samples that it trained on may now be held out."""
+        settings = self.settings
+        if settings.select_by == "position" and settings.validation and not isinstance(settings.validation, str):
+            raise UserError(
+                "The data has changed, and this run holds out samples by their position, so some that it was trained "
+                "on would now be held out. Restore the data, or put unseen samples in a split of their own: "
+                "data.validation names it for `hfgen eval`, or for a new run.dir with run.init_from set to this one."
+            )
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether the data cannot change under a run: it is built in, or pinned to a commit."""
+        return self.hub_id is not None or str(self.settings.source).startswith("builtin:")
 
     @property
     def holds_pixels(self) -> bool:
@@ -97,7 +133,7 @@ class Dataset:
 
     @cached_property
     def _ids(self) -> dict[Label, int]:
-        return class_ids(self.source.classes)
+        return class_ids(self.source.classes, self.source.numbers)
 
     def sample(self, record: Record, pixels: np.ndarray | Broken) -> Sample | Broken:
         """A record's decoded pixels with its class id."""
@@ -109,8 +145,13 @@ class Dataset:
             return (pixels, label) if fits else Broken(record.name, f"its label is not {width} finite numbers")
         if not self.source.classes:
             return pixels, 0
-        index = self._ids.get(label if label in self._ids or not isinstance(label, str) else label.casefold())
+        index = find_id(self._ids, label)
         if index is None:
+            if self.settings.classes and str(label) == str(len(self.source.classes)):  # in data too large to read first
+                raise UserError(
+                    f"{record.name} has the label {label}, but data.classes names only the ids below that. If the ids "
+                    "start at 1, start a new run with one more class in data.classes, in front, for the id 0."
+                )
             reason = "it has no label" if label is None else f"its label {label} is not one of the classes"
             return Broken(record.name, reason)
         return pixels, index
@@ -128,12 +169,23 @@ class Dataset:
         """What `hfgen data inspect` reports of this kind of data besides, in JSON's types."""
         return {}
 
+    def digest(self) -> str:
+        """Text that changes with the samples' content or labels, and not when the data is copied or moved."""
+        if self.is_fixed:
+            return self.settings.revision or str(self.settings.source)
+        return identity.digest(self.source)
+
+    def layout(self) -> int:
+        """A checksum of the blocks' lengths, which is all that the positions of samples depend on."""
+        return zlib.crc32(repr([(block.rows, block.size) for block in self.source.blocks]).encode())
+
     def fingerprint(self) -> str:
-        """Text that changes with the samples: with their files, the choice among them, or how they are decoded."""
+        """A key for caches on this machine. It changes with any file, the choice of samples, or how they are read."""
         files = [] if self.hub_id or self.settings.source == objects.NAME else list_source(self.settings).companions
-        stamps = [file.stamp() for file in files if isinstance(file, LocalFile)]
-        read = self.settings.model_dump(include={"revision", "name", "split", "column", "label_column", "classes"})
-        return repr((self.hub_id, read, stamps, [block.name for block in self.source.blocks], self.parts, self.decoder))
+        source, stamps = self.source, [_stamp(file.path) for file in files if isinstance(file, LocalFile)]
+        read = self.settings.model_dump(include={"revision", "name", "split", "column", "label_column"})
+        labels, blocks = (source.classes, source.numbers, source.label_dim), [block.name for block in source.blocks]
+        return repr((self.hub_id, self.digest(), read, labels, stamps, blocks, self.parts, self.decoder))
 
     def check_broken(self, broken: Iterable[Broken]) -> None:
         """Refuse to go on when more than ten samples, and over 5 % of all, are broken."""
@@ -151,9 +203,25 @@ def whole(blocks: list[Block]) -> list[Part]:
     return [Part(index, block.rows, 0, block.rows) for index, block in enumerate(blocks)]
 
 
+def split_is_gone(settings: DataSettings) -> UserError:
+    return UserError(
+        f"{settings.source} no longer has both the samples that the run trained on and those that it held out. "
+        "Restore them, or start a new run.dir without data.validation_keys."
+    )
+
+
+def _stamp(path: Path) -> tuple[object, ...]:
+    """The inode's time of change also moves with the permissions, and when a copy keeps the modification time."""
+    try:
+        status = path.stat()
+    except OSError:
+        return (str(path),)
+    return (str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns) if S_ISREG(status.st_mode) else ()
+
+
 def _relabelled(other: Source, training: Source, settings: DataSettings) -> Source:
     if other.blocks == training.blocks:
         raise UserError(f"data.validation={settings.validation} is the split that is trained on. Name another.")
-    if training.classes and other.classes != training.classes[: len(other.classes)]:
+    if training.classes and not settings.classes and other.classes != training.classes[: len(other.classes)]:
         raise UserError(f"The split {settings.validation} has other classes than the training split.")
-    return replace(other, classes=training.classes, label_dim=training.label_dim)
+    return replace(other, classes=training.classes, numbers=training.numbers, label_dim=training.label_dim)

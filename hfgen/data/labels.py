@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from hfgen.config.settings import DataSettings
-from hfgen.data.records import Label
+from hfgen.data.records import Label, Source
 from hfgen.errors import UserError, did_you_mean, listing
 
 MAX_CLASSES = 100_000
@@ -87,11 +87,13 @@ def classes_of(labels: Iterable[Label]) -> list[str]:
     return sorted(spellings.values(), key=str.casefold)
 
 
-def note_unused(classes: Sequence[str], labels: Iterable[Label]) -> list[str]:
+def note_unused(source: Source) -> list[str]:
     """A remark if some classes have no sample, as happens when ids do not start at 0."""
-    ids = class_ids(classes)
-    used = {ids.get(label.casefold() if isinstance(label, str) else label) for label in set(labels)}
-    unused = [name for index, name in enumerate(classes) if index not in used]
+    if source.labels is None or not source.exact:
+        return []
+    ids = class_ids(source.classes, source.numbers)
+    used = {find_id(ids, label) for label in source.labels}
+    unused = [name for index, name in enumerate(source.classes) if index not in used]
     return [f"No sample has the class {listing(unused, 4)}, so the model will not learn it."] if unused else []
 
 
@@ -109,16 +111,55 @@ def numbered(count: int) -> list[str]:
     return [str(index) for index in range(count)]
 
 
-def stated_classes(settings: DataSettings) -> list[str] | None:
-    names = settings.classes
-    return numbered(int(names[0])) if names and len(names) == 1 and names[0].isdecimal() else names
+def stated_count(stated: Sequence[str]) -> int | None:
+    """The number of classes, if `data.classes` gives that and not their names."""
+    return int(stated[0]) if len(stated) == 1 and stated[0].isdecimal() else None
 
 
-def class_ids(classes: Sequence[str]) -> dict[Label, int]:
-    """The id of every label that a record may carry: an id, also as text, or a name, also in lower case."""
-    ids = range(len(classes))
-    spellings: list[Iterable[Label]] = [ids, map(str, ids), map(str.casefold, classes), classes]
+def apply_classes(source: Source, stated: list[str]) -> None:
+    """Give `source` the classes of `data.classes`, and decide which numbered label stands for which."""
+    count = stated_count(stated)
+    names = stated if count is None else numbered(count)
+    labels = {label for label in source.labels or () if isinstance(label, int | str)}
+    numbers = sorted({int(label) for label in labels if _is_id(label)})
+    words = {str(label).casefold() for label in labels if not _is_id(label)}
+    if words and count == len(found := source.classes or classes_of(labels)):
+        source.classes = found
+        return
+    are_folders = len(source.classes) == len(labels)  # numbers in a column are ids, which make a class 0 too
+    source.classes = names
+    if not numbers or words & {name.casefold() for name in names}:
+        return
+    if count is None and all(map(_is_id, names)) and set(numbers) <= set(map(int, names)):
+        source.numbers = list(map(int, names))
+    elif len(numbers) == len(names):
+        source.numbers = numbers
+    elif numbers[0] > 0 and numbers[-1] == len(names):
+        source.numbers = list(range(1, len(names) + 1))
+    elif numbers[-1] >= len(names) or (are_folders and numbers[0] > 0 and count is None):
+        raise UserError(
+            f"data.classes gives {len(names)} classes, but the data has the {len(numbers)} labels "
+            f"{listing(map(str, numbers), 4)}, up to {numbers[-1]}. Give one name for each label, in order, "
+            f"or one for each number from 0 to {numbers[-1]}."
+        )
+    if count is not None and source.numbers:
+        source.classes = list(map(str, source.numbers))
+
+
+def class_ids(classes: Sequence[str], numbers: Sequence[int] | None = None) -> dict[Label, int]:
+    """The id of every label that a record may carry: a number, also as text, or a name, also in lower case."""
+    ids = numbers or range(len(classes))
+    by_number: list[Iterable[Label]] = [ids, map(str, ids)]
+    by_name: list[Iterable[Label]] = [map(str.casefold, classes), classes]
+    spellings = by_name + by_number if numbers else by_number + by_name  # the later ones win
     return {label: index for labels in spellings for index, label in enumerate(labels)}
+
+
+def find_id(ids: dict[Label, int], label: Label) -> int | None:
+    """`ids` is from `class_ids`. Letter case and leading zeros count only where they tell classes apart."""
+    if label in ids or not isinstance(label, str):
+        return ids.get(label)
+    return ids.get(int(label) if _is_id(label) else label.casefold())
 
 
 def _is_id(label: int | str) -> bool:

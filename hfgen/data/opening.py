@@ -9,6 +9,7 @@ import numpy as np
 from hfgen.config.settings import DataSettings
 from hfgen.data import objects
 from hfgen.data.dataset import Dataset, whole
+from hfgen.data.labels import apply_classes, note_unused
 from hfgen.data.latents import PackedLatents
 from hfgen.data.pixels import Decoder, natural_shape
 from hfgen.data.records import Broken, Record, Source, fetch, read_block
@@ -24,6 +25,9 @@ def open_dataset(settings: DataSettings, leave_out: Sequence[str] = ()) -> Datas
     """`leave_out` names files at the source's root that are not part of it."""
     found = None if settings.source == objects.NAME else list_source(settings, leave_out)
     source, repository = (open_source(found, settings), found.repository) if found else (objects.source(settings), None)
+    if settings.classes and settings.conditional is not False:
+        apply_classes(source, settings.classes)
+    source.notes += note_unused(source)
     if source.latents:
         settings = _as_packed(settings, source.latents)
     elif settings.vae and not settings.channels:  # autoencoders are for colour, nearly always

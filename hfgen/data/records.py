@@ -64,6 +64,12 @@ class Decodes(Protocol):
 class Source:
     blocks: list[Block]
     classes: list[str] = field(default_factory=list)
+    labels: set[Label] | None = None
+    """The labels that the reader met; None where it did not look."""
+    numbers: list[int] | None = None
+    """The label that stands for each class, where that is a number other than the class's id."""
+    split: str | None = None
+    """Its name, where the data has several."""
     label_dim: int = 0
     """The length of the labels, where they are vectors and not classes."""
     streamed: bool = False

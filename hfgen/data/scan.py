@@ -18,6 +18,7 @@ _CHUNK = 64
 
 Place = tuple[int, int]
 """A chunk's part, and its first row there. Places sort in source order."""
+_Job = tuple[Place, list[int], list[Record], Future[Decoded]]
 
 
 class Scan:
@@ -30,6 +31,8 @@ class Scan:
         self.dataset, self.rank, self.processes = dataset, rank, processes
         self.broken = {entry.name: entry for entry in dataset.source.broken}
         self.count = 0
+        self.failed: list[tuple[int, int]] = []
+        """The block and row of each sample that was left out. The row of a broken block is −1."""
 
     def __iter__(self) -> Iterator[tuple[np.ndarray, list[int]]]:
         return (chunk[1:] for chunk in self.chunks())
@@ -46,29 +49,33 @@ class Scan:
             count = 0 if is_quick else min(16, usable_cores() // self.processes)
         progress = tqdm(total=dataset.info.count, unit=f" {dataset.noun}", disable=self.rank > 0 or None, leave=False)
         with Workers(dataset.decoder, count) as workers, progress:
-            for place, records, decoded in self._jobs(workers):
+            for place, rows, records, decoded in self._jobs(workers):
                 samples = list(map(dataset.sample, records, decoded.result()))
                 self.broken |= {sample.name: sample for sample in samples if isinstance(sample, Broken)}
+                block = dataset.parts[place[0]].block
+                self.failed += [(block, row) for row, x in zip(rows, samples, strict=True) if isinstance(x, Broken)]
                 progress.update(len(records) * self.processes)
                 if good := [sample for sample in samples if not isinstance(sample, Broken)]:
                     images = np.stack([pixels for pixels, _ in good])
                     self.count += len(good)
                     yield place, images[:, :, ::-1] if dataset.parts[place[0]].flipped else images, [y for _, y in good]
 
-    def _jobs(self, workers: Workers) -> Iterator[tuple[Place, list[Record], Future[Decoded]]]:
-        jobs: deque[tuple[Place, list[Record], Future[Decoded]]] = deque()
+    def _jobs(self, workers: Workers) -> Iterator[_Job]:
+        jobs: deque[_Job] = deque()
         mine, parts = slice(self.rank, None, self.processes), list(enumerate(self.dataset.parts))
         by_part = self.dataset.source.streamed and len(parts) >= self.processes  # or else by chunk
         for index, part in parts[mine] if by_part else parts:
             block = read_block(self.dataset.source.blocks[part.block])
             if isinstance(block, Broken):
                 self.broken[block.name] = block
+                self.failed.append((part.block, -1))
                 continue
             rows = part.rows(len(block)).tolist()
             starts = range(0, len(rows), _CHUNK)
             for start in starts if by_part else starts[mine]:
-                records = [block[row] for row in rows[start : start + _CHUNK]]
-                jobs.append(((index, start), records, workers.submit(records)))
+                chunk = rows[start : start + _CHUNK]
+                records = [block[row] for row in chunk]
+                jobs.append(((index, start), chunk, records, workers.submit(records)))
                 if len(jobs) > 2 * workers.count:
                     yield jobs.popleft()
         yield from jobs

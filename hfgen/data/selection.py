@@ -19,19 +19,23 @@ def scaled(start: int, stop: int, nominal: int, actual: int) -> slice:
 
 @dataclass(frozen=True)
 class Part:
-    """Rows `start:stop` of a block's `nominal` rows, counted in a fixed random order."""
+    """Rows `start:stop` of a block's `nominal` rows, counted in a fixed random order; or the rows `chosen`."""
 
     block: int
     nominal: int
     start: int
     stop: int
     flipped: bool = False
+    chosen: tuple[int, ...] = ()
 
     def __len__(self) -> int:
         return self.stop - self.start
 
     def rows(self, actual: int) -> np.ndarray:
         """Its rows in the block's own order, now that the block is known to have `actual` of them."""
+        if self.chosen:
+            rows = np.array(self.chosen)
+            return rows[rows < actual]
         if len(self) == self.nominal:
             return np.arange(actual)
         return np.sort(shuffled(actual, "selection", self.block)[scaled(self.start, self.stop, self.nominal, actual)])
@@ -54,6 +58,13 @@ def take(parts: list[Part], count: int) -> tuple[list[Part], list[Part]]:
         taken.append(replace(part, stop=cut))
         rest.append(replace(part, start=cut))
     return [part for part in taken if len(part)], [part for part in rest if len(part)]
+
+
+def where(parts: list[Part], mask: np.ndarray) -> list[Part]:
+    """The rows that `mask` marks. It has an entry for each row of `parts`, which are whole blocks."""
+    masks = np.split(mask, np.cumsum([len(part) for part in parts])[:-1])
+    rows = (tuple(np.flatnonzero(own).tolist()) for own in masks)
+    return [replace(part, stop=len(own), chosen=own) for part, own in zip(parts, rows, strict=True) if own]
 
 
 def mirrored(parts: list[Part]) -> list[Part]:

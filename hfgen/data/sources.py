@@ -13,7 +13,7 @@ from hfgen.config.settings import DataSettings
 from hfgen.data import splits
 from hfgen.data.detection import detect
 from hfgen.data.formats import pictures, tables, tars
-from hfgen.data.labels import numbered, stated_classes
+from hfgen.data.labels import numbered
 from hfgen.data.records import Source
 from hfgen.data.storage.archives import forget_archives
 from hfgen.data.storage.files import File, suffix_of
@@ -114,10 +114,10 @@ def open_source(found: Listing, settings: DataSettings) -> Source:
     source.broken += detected.broken
     source.notes += detected.notes
     if len(by_split) > 1:
+        source.split = split
         source.notes.append(f"Using the split {split}, of {listing(by_split)}.")
     if source.classes and source.classes == numbered(len(source.classes)) and len(names) == 1:
         source.classes = next(iter(names.values()))
-    source.classes = stated_classes(settings) or source.classes
     return source
 
 

@@ -56,18 +56,21 @@ class Case(NamedTuple):
 
 def open_cases(
     pipeline: DiffusionPDEPipeline, data: FieldDataSettings, settings: CaseSettings, seed: int
-) -> Iterator[Case]:
+) -> tuple[Iterator[Case], Dataset | None]:
+    """The cases and, unless they are published ones, the dataset that they are from."""
     config = pipeline.config
     observed = settings.observed or pipeline.fields[-1:]
     for name in set(observed) - set(pipeline.fields):
         raise UserError(f"eval.observed: the model has no field {name}. It has {listing(pipeline.fields)}.")
     usual = [config.field_std[pipeline.fields.index(name)] / 20 for name in observed]
     noise = dict(zip(observed, per_field(settings.noise or usual, observed, "eval.noise"), strict=True))
+    dataset = None
     if blocks := find_cases(data):
         if settings.observed or settings.sensors or settings.columns or settings.block:
             raise UserError("These cases bring their own sensors. Leave eval.observed, sensors, columns and block out.")
         cases = (_published(reference, pipeline, noise[observed[0]]) for reference in read_cases(blocks))
     else:
+        dataset = _open(pipeline, data)
         cases = (
             Case(
                 truth,
@@ -76,9 +79,9 @@ def open_cases(
                     for name, level in noise.items()
                 ],
             )
-            for number, truth in enumerate(_fields(_held_out(pipeline, data)))
+            for number, truth in enumerate(_fields(dataset.validation or dataset))
         )
-    return islice(cases, settings.cases)
+    return islice(cases, settings.cases), dataset
 
 
 def _published(reference: Reference, pipeline: DiffusionPDEPipeline, noise: float) -> Case:
@@ -121,7 +124,7 @@ def _read(boxes: Boxes, field: np.ndarray) -> np.ndarray:
     return boxes({boxes.field: torch.tensor(field[None], dtype=torch.float64)})[0].numpy()
 
 
-def _held_out(pipeline: DiffusionPDEPipeline, data: FieldDataSettings) -> Dataset:
+def _open(pipeline: DiffusionPDEPipeline, data: FieldDataSettings) -> Dataset:
     """At the model's resolution, with its fields by name where the data has those names, and else by position."""
     (_, *grid), names = pipeline.sample_shape, pipeline.fields
     data = data.model_copy(update={"resolution": data.resolution or tuple(grid)})
@@ -134,7 +137,7 @@ def _held_out(pipeline: DiffusionPDEPipeline, data: FieldDataSettings) -> Datase
             f"The model has the fields {listing(names)} on {grid[0]}×{grid[1]}, but the data is {dataset.describe()}. "
             "Choose the matching ones with data.fields, and leave data.resolution out."
         )
-    return dataset.validation or dataset
+    return dataset
 
 
 def _fields(dataset: Dataset) -> Iterator[np.ndarray]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -21,12 +21,14 @@ from hfgen.metrics.distributions import Moments, frechet_distance, inception_sco
 from hfgen.metrics.names import MANIFOLD_METRICS, MODEL_METRICS, PATH_METRICS, SHAPE_METRICS
 from hfgen.metrics.neighbours import copy_ratios, manifold_scores
 from hfgen.pipelines import sampling
-from hfgen.pipelines.image import ImagePipeline
+from hfgen.pipelines.image import ClassId, ImagePipeline
 from hfgen.pipelines.pictures import grid
 from hfgen.precision import full_precision
 from hfgen.world import World
 
 PAPER_COUNT = 50_000
+PAPER_REFERENCE_COUNT = 10_000
+"""The size of CIFAR-10's test split, about the smallest that papers compare with."""
 COPY_RATIO = 1 / 3
 """A sample whose `copy_ratios` lies below this counts as a copy of a training picture."""
 
@@ -41,10 +43,14 @@ class Result:
     features: str
     neighbours: Image.Image | None = None
     """With `memorization`: in each pair, one of the most suspect samples and its nearest training picture."""
+    scored: str = field(default="", kw_only=True)
+    """Which of the data's samples the scores are of."""
 
     @property
     def caveat(self) -> str | None:
         reasons = [f"{self.count:,} samples, not {PAPER_COUNT:,}"] if self.count < PAPER_COUNT else []
+        if self.reference_count < PAPER_REFERENCE_COUNT:
+            reasons.append(f"{self.reference_count:,} reference images, not {PAPER_REFERENCE_COUNT:,} or more")
         reasons += [f"features from {self.features}, not inception or dinov2-large"] * (self.features not in STANDARD)
         reasons += ["path lengths in these features, not in LPIPS"] * any(name in PATH_METRICS for name in self.scores)
         return f"These scores do not compare with papers: {'; '.join(reasons)}." if reasons else None
@@ -52,7 +58,7 @@ class Result:
     def report(self) -> dict[str, Any]:
         facts = {"count": self.count, "reference_count": self.reference_count, "features": self.features}
         scores = {name: score if math.isfinite(score) else None for name, score in self.scores.items()}
-        return scores | facts | {"comparable": self.caveat is None, "note": self.caveat}
+        return scores | facts | {"scored": self.scored, "comparable": self.caveat is None, "note": self.caveat}
 
 
 class Evaluator:
@@ -65,17 +71,19 @@ class Evaluator:
         dataset: Dataset,
         world: World,
         training: Dataset | None = None,
+        scored: str = "",
     ) -> None:
         if "is" in metrics and not network.has_logits:
             raise UserError(f"The Inception score needs a classifier, which {network.name} is not. Use inception.")
         self.metrics, self.world, self.shape = metrics, world, dataset.info.shape
+        self.class_names, self.scored = dataset.info.class_names, scored
         self.network = network.to(world.device).eval()
         self.reference = load_reference(dataset, network, world)
         self.class_counts = np.array(world.on_main(lambda: self.reference and self.reference.class_counts.tolist()))
         self.originals = load_reference(training or dataset, Thumbnails(), world) if "memorization" in metrics else None
 
     def score_model(self, pipeline: ImagePipeline, count: int, seed: int, batch_size: int, **options: Any) -> Result:
-        classes = self._classes(pipeline.num_classes, count)
+        classes = list(map(ClassId, self._classes(pipeline.class_names, count)))
         share = self.world.rank, self.world.size
         own = {
             name: path_length(name, pipeline, self.network.name, classes, count, seed, batch_size, self.world)
@@ -135,7 +143,7 @@ class Evaluator:
             for name, score in scores.items()
             if f"{name}_".startswith(f"{metric}_")
         }
-        return Result(ordered, count, reference.count, self.network.name, picture)
+        return Result(ordered, count, reference.count, self.network.name, picture, scored=self.scored)
 
     def _find_copies(self, fake: Tensor, real: Tensor) -> tuple[float, Image.Image]:
         ratios, originals = (
@@ -146,10 +154,14 @@ class Evaluator:
         pictures = pairs.reshape(-1, *Thumbnails.size(*self.shape[1:]), self.shape[0]).numpy()
         return int((ratios < COPY_RATIO).sum()) / len(fake), grid(pictures, columns=8)
 
-    def _classes(self, num_classes: int, count: int) -> list[int]:
-        """A class for each sample, in the data's proportions where it has the model's classes."""
-        if not num_classes:
+    def _classes(self, names: Sequence[str], count: int) -> list[int]:
+        """A class for each sample, in the data's proportions where it has the model's classes, in whatever order."""
+        if not names:
             return []
-        counts = self.class_counts if len(self.class_counts) == num_classes else np.ones(num_classes)
+        by_name = dict(zip(self.class_names, self.class_counts, strict=False))
+        if len(by_name) == len(self.class_counts) and by_name.keys() <= set(names):
+            counts = np.array([by_name.get(name, 0) for name in names])
+        else:
+            counts = self.class_counts if len(self.class_counts) == len(names) else np.ones(len(names))
         ordered = (counts.cumsum() / counts.sum()).searchsorted((np.arange(count) + 0.5) / count)
         return ordered[shuffled(count, "classes")].tolist()

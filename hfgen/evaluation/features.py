@@ -1,6 +1,6 @@
 """The networks in whose features pictures are compared."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -89,34 +89,49 @@ class Inception(FeatureNetwork):
 class Transformer(FeatureNetwork):
     """A `transformers` vision model: its pooled output or, for a classifier, what its head takes in and gives out.
 
+    Without the pooler's weights it is the class token, and of a model of images and text, the image embedding.
     Pictures are resized whole to the model's crop size, bicubically, as is usual for the Fréchet distance in DINOv2.
     """
 
+    revision = 2
+    """Raise it when this class computes other features from the same files."""
+
     def __init__(self, name: str) -> None:
         super().__init__()
-        transformers, folder = pretrained.import_transformers(name), pretrained.locate(name)
         with pretrained.explained(name):
-            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            self.has_logits = any(kind.endswith("ForImageClassification") for kind in config.architectures or ())
-            loader: Any = transformers.AutoModelForImageClassification if self.has_logits else transformers.AutoModel
-            self.network = pretrained.load_safely(loader, folder).float()
+            model, folder, self.has_logits, self.has_pooler = pretrained.load_model(name, head=True)
+            model = model.float()
+            self.network = model if self.has_logits else getattr(model, "vision_model", model)
+            self.projection = getattr(model, "visual_projection", nn.Identity())
             self.side, statistics = pretrained.preprocessing(folder)
-        self.register_buffer("statistics", 255 * torch.tensor(statistics)[:, :, None, None])
-        weights = sorted(folder.glob("*.safetensors"))
-        self.name, self.version = name, repr([(str(file.resolve()), file.stat().st_mtime_ns) for file in weights])
+            self.register_buffer("statistics", 255 * torch.tensor(statistics)[:, :, None, None])
+            with torch.no_grad():  # a model that needs more than pixels is refused here
+                self(torch.zeros(1, 3, 8, 8, dtype=torch.uint8, device=model.device))
+        files = sorted([*folder.glob("*.safetensors"), *folder.glob("*config.json")])
+        stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_ctime_ns) for file in files]
+        self.name, self.version = name, repr((self.revision, stamps))
 
     def forward(self, images: Tensor) -> Features:
         resized = F.interpolate(pretrained.rgb(images).float(), self.side, mode="bicubic", antialias=True)
         mean, std = self.get_buffer("statistics")
         pixels = (resized.round().clamp(0, 255) - mean) / std
         if not self.has_logits:
-            output = self.network(pixel_values=pixels)
-            pooled = output.get("pooler_output")
-            return Features(output.last_hidden_state.mean(1) if pooled is None else pooled.flatten(1))
+            return Features(self.projection(self._pooled(pixels)))
         taken: list[Tensor] = []
         with self.network.classifier.register_forward_pre_hook(lambda _, inputs: taken.append(inputs[0])):
             logits = self.network(pixel_values=pixels).logits
         return Features(taken[0].flatten(1), logits)
+
+    def _pooled(self, pixels: Tensor) -> Tensor:
+        options = {}
+        if hasattr(self.network.config, "mask_ratio"):  # MAE sorts its patches by noise, even when it masks none
+            patches = (self.side // self.network.config.patch_size) ** 2
+            options["noise"] = torch.arange(patches, device=pixels.device).expand(len(pixels), -1)
+        output = self.network(pixel_values=pixels, **options)
+        if not self.has_pooler:
+            return output.last_hidden_state[:, 0]
+        pooled = output.get("pooler_output")
+        return output.last_hidden_state.mean(1) if pooled is None else pooled.flatten(1)
 
 
 def load_features(name: str) -> FeatureNetwork:

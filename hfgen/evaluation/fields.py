@@ -15,6 +15,7 @@ from hfgen.data.fields.settings import FieldDataSettings
 from hfgen.errors import UserError, listing
 from hfgen.evaluation.cases import Case, CaseSettings, open_cases
 from hfgen.evaluation.evaluator import Result
+from hfgen.evaluation.held_out import Selection
 from hfgen.metrics import ensembles
 from hfgen.metrics.ensembles import Ensemble, relative_error
 from hfgen.metrics.names import check_metrics
@@ -50,7 +51,8 @@ class FieldResult(Result):
 
     def report(self) -> dict[str, Any]:
         spreads = {f"{name}_spread": spread for name, spread in self.spreads.items() if not name.endswith("_floor")}
-        return self.scores | spreads | {"count": self.count, "cases": self.reference_count} | self.facts
+        counts = {"count": self.count, "cases": self.reference_count, "scored": self.scored}
+        return self.scores | spreads | counts | self.facts
 
 
 def evaluate(
@@ -71,12 +73,16 @@ def evaluate(
         raise UserError(f"Fields are scored without {name}. Leave that option out.")
     if (count := num or PAPER_COUNT) < 3:
         raise UserError("A spread needs at least 3 samples. Raise --num.")
-    chosen = validate(ScoringSettings, dict(settings))
+    selection = Selection.of(pipeline, dict(settings))
+    chosen = validate(ScoringSettings, selection.settings(FieldDataSettings))
     sampling = chosen.eval.model_dump(include={"sampler", "pde_weight", "temperature"}) | sampling
     pipeline.set_progress_bar_config(disable=True)
-    mine, cases = {}, enumerate(open_cases(pipeline, chosen.data, chosen.eval, seed))
+    cases, dataset = open_cases(pipeline, chosen.data, chosen.eval, seed)
+    if dataset:
+        selection.check(dataset)
+    mine = {}
     for number, case in tqdm(
-        cases, total=chosen.eval.cases, unit=" cases", disable=world.rank > 0 or None, leave=False
+        enumerate(cases), total=chosen.eval.cases, unit=" cases", disable=world.rank > 0 or None, leave=False
     ):
         _check_available(metrics or (), pipeline, case)
         if number % world.size == world.rank:
@@ -92,7 +98,10 @@ def evaluate(
     }
     scores = {name: float(np.mean(values)) for name, values in series.items()}
     spreads = {name: float(np.std(values, ddof=1)) for name, values in series.items() if len(values) > 1}
-    return FieldResult(scores, count, len(rows), "", spreads=spreads, facts=facts)
+    scored = selection.describe(dataset) if dataset else f"{len(rows):,} cases with reference posteriors"
+    if dataset and len(rows) < (dataset.validation or dataset).info.count:
+        scored = f"the first {len(rows):,} of {scored}"
+    return FieldResult(scores, count, len(rows), "", spreads=spreads, facts=facts, scored=scored)
 
 
 def score_case(

@@ -19,6 +19,7 @@ from hfgen.data.motion.settings import MotionDataSettings
 from hfgen.data.motion.space import PoseSpace
 from hfgen.errors import UserError
 from hfgen.evaluation.evaluator import Result
+from hfgen.evaluation.held_out import Selection
 from hfgen.metrics import motion
 from hfgen.metrics.distributions import Moments, frechet_distance
 from hfgen.metrics.names import check_metrics
@@ -62,7 +63,7 @@ class MotionResult(Result):
 
     def report(self) -> dict[str, Any]:
         counts = {"count": self.count, "reference_count": self.reference_count, "features": self.features or None}
-        return self.scores | counts | (self.protocol or {}) | {"note": self.caveat}
+        return self.scores | counts | (self.protocol or {}) | {"scored": self.scored, "note": self.caveat}
 
 
 def evaluate(
@@ -84,11 +85,12 @@ def evaluate(
     check_metrics(metrics, METRICS)
     if refused := sampling.keys() - {"num_inference_steps", "solver"}:
         raise UserError(f"A motion model is sampled without {refused.pop()}. Leave that option out.")
-    stated = validate(_Settings, pipeline.config.evaluation or {}, settings)
-    stride = stated.eval.stride or pipeline.format.observed_frames
-    data = stated.data if "data.stride" in settings else stated.data.model_copy(update={"stride": stride})
+    selection = Selection.of(pipeline, settings)
+    stated = validate(_Settings, pipeline.config.evaluation or {}, selection.settings(MotionDataSettings))
+    data = stated.data
+    stride = data.stride if "data.stride" in settings else stated.eval.stride or pipeline.format.observed_frames
     name, extract = _features(features or "kinetic", pipeline) if "fd" in metrics else ("", None)
-    opened = world.on_main(lambda: open_motion(data, pipeline.format, stated.eval.first_frame))
+    opened = world.on_main(lambda: open_motion(data, pipeline.format, stated.eval.first_frame, stride))
     opened.check_broken(opened.source.broken)
     dataset, futures = opened.validation or opened, num or stated.eval.futures
 
@@ -102,9 +104,11 @@ def evaluate(
     count, form = dataset.info.count, dataset.format
     notes = [*opened.source.notes, *(f"Skipping {entry.name}: {entry.reason}." for entry in opened.source.broken[:20])]
     notes += [f"No {metric}: the data has too few windows or frames." for metric in metrics if metric not in scores]
-    protocol = {"futures": futures, "stride": data.stride, "multimodal_threshold": data.multimodal_threshold}
+    protocol = {"futures": futures, "stride": stride, "multimodal_threshold": data.multimodal_threshold}
     protocol |= {"observed_frames": form.observed_frames, "future_frames": form.future_frames, "fps": form.fps}
-    return MotionResult(scores, count * futures, count, name, notes=notes, protocol=protocol)
+    return MotionResult(
+        scores, count * futures, count, name, notes=notes, protocol=protocol, scored=selection.describe(opened)
+    )
 
 
 class Scorer:

@@ -13,6 +13,7 @@ from hfgen.data.scan import Scan
 from hfgen.errors import UserError
 from hfgen.evaluation.evaluator import PAPER_COUNT, Evaluator, Result
 from hfgen.evaluation.features import FeatureNetwork, load_features
+from hfgen.evaluation.held_out import Selection
 from hfgen.metrics.names import PICTURE_METRICS, check_metrics
 from hfgen.pipelines.image import ImagePipeline
 from hfgen.pipelines.sampling import default_batch_size
@@ -31,7 +32,8 @@ def evaluate(
     **sampling: Any,
 ) -> Result:
     metrics = metrics or (*DEFAULT_METRICS, *pipeline.own_metrics)
-    return score(make_evaluator(pipeline.image_shape, settings, metrics, features, world), pipeline, **sampling)
+    evaluator = make_evaluator(pipeline.image_shape, settings, metrics, features, world, pipeline)
+    return score(evaluator, pipeline, **sampling)
 
 
 def evaluate_stored(
@@ -42,7 +44,7 @@ def evaluate_stored(
     num: int | None,
     world: World,
 ) -> Result:
-    stored = DataSettings(source=str(path), conditional=False, subset=num)
+    stored = DataSettings(source=str(path), conditional=False, subset=num, select_by="position")
     samples = world.on_main(lambda: open_dataset(stored, leave_out=("grid.png",)))
     evaluator = make_evaluator(samples.info.shape, settings, metrics, features, world)
     scan = Scan(samples, world.rank, world.size)
@@ -57,15 +59,19 @@ def make_evaluator(
     metrics: Sequence[str] | None,
     features: FeatureNetwork | str | None,
     world: World,
+    model: ImagePipeline | None = None,
 ) -> Evaluator:
+    """The reference is what the run of `model` held out, if `stated` names that run's data."""
+    selection = Selection.of(model, stated)
     check_metrics(chosen := metrics or DEFAULT_METRICS, PICTURE_METRICS)
     like_samples = {"data.channels": shape[0], "data.resolution": list(shape[1:])}
-    settings = kinds.data_settings(DataSettings, like_samples, stated)
+    settings = kinds.data_settings(DataSettings, like_samples, selection.settings(DataSettings))
     if (settings.channels, *(settings.resolution or ())) != tuple(shape):
         raise UserError(f"The samples are {list(shape)}, so the data is read at that size. Leave its size out.")
     dataset = world.on_main(lambda: open_pictures(settings))
+    selection.check(dataset)
     network = features if isinstance(features, FeatureNetwork) else load_features(features or "dinov2-small")
-    return Evaluator(chosen, network, dataset.validation or dataset, world, training=dataset)
+    return Evaluator(chosen, network, dataset.validation or dataset, world, dataset, selection.describe(dataset))
 
 
 def score(

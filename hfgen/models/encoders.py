@@ -64,7 +64,7 @@ class PretrainedEncoder(nn.Module):
     def __init__(self, name: str, height: int, width: int, side: int | None) -> None:
         super().__init__()
         is_outline = torch.get_default_device().type == "meta"  # a dry run, which needs no weights
-        network, folder = pretrained.load_base_model(name, weights=not is_outline)
+        network, folder, *_ = pretrained.load_model(name, weights=not is_outline)
         self.network: Any = getattr(network, "vision_model", network).float()
         if getattr(self.network, "use_head", False):  # SigLIP's pooling
             self.network.use_head = False

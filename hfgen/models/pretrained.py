@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetensors import SafetensorError
 from torch import Tensor
@@ -41,8 +41,16 @@ def load_safely(loader: Any, folder: Path, **options: Any) -> Any:
     return loader.from_pretrained(folder, use_safetensors=True, trust_remote_code=False, use_kernels=False, **options)
 
 
-def load_base_model(name: str, weights: bool) -> tuple[Any, Path]:
-    """The model without its task's head and without masking, and its folder."""
+class Loaded(NamedTuple):
+    model: Any
+    folder: Path
+    has_head: bool = False
+    has_pooler: bool = True
+    """False if the weights lack the pooler's, which leaves it random."""
+
+
+def load_model(name: str, weights: bool = True, head: bool = False) -> Loaded:
+    """The model without masking, and without its task's head unless it is a classifier and `head` asks for that."""
     transformers, folder = import_transformers(name), locate(name, weights)
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # or it lists each tensor of that head
@@ -50,14 +58,16 @@ def load_base_model(name: str, weights: bool) -> tuple[Any, Path]:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         if hasattr(config, "mask_ratio"):
             config.mask_ratio = 0.0
+        head = head and any(kind.endswith("ForImageClassification") for kind in config.architectures or ())
+        loader = transformers.AutoModelForImageClassification if head else transformers.AutoModel
         if not weights:
-            return transformers.AutoModel.from_config(config, trust_remote_code=False), folder
-        model, report = load_safely(transformers.AutoModel, folder, config=config, output_loading_info=True)
+            return Loaded(loader.from_config(config, trust_remote_code=False), folder, head)
+        model, report = load_safely(loader, folder, config=config, output_loading_info=True)
     finally:
         transformers.logging.set_verbosity(verbosity)
-    if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):  # they would be random
+    if missing := sorted(key for key in report["missing_keys"] if head or "pooler" not in key):  # they would be random
         raise ValueError(f"its weights lack {listing(missing, 3)}")
-    return model, folder
+    return Loaded(model, folder, head, has_pooler=not report["missing_keys"])
 
 
 def preprocessing(folder: Path) -> tuple[int, list[list[float]]]:

@@ -31,6 +31,8 @@ class Pipeline(DiffusionPipeline):
     """The model card that is saved and pushed with the pipeline. Without one, a short card is written."""
     run_id: str | None = None
     """Of the run that trained it."""
+    loaded_from: Path | None = None
+    """The folder that `from_pretrained` read. It is never saved."""
     dispensable: ClassVar[tuple[str, ...]] = ()
     """The components that sampling does not need, and whose folders may be missing."""
     not_inherited: ClassVar[tuple[str, ...]] = ("vae",)
@@ -146,6 +148,7 @@ class Pipeline(DiffusionPipeline):
         except (TypeError, ValueError, AttributeError) as error:
             raise UserError(f"The parts and options of {folder} do not fit together: {first_line(error)}.") from error
         pipeline.card, pipeline.run_id = Card.read(folder), index.get(layout.RUN_KEY)
+        pipeline.loaded_from = folder.resolve()
         if weights is not None:
             pipeline.blend({weights: 1.0})
             pipeline.card = pipeline.card and pipeline.card.noting(

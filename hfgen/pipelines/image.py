@@ -25,6 +25,10 @@ Generators = torch.Generator | list[torch.Generator]
 OUTPUT_TYPES = ("pil", "np", "pt", "raw", "uint8")
 
 
+class ClassId(int):
+    """A class's position in `class_names`. Unlike a plain number, it is never taken for a class's name."""
+
+
 def names_by_id(names: Sequence[str]) -> dict[str, str] | None:
     """As a pipeline's config holds them."""
     return {str(index): name for index, name in enumerate(names)} or None
@@ -89,28 +93,38 @@ class ImagePipeline(Pipeline):
 
     def pixels(self, labels: list[int] | None, generators: list[torch.Generator], **options: Any) -> np.ndarray:
         """uint8 [N, H, W, C], a picture for each generator. Previews, scores and `hfgen sample` all sample by this."""
-        return self(class_labels=labels, generator=generators, output_type="uint8", **options).images
+        ids = labels and list(map(ClassId, labels))
+        return self(class_labels=ids, generator=generators, output_type="uint8", **options).images
 
     def class_id(self, label: int | str) -> int:
-        """The id of a class given by id or by name. Letter case counts only where names differ by nothing else."""
+        """The id of a class given by id or by name. Letter case counts only where names differ by nothing else.
+
+        1 and "1" mean the same: the class of that name if there is one, and else the class with that id.
+        """
         names = self.class_names
         if not names:
             raise UserError("This model is unconditional, so it takes no classes.")
         if isinstance(label, str):
             for candidates, wanted in ((names, label), ([name.casefold() for name in names], label.casefold())):
                 if wanted in candidates:
-                    return candidates.index(wanted)
+                    return ClassId(candidates.index(wanted))
             if not label.isdecimal():
                 raise UserError(f"Unknown class {label!r}.{did_you_mean(label, names)} Known: {listing(names, 12)}.")
             label = int(label)
+        if not isinstance(label, ClassId):
+            numbers = {int(name): index for index, name in enumerate(names) if name.isdecimal()}
+            if label in numbers:
+                return ClassId(numbers[label])
+            if any(index != number < len(names) for number, index in numbers.items()):  # ids and names would mix
+                raise UserError(f"There is no class {label}. Give this model's classes by name: {listing(names, 12)}.")
         if not 0 <= operator.index(label) < len(names):
             raise UserError(f"There is no class {label}; the ids run from 0 to {len(names) - 1}.")
-        return label
+        return ClassId(label)
 
     def parse_classes(self, text: str) -> list[int]:
         """The ids that `all`, a class's name, or a comma-separated list of ids and names stands for."""
         if text == "all":
-            return list(range(self.num_classes))
+            return list(map(ClassId, range(self.num_classes)))
         return [self.class_id(item.strip()) for item in ([text] if text in self.class_names else text.split(","))]
 
     def label_rows(self, labels: Labels) -> Tensor:
@@ -147,7 +161,8 @@ class ImagePipeline(Pipeline):
         elif latents.ndim != 1 + len(self.latent_shape) or latents.shape[1] != self.latent_shape[0]:
             raise UserError(f"latents should be {[count, *self.latent_shape]}, not {list(latents.shape)}.")
         if rows is None and self.num_classes:
-            rows = self.label_rows(randn_tensor((count, self.num_classes), generator, self.device).argmax(1))
+            drawn = randn_tensor((count, self.num_classes), generator, self.device).argmax(1)
+            rows = self.label_rows(list(map(ClassId, drawn.tolist())))
         return latents.to(self.device, torch.float32), None if rows is None else rows.expand(count, -1)
 
     @staticmethod

@@ -98,8 +98,7 @@ class Request:
         kept = {k: v for k, v in record.settings.items() if defines_run(k) or k in record.sized or k in durations}
         settings = validate(
             self.method.schema,
-            kept,
-            record.moved(self.defining),
+            {"data.select_by": "position"} | kept | record.moved(self.defining),  # 0.1.0 did not record its rule
             {k: v for k, v in self.given.items() if not defines_run(k)},
             {"checkpoint.keep": self._checkpoints_to_keep(record)},
         )

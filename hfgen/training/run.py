@@ -1,12 +1,11 @@
 """A run's state, and the forms in which it is kept: checkpoints, EMA snapshots, pipelines and pushes."""
 
 import logging
-import zlib
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import asdict
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +41,7 @@ class Run:
         self.publisher = None
         if setup.destination and self.world.is_main:
             self.publisher = Publisher(folder, setup.destination, setup.record.id, self.settings.hub.training_state)
+        self._data_facts = self.world.on_main(self._describe_data)
         self.losses = LossLevels()
         self.awaiting: dict[str, float] | None = None
         """If the present step is saved but has not had its evaluation: the values to log with the scores."""
@@ -162,6 +162,7 @@ class Run:
         if self._has_seen_the_data:
             self.cursors = {int(lane): Cursor(*cursor) for lane, cursor in facts["cursors"].items()}
         else:
+            self.dataset.check_changed()
             counts = f"it had {saved['count']:,} samples and now has {now['count']:,}"
             counts = "its count is the same, but not its samples" if saved["count"] == now["count"] else counts
             log.warning(f"The data has changed: {counts}. Further training starts a new epoch.")
@@ -173,8 +174,7 @@ class Run:
             return
         log.info(f"Resuming at step {self.clock.step:,}.")
 
-    @cached_property
-    def _data_facts(self) -> dict[str, Any]:
+    def _describe_data(self) -> dict[str, Any]:
         info = self.dataset.info
-        blocks = [(block.rows, block.size) for block in self.dataset.source.blocks]
-        return {"count": info.count, "blocks": zlib.crc32(repr(blocks).encode()), "classes": list(info.class_names)}
+        facts = {"count": info.count, "blocks": self.dataset.layout(), "classes": list(info.class_names)}
+        return facts | {"digest": self.dataset.digest()}

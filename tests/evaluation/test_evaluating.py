@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,9 @@ from PIL import Image
 import hfgen
 from hfgen import AutoPipeline, HfgenError
 from hfgen.cli import main
+from hfgen.data.storage.local import LocalFile
 from hfgen.evaluation.evaluator import Evaluator, Result
+from hfgen.randomness import numbered_generators
 from support import forks, runs
 from support.data import encode, picture, put, write_folder, write_parquet
 from support.runs import metrics, train
@@ -58,11 +61,12 @@ def test_the_share_of_copies_and_a_known_shift(capsys):
 
 def test_only_full_counts_in_standard_features_compare_with_papers():
     assert Result({}, 50_000, 50_000, "inception", None).report()["comparable"]
+    assert not Result({}, 50_000, 8, "inception", None).report()["comparable"]
     assert "49,999 samples" in Result({}, 49_999, 50_000, "facebook/dinov2-large", None).caveat
 
 
 def test_a_model_scores_as_its_saved_samples_do(model, capsys, monkeypatch):
-    monkeypatch.setattr(Evaluator, "_classes", lambda self, classes, count: list(range(classes)))
+    monkeypatch.setattr(Evaluator, "_classes", lambda self, classes, count: list(range(len(classes))))
     against = ["--data", "builtin:fashion", "--metrics", "fd", "kid", "data.subset=200"]
     direct = evaluate(capsys, model, "--num", 30, "--seed", 3, *against)
     for out in ("samples", "samples.npz"):
@@ -79,6 +83,29 @@ def test_classes_are_generated_in_the_datas_proportions():
     pipe.unet.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[2]))
     hfgen.evaluate(pipe, "data", "fd", "pixels", num=20, batch_size=20, num_inference_steps=1)
     assert seen[0].sum(0).tolist() == [15, 5]
+    hfgen.evaluate(pipe, "data", "fd", "pixels", num=20, batch_size=20, overrides={"data.classes": "b,a"})
+    assert seen[-1].sum(0).tolist() == [15, 5]
+
+
+def test_a_number_means_the_same_class_in_python_and_in_commands():
+    train(data__source=str(write_folder("data", 12, label=lambda number: str(1 + number % 3))))
+    pipe, seen = AutoPipeline.from_pretrained("run"), []
+    pipe.unet.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[2]))
+    for labels in ([1, 3], ["1", "3"], torch.tensor([1, 3])):
+        pipe(class_labels=labels)
+        assert seen[-1].argmax(1).tolist() == [0, 2]
+    with pytest.raises(HfgenError, match="by name: 1, 2"):
+        pipe(class_labels=[0, 1, 2])
+    pipe(batch_size=30, generator=torch.manual_seed(0))
+    assert seen[-1].sum(0).all()
+    hfgen.evaluate(pipe, "data", "fd", "pixels", num=9, batch_size=9)
+    assert seen[-1].sum(0).tolist() == [3, 3, 3]
+    for classes, expected in (("1", [0, 0, 0]), ("all", [0, 1, 2])):
+        main(["sample", "run", "--out", f"{classes}.npz", "--num", "3", "--batch-size", "3", "--classes", classes])
+        images = pipe(
+            class_labels=torch.eye(3)[expected], generator=numbered_generators(range(3), 0), output_type="uint8"
+        )
+        assert np.array_equal(np.load(f"{classes}.npz")["images"], images.images)
 
 
 def test_reference_features_are_cached_by_data_and_preprocessing():
@@ -95,6 +122,29 @@ def test_reference_features_are_cached_by_data_and_preprocessing():
     assert extracted(**{"data.subset": 20})[0] == 20
     os.utime(put("data/ant/00000.png", encode(picture(999))), (1, 1))
     assert extracted()[0] == 30
+
+
+def test_the_cache_notices_files_that_have_become_readable(monkeypatch):
+    np.savez("samples.npz", images=np.stack([picture(n) for n in range(100, 110)]))
+    write_folder("data", 30)
+
+    def counts():
+        result = hfgen.evaluate("samples.npz", "data", "fd", network := Counting())
+        return result.reference_count, network.seen - 10
+
+    with monkeypatch.context() as patch:
+        opening = LocalFile.open
+        patch.setattr(LocalFile, "open", lambda file: opening(replace(file, name=file.name.replace("00002", "gone"))))
+        assert [counts(), counts()] == [(29, 29), (29, 0)]
+    assert [counts(), counts()] == [(30, 30), (30, 0)]
+
+
+def test_an_evaluation_without_labels_does_not_spoil_the_next():
+    train(data__source=str(write_folder("data", 40, label=lambda number: "ab"[number < 4])))
+    hfgen.evaluate("run", "data", "fd", "pixels", num=20, overrides={"data.conditional": False})
+    cached = hfgen.evaluate("run", "data", "fd", "pixels", num=20).scores
+    shutil.rmtree(Path(constants.HF_ASSETS_CACHE, "hfgen"))
+    assert cached == hfgen.evaluate("run", "data", "fd", "pixels", num=20).scores
 
 
 def test_moments_cover_all_of_a_dataset_too_large_to_keep(monkeypatch):

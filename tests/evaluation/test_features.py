@@ -50,6 +50,68 @@ def test_a_classifier_gives_its_heads_input_and_output(fashion, hub):
     torch.testing.assert_close(model.classifier(vectors), logits)
 
 
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+TOWERS = {"text_config": VISION | {"vocab_size": 9}, "vision_config": VISION | {"image_size": 16, "patch_size": 4}}
+
+
+def saved(model):
+    model.save_pretrained("net")
+    put("net/preprocessor_config.json", json.dumps({"size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}))
+    return model.eval()
+
+
+def vit():
+    return transformers.ViTModel(transformers.ViTConfig(**TOWERS["vision_config"]), add_pooling_layer=False)
+
+
+def mae_tokens(model, pixels):
+    model.config.mask_ratio = 0.0
+    return model(pixels).last_hidden_state.mean(1)
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (vit, lambda model, pixels: model(pixels).last_hidden_state[:, 0]),
+        (lambda: transformers.ViTMAEModel(transformers.ViTMAEConfig(**TOWERS["vision_config"])), mae_tokens),
+        (
+            lambda: transformers.CLIPModel(transformers.CLIPConfig(**TOWERS, projection_dim=6)),
+            lambda model, pixels: model.visual_projection(model.vision_model(pixels).pooler_output),
+        ),
+        (
+            lambda: transformers.SiglipModel(transformers.SiglipConfig(**TOWERS)),
+            lambda model, pixels: model.vision_model(pixels).pooler_output,
+        ),
+    ],
+    ids=["vit", "mae", "clip", "siglip"],
+)
+def test_features_come_from_the_saved_weights_alone(make, expected):
+    torch.manual_seed(0)
+    model, images = saved(make()), np.random.default_rng(0).integers(0, 256, (5, 16, 16, 3), dtype=np.uint8)
+    first, second = (load_features("net").eval().extract(images, CPU).vectors for _ in range(2))
+    assert torch.equal(first, second)
+    torch.testing.assert_close(first, expected(model, torch.from_numpy(images).permute(0, 3, 1, 2) / 127.5 - 1))
+
+
+def test_a_networks_version_follows_its_preprocessing():
+    saved(vit())
+    version = load_features("net").version
+    assert load_features("net").version == version
+    put("net/preprocessor_config.json", json.dumps({"size": 16, "image_mean": [0] * 3, "image_std": [1] * 3}))
+    assert load_features("net").version != version
+
+
+def test_a_model_that_takes_no_images_or_lacks_weights_is_refused():
+    saved(transformers.BertModel(transformers.BertConfig(**TOWERS["text_config"])))
+    with pytest.raises(HfgenError, match="Cannot use net as a feature network"):
+        load_features("net")
+    config = saved(vit()).config
+    config.architectures = ["ViTForImageClassification"]
+    config.save_pretrained("net")
+    with pytest.raises(HfgenError, match="its weights lack classifier"):
+        load_features("net")
+
+
 def test_inception_gives_pooled_features_and_logits_without_their_bias(fashion, monkeypatch):
     """With random weights in place of the download."""
     module = import_torch_fidelity().feature_extractor_inceptionv3

@@ -94,6 +94,11 @@ class Singles:
     def rows(self) -> int:
         return len(self.units)
 
+    @property
+    def files(self) -> list[File]:
+        """The first file of each sample."""
+        return [next(iter(unit.files.values())) for unit in self.units]
+
     def read(self) -> Sequence[Record]:
         return LazyRecords(self.rows, self._record)
 

@@ -55,4 +55,4 @@ def read(settings: FieldDataSettings) -> tuple[Source, Solver]:
     split = splits.choose({split: [] for split in COUNTS}, settings.split)
     plain = settings.model_copy(update={"axes": None})
     channels = Channels.choose(dict.fromkeys(EQUATIONS[name].fields, grid), plain, settings.source)
-    return Source([Seeds(f"{name}/{split}", COUNTS[split])]), Solver(name, channels)
+    return Source([Seeds(f"{name}/{split}", COUNTS[split])], split=split), Solver(name, channels)

@@ -145,6 +145,7 @@ def _open_split(listed: Listing | None, settings: FieldDataSettings) -> _Opened:
     source, channels = found.format.read(files, settings, ["metadata.json"] if metadata else [])
     source.notes += channels.notes
     if len(found.splits) > 1:
+        source.split = split
         source.notes.append(f"Using the split {split}, of {listing(found.splits)}.")
     return _Opened(source, channels, None, units.published_moments(metadata, channels) if metadata else None)
 

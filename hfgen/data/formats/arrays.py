@@ -13,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 
 from hfgen.config.settings import DataSettings
-from hfgen.data.labels import LABEL_COLUMNS, as_label, classes_of, find_column, note_unused, plain, same_classes
+from hfgen.data.labels import LABEL_COLUMNS, as_label, classes_of, find_column, plain, same_classes
 from hfgen.data.latents import MARK, PackedLatents
 from hfgen.data.records import Label, LazyRecords, Record, Source
 from hfgen.data.storage.files import File, suffix_of
@@ -92,7 +92,7 @@ def read(files: list[File], companions: list[File], settings: DataSettings) -> S
     if _IDX_IMAGES.search(files[0].name) and labels[:10] in _FASHION_FIRST_LABELS:
         source.classes = FASHION_CLASSES
     source.classes = source.classes or classes_of(labels)
-    source.notes += note_unused(source.classes, labels)
+    source.labels = set(labels)
     return source
 
 

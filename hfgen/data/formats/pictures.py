@@ -7,7 +7,7 @@ from math import inf
 from hfgen.config.settings import DataSettings
 from hfgen.data import pixels
 from hfgen.data.formats.label_tables import is_table, normal_path, read_table
-from hfgen.data.labels import classes_of, note_unused
+from hfgen.data.labels import classes_of
 from hfgen.data.records import Broken, Label, LazyRecords, Record, Source
 from hfgen.data.storage.files import File, shared_folder, suffix_of
 from hfgen.errors import UserError
@@ -61,6 +61,7 @@ def read(files: list[File], companions: list[File], settings: DataSettings) -> S
         elif labels is None and any(folders) and None in folders:
             loose = files[folders.index(None)].name
             source.notes.append(f"The folders are not taken as classes, since {loose} lies beside them.")
+    source.labels = set(labels or ())
     source.blocks = [PictureFiles(files, labels or [None] * len(files))]
     return source
 
@@ -92,7 +93,6 @@ def _from_tables(
     missing = (path for path in listed if path.casefold() not in present)
     source.broken += [Broken(path, "the label table lists it, but there is no such file") for path in missing]
     source.classes = classes_of(labels)
-    source.notes += note_unused(source.classes, labels)
     return labels
 
 

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from hfgen.config.settings import DataSettings
 from hfgen.data.formats.arrow_index import DICTIONARY, RECORD_BATCH, messages
 from hfgen.data.formats.columns import Columns, class_names
-from hfgen.data.labels import as_label, classes_of, same_classes
+from hfgen.data.labels import as_label, classes_of, same_classes, stated_count
 from hfgen.data.latents import MARK, PackedLatents
 from hfgen.data.records import Broken, Label, Record, Source
 from hfgen.data.storage.files import File, suffix_of
@@ -107,7 +107,13 @@ def read(files: list[File], companions: list[File], settings: DataSettings) -> S
     blocks = [block for found in good for block in found.blocks]
     if described := (good[0].schema.metadata or {}).get(MARK.encode()):
         source.latents = PackedLatents.from_json(described, blocks[0].file.name)
-    if (label := Columns.choose(good[0].schema, settings, blocks[0].file.name).label) and not settings.classes:
+    label = Columns.choose(good[0].schema, settings, blocks[0].file.name).label
+    if label and settings.classes:
+        count = stated_count(settings.classes) or len(settings.classes)
+        too_high = any(isinstance(top, int) and top >= count for found in good for top in found.label_bounds or ())
+        if too_high or not (blocks[0].file.remote or label in class_names(good[0].schema)):
+            source.labels = set(_scan_labels(blocks, label))
+    elif label:
         names: list[str] = []
         for file_blocks, schema, _ in good:
             names = same_classes(names, class_names(schema).get(label, []), file_blocks[0].file.name)
@@ -116,7 +122,7 @@ def read(files: list[File], companions: list[File], settings: DataSettings) -> S
             source.classes = classes_of(label for bound in bounds for label in bound or ())
             source.classes = source.classes and (names or source.classes)
         else:
-            source.classes = names or _scan_classes(blocks, label)
+            source.classes = names or classes_of(_scan_labels(blocks, label))
     return source
 
 
@@ -166,7 +172,7 @@ def _label_bounds(file: File, label: str | None) -> set[Label] | None:
     return {as_label(entry.max) for entry in statistics} if known else None
 
 
-def _scan_classes(blocks: list[TableBlock], label: str) -> list[str]:
+def _scan_labels(blocks: list[TableBlock], label: str) -> list[Label]:
     if blocks[0].file.remote and not _is_parquet(blocks[0].file) and sum(block.size for block in blocks) > 2**28:
         raise UserError(
             f"Finding the classes in the column {label} would download the whole dataset. "
@@ -179,4 +185,4 @@ def _scan_classes(blocks: list[TableBlock], label: str) -> list[str]:
         except (pa.ArrowException, OSError):  # it is named and counted when training reaches it
             return []
 
-    return classes_of(label for found in thread_map(labels, blocks) for label in found)
+    return [label for found in thread_map(labels, blocks) for label in found]

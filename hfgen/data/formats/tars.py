@@ -70,6 +70,7 @@ def read(files: list[File], companions: list[File], settings: DataSettings) -> S
     source = Source([], streamed=True, exact=counted)
     source.broken += [entry for _, (_, broken) in whole for entry in broken]
     source.broken += [x._replace(samples=rows // max(1, len(whole))) for _, x in surveys if isinstance(x, Broken)]
+    source.labels = {label for _, (labels, _) in whole for label in labels}
     if counted:
         source.blocks += [replace(block, rows=len(labels)) for block, (labels, _) in whole if labels]
         source.classes = classes_of(label for _, (labels, _) in whole for label in labels)

@@ -33,6 +33,8 @@ class Clip:
     subject: str | None = None
     label: str | None = None
     split: str | None = None
+    checksum: str | None = None
+    """Of its content as the file holds it."""
 
 
 def upright(up_axis: str) -> np.ndarray:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from hfgen.data import selection
-from hfgen.data.dataset import DataInfo, Dataset, whole
+from hfgen.data.dataset import DataInfo, Dataset, split_is_gone, whole
+from hfgen.data.identity import checksum
 from hfgen.data.motion import multimodal, subjects
 from hfgen.data.motion.clip import Clip
 from hfgen.data.motion.conform import Conformer
@@ -85,6 +86,10 @@ class MotionDataset(Dataset):
         facts |= {"up_axis": form.up_axis, "joints": form.joint_names, "subjects": self.subjects}
         return facts | ({"held_out": self.validation.subjects} if self.validation else {})
 
+    def digest(self) -> str:
+        clips = [(clip.checksum, clip.label) for clip in self.origins]
+        return checksum(repr((clips, self.validation and self.validation.digest())).encode())
+
     def check_broken(self, broken: Iterable[Broken]) -> None:
         """Clips count, not windows. Those that are only short, or have gaps, do not."""
         lost = [entry for entry in broken if entry.samples]
@@ -95,23 +100,28 @@ class MotionDataset(Dataset):
             )
 
 
-def open_motion(settings: MotionDataSettings, model: MotionFormat | None = None, first_frame: int = 0) -> MotionDataset:
-    """With `model`, the data is brought to its format, and is by default the test split."""
+def open_motion(
+    settings: MotionDataSettings, model: MotionFormat | None = None, first_frame: int = 0, stride: int | None = None
+) -> MotionDataset:
+    """With `model`, the data is brought to its format, and is by default the test split.
+
+    `stride` spaces the windows in place of `data.stride`, and does not change who is held out.
+    """
     shelf = Shelf(settings)
     conform = Conformer(settings, model, shelf.broken)
     clips = shelf.chosen(for_testing=model is not None and not (settings.validation or settings.validation_subjects))
-    clips, held_out = _hold_out(conform(clips), shelf, conform)
+    clips, held_out, keys = _hold_out(conform(clips), shelf, conform)
     assert conform.format is not None
     form = conform.format if model else _with_scaling(conform.format, clips, settings)
     found = {
         key: getattr(form, key) for key in ("fps", "observed_frames", "future_frames", "pose_offset", "pose_scale")
     }
     found |= {"joints": form.joint_names} | ({"revision": shelf.repository.commit} if shelf.repository else {})
-    settings = settings.model_copy(update=found)
+    settings = settings.model_copy(update=found | {"validation_keys": keys})
 
     def dataset(clips: list[Clip], role: str, futures: int) -> MotionDataset:
         known = len(shelf.broken)
-        if not len(windows := Windows.cut(clips, form, settings.stride, first_frame, shelf.broken)):
+        if not len(windows := Windows.cut(clips, form, stride or settings.stride, first_frame, shelf.broken)):
             remedy = "Use longer clips, or lower data.observed_frames and data.future_frames."
             raise UserError(f"{nothing_usable(settings, shelf.broken[known:], role)}\n{remedy}")
         if futures:
@@ -120,7 +130,9 @@ def open_motion(settings: MotionDataSettings, model: MotionFormat | None = None,
             )
         return MotionDataset(
             settings=settings,
-            source=Source([windows], decoded=True, broken=shelf.broken, notes=shelf.notes + conform.notes),
+            source=Source(
+                [windows], split=shelf.split, decoded=True, broken=shelf.broken, notes=shelf.notes + conform.notes
+            ),
             parts=whole([windows]),
             decoder=_AsCut((form.frames + futures * form.future_frames, form.joints, 3)),
             hub_id=shelf.repository.id if shelf.repository else None,
@@ -139,9 +151,12 @@ def open_motion(settings: MotionDataSettings, model: MotionFormat | None = None,
     return training
 
 
-def _hold_out(clips: list[Clip], shelf: Shelf, conform: Conformer) -> tuple[list[Clip], list[Clip]]:
-    """The clips to train on and those to validate on. No subject is among both, unless there is only one."""
-    settings, wanted = shelf.settings, shelf.settings.validation
+def _hold_out(clips: list[Clip], shelf: Shelf, conform: Conformer) -> tuple[list[Clip], list[Clip], list[int] | None]:
+    """The clips to train on, those to validate on, and the `data.validation_keys` that make the same choice again.
+
+    No subject is among both, unless there is only one.
+    """
+    settings, wanted, keys = shelf.settings, shelf.settings.validation, None
     if isinstance(wanted, str):
         trained = {clip.subject for clip in clips}
         other = shelf.clips(shelf.choose(wanted))
@@ -149,21 +164,27 @@ def _hold_out(clips: list[Clip], shelf: Shelf, conform: Conformer) -> tuple[list
             raise UserError(f"data.validation={wanted} has only subjects that are trained on. Give a fraction instead.")
         if shared := sorted({str(clip.subject) for clip in other if clip.subject in trained}):
             shelf.notes.append(f"Not validating on the subjects {listing(shared)}, who are trained on too.")
-        return clips, conform(unseen)
+        return clips, conform(unseen), None
     if settings.validation_subjects:
         held_out = subjects.of_subjects(clips, settings.validation_subjects, "data.validation_subjects")
+    elif wanted and settings.validation_keys:
+        keys = settings.validation_keys
+        held_out = subjects.recall_held_out(clips, keys)
+        if len(held_out) in (0, len(clips)):
+            raise split_is_gone(settings)
     elif wanted:
         frames = sum(len(clip.positions) for clip in clips)
         held_out = subjects.hold_out(clips, wanted if wanted < 1 else wanted * settings.stride / frames)
+        keys = subjects.record_held_out(clips, held_out)
     else:
-        return clips, []
+        return clips, [], None
     taken = set(held_out)
     if not (rest := [clip for clip in clips if clip not in taken]):
         raise UserError("data.validation_subjects leaves no subject to train on. Name fewer.")
     by_clip = rest[0].subject == held_out[0].subject
     names = dict.fromkeys(clip.name if by_clip else clip.subject for clip in held_out)
     shelf.notes.append(f"Holding out the {'clips' if by_clip else 'subjects'} {listing(names)}.")
-    return rest, held_out
+    return rest, held_out, keys
 
 
 def _with_scaling(form: MotionFormat, clips: list[Clip], settings: MotionDataSettings) -> MotionFormat:

@@ -40,6 +40,8 @@ class MotionDataSettings(DataSettings):
     """Keep this many windows, drawn from all over the source."""
     validation: Annotated[Fraction | PositiveCount | Text, Field(union_mode="left_to_right")] | None = None
     """Hold out whole subjects with about this fraction or number of the windows, or name the split to validate on."""
+    select_by: Annotated[Literal["content", "position"], AnyCase] | None = None
+    """content, or position for a run that has not recorded whom it holds out."""
     validation_subjects: Names | None = None
     """Hold out these subjects."""
     subjects: Names | None = None

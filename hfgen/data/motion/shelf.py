@@ -1,11 +1,12 @@
 """From `data.source` to clips as their files hold them, split by split."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from tqdm import tqdm
 
 from hfgen.data import splits
+from hfgen.data.identity import checksum
 from hfgen.data.motion import walkers
 from hfgen.data.motion.arrays import read_arrays
 from hfgen.data.motion.bvh import read_bvh
@@ -21,8 +22,14 @@ from hfgen.data.storage.remote import Repository
 from hfgen.errors import HfgenError, UserError, first_line, listing
 from hfgen.threads import thread_map
 
-_READERS = {
-    "bvh": lambda file, settings: [read_bvh(file.name, file.read())],
+
+def _read_bvh(file: File, settings: MotionDataSettings) -> list[Clip]:
+    content = file.read()  # the positions are computed, and may round differently on another machine
+    return [replace(read_bvh(file.name, content), checksum=checksum(content))]
+
+
+_READERS: dict[str, Callable[[File, MotionDataSettings], Iterable[Clip | Broken]]] = {
+    "bvh": _read_bvh,
     **dict.fromkeys(("npy", "npz"), read_arrays),
     **dict.fromkeys(("parquet", "arrow", "feather", "jsonl"), read_table),
 }
@@ -38,6 +45,8 @@ class Shelf:
         self.notes: list[str] = []
         self.repository: Repository | None = None
         self.files: splits.Splits = {}
+        self.split: str | None = None
+        """The one that was chosen, of several."""
         self._clips: dict[str, list[Clip]] = {}
         if settings.source == walkers.SOURCE:
             self._sort(walkers.clips(), "train")
@@ -64,7 +73,9 @@ class Shelf:
             clips = [clip for split in self.files for clip in self.clips(split)]
         else:
             split = self.choose(wanted or ("test" if for_testing and "test" in self.files else None))
-            self.notes += [f"Using the split {split}, of {listing(self.files)}."] * (len(self.files) > 1)
+            if len(self.files) > 1:
+                self.split = split
+                self.notes.append(f"Using the split {split}, of {listing(self.files)}.")
             clips = self.clips(split)
         clips = of_subjects(clips, settings.subjects, "data.subjects") if settings.subjects else clips
         return named(clips, settings.clips) if settings.clips else clips
@@ -111,7 +122,7 @@ class Shelf:
             if isinstance(result, Broken):
                 self.broken.append(result)
                 continue
-            clips.append(result)
+            clips.append(replace(result, checksum=result.checksum or checksum(result.positions)))
             if (size := size + result.positions.nbytes) > MAX_BYTES:
                 raise UserError(f"{self.settings.source} holds over {MAX_BYTES >> 30} GiB of positions. Use a part.")
         if not clips:

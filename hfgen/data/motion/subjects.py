@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
+from hfgen.data.identity import keys_of
 from hfgen.data.motion.clip import Clip
 from hfgen.data.selection import shuffled
 from hfgen.data.splits import is_split_name
@@ -75,3 +76,27 @@ def hold_out(clips: list[Clip], share: float) -> list[Clip]:
             missing -= frames[name]
     held = held or {min(names, key=frames.__getitem__)}
     return [clip for group, clip in zip(groups, clips, strict=True) if group in held]
+
+
+def record_held_out(clips: list[Clip], held_out: list[Clip]) -> list[int]:
+    """The keys by which `recall_held_out` finds them again: their subjects' or, where those say nothing, their own."""
+    one_subject, taken = len({clip.subject for clip in clips}) == 1, set(held_out)
+    keys = {
+        own if one_subject or clip.subject == clip.name else _subject_key(clip)
+        for clip, own in zip(clips, _clip_keys(clips), strict=True)
+        if clip in taken
+    }
+    return sorted(keys)
+
+
+def recall_held_out(clips: list[Clip], keys: Sequence[int]) -> list[Clip]:
+    known = set(keys)
+    return [clip for clip, own in zip(clips, _clip_keys(clips), strict=True) if known & {own, _subject_key(clip)}]
+
+
+def _clip_keys(clips: list[Clip]) -> list[int]:
+    return keys_of(clip.checksum or clip.name for clip in clips)
+
+
+def _subject_key(clip: Clip) -> int:
+    return keys_of([f"subject {clip.subject}"])[0]

@@ -10,6 +10,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from hfgen.outputs import Outputs
+from hfgen.pipelines.image import ClassId
 from hfgen.pipelines.pictures import grid, save_animation, to_bytes, to_picture
 from hfgen.randomness import numbered_generators
 
@@ -51,7 +52,7 @@ def render_to(
     """The views and the mesh of the object in the seed's first sample."""
     names = ["orbit.gif", "strip.png", "depth/cameras.csv", *(f"depth/{index}.png" for index in range(STRIP))]
     outputs = Outputs(out, [*names, "mesh.ply"] if mesh_resolution else names, "views", overwrite)
-    first_class = 0 if pipeline.num_classes else None
+    first_class = ClassId(0) if pipeline.num_classes else None
     ws = pipeline.styles(1, label or first_class, truncation_psi, numbered_generators([0], seed))
     mesh = pipeline.mesh(ws, mesh_resolution, threshold) if mesh_resolution else None
     write_views(pipeline, ws, outputs, frames)
