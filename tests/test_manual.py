@@ -68,7 +68,7 @@ def execute(words):
         words += ["--num", "8"]
     elif words[1] == "render":
         words += ["--mesh-resolution", "16", "--frames", "4"]
-    if processes > 1:
+    if processes > 1 or words[:2] == ["hfgen", "check"]:  # which forks, so it needs a process that has computed nothing
         forks.run(processes, *words)
     elif words[0] == "hfgen":
         main(words[1:])

@@ -63,7 +63,7 @@ class RunFolder:
         """The record of the run that this launch continues; None if it starts at step 0 and nothing could be lost."""
         if not self.manifest.exists():
             ours = [self.config, self.log, self.metrics, self.previews, self.pipeline, self.best, self.snapshots]
-            ours += [self.checkpoints.folder, self.fast_path, self.path / "stages"]
+            ours += [self.checkpoints.folder, self.fast_path]
             for path in filter(Path.exists, ours):
                 raise UserError(f"{self.path} is not a run folder, and a run would overwrite {path}. Choose another.")
             if (self.path / INDEX).exists():
