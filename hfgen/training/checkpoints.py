@@ -66,12 +66,14 @@ class Checkpoints:
 
     def sound_ones(self) -> list[Path]:
         """Those saved while the loss had not exploded."""
-        return [path for path in self.paths() if not self.facts(path).get("exploded")]
+        return [path for path in self.paths() if not self.facts(path).get("losses", {}).get("has_exploded")]
 
     def _surplus(self, keep: int) -> list[Path]:
         """Checkpoints whose loss has exploded push out only each other."""
-        paths, sound = self.paths(), self.sound_ones()
-        return [path for path in paths[:-keep] if path not in sound[-keep:]] if keep else []
+        if not keep:
+            return []
+        sound = self.sound_ones()[-keep:]
+        return [path for path in self.paths()[:-keep] if path not in sound]
 
     def load_newest(self) -> Checkpoint | None:
         """The newest one that is whole. Damaged newer ones are set aside, but only once that one has been found."""

@@ -77,7 +77,7 @@ class Run:
         """In the background, training waits only for a copy of the state. A failure is then reported later."""
         cursors = {lane: cursor for share in self.world.gather(self.cursors) for lane, cursor in share.items()}
         facts = {"clock": asdict(self.clock), "cursors": cursors, "data": self._data_facts, **self._evaluation_facts()}
-        facts |= {"losses": asdict(self.losses), "exploded": self.losses.has_exploded}
+        facts |= {"losses": asdict(self.losses)}
         self.saved_at, checkpoints = self.clock.seconds, self.folder.checkpoints
 
         def write() -> None:
