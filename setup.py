@@ -43,7 +43,7 @@ setup(
             *(requirement for extra in EXTRAS.values() for requirement in extra),
             "build",
             "hypothesis",
-            "import-linter",
+            "import-linter>=2.18",
             "mypy",
             "prdc",
             "pybvh>=0.9,<0.10",

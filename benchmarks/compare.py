@@ -29,8 +29,8 @@ from hfgen.data.loader import Loader
 from hfgen.data.opening import open_dataset
 from hfgen.evaluation.evaluator import Evaluator
 from hfgen.evaluation.features import load_features
-from hfgen.hardware import device_name, inference_world
 from hfgen.pipelines import sampling
+from hfgen.runtime.hardware import device_name, inference_world
 
 STEPS = {"edm": [2, 4, 8, 16], "edm2": [2, 4, 8, 16], "flow": [1, 2, 4, 8, 16], "tbsm": [1], "stylegan2": [1]}
 """Of sampling. Under Heun, N steps are 2N − 1 network calls."""
@@ -108,7 +108,7 @@ def plot(results: dict[str, dict[str, Any]], title: str, path: Path) -> None:
         for panel, kind, x in ((left, "training", "seconds"), (right, "sampling", "ms")):
             panel.plot(*zip(*((row[x], row["fd"]) for row in result[kind]), strict=True), marker=marker, label=method)
     left.set(xlabel="Seconds of training", ylabel="Fréchet distance (lower is better)", yscale="log", xlim=0)
-    right.set(xlabel="Milliseconds to sample a picture", xscale="log")
+    right.set(xlabel="Milliseconds to sample an image", xscale="log")
     for axis in (left.yaxis, right.xaxis):
         axis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter=FormatStrFormatter("%g"))
         axis.set_minor_formatter(NullFormatter())

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 import hfgen
-from hfgen.hardware import device_name, peak_memory
-from hfgen.methods.base import Progress
-from hfgen.methods.registry import find_method
+from hfgen.method import Progress
+from hfgen.registry import find_method
+from hfgen.runtime.hardware import device_name, peak_memory
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 CYCLE, WARM_UP, TIMED = 16, 3, 2

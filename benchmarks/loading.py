@@ -1,6 +1,6 @@
 """Measure the data layer: python benchmarks/loading.py [--folder DIR] [speed] [memory] [start]
 
-It writes about 2 GB of synthetic JPEG pictures into the folder once, and takes a few minutes. Every figure comes from a
+It writes about 2 GB of synthetic JPEG images into the folder once, and takes a few minutes. Every figure comes from a
 process of its own.
 """
 
@@ -25,7 +25,7 @@ import pyarrow.parquet as pq
 from PIL import Image, ImageOps
 
 BATCH = 64
-CASES = {"32 px": (32, 32, 40_000), "256 px to 64": (256, 64, 10_000)}  # stored side, training side, pictures
+CASES = {"32 px": (32, 32, 40_000), "256 px to 64": (256, 64, 10_000)}  # stored side, training side, images
 TINY_RUN = "model.channels=8 model.num_blocks=0 log.preview_every=0 log.every=1 log.trackers=[]".split()
 
 
@@ -49,15 +49,15 @@ def parquet(root: Path, side: int, count: int) -> Path:
 
         schema = datasets.Features({"image": datasets.Image(), "label": datasets.ClassLabel(10)}).arrow_schema
         folder.mkdir(parents=True)
-        pictures = cycle(jpegs(side))
+        images = cycle(jpegs(side))
         for shard in range(count // 2500):
-            rows = [{"image": {"bytes": next(pictures), "path": None}, "label": shard % 10} for _ in range(2500)]
+            rows = [{"image": {"bytes": next(images), "path": None}, "label": shard % 10} for _ in range(2500)]
             path = folder / f"train-{shard:05d}.parquet"
             pq.write_table(pa.Table.from_pylist(rows, schema), path, row_group_size=100, write_statistics=["label"])
     return folder
 
 
-def picture_folder(root: Path, count: int) -> Path:
+def image_folder(root: Path, count: int) -> Path:
     folder = root / f"folder-{count}"
     if not folder.exists():
         for index, content in enumerate(islice(cycle(jpegs(32)), count)):
@@ -105,7 +105,7 @@ def measure(reader: str, **options: Any) -> dict[str, Any]:
 
 
 def speed(root: Path) -> None:
-    print("pictures per second, decoded and resized from parquet")
+    print("images per second, decoded and resized from parquet")
     for name, (stored, side, total) in CASES.items():
         common = {"source": parquet(root, stored, total), "side": side, "count": total * 3 // 4}
         for workers in (0, os.cpu_count()):
@@ -117,10 +117,10 @@ def speed(root: Path) -> None:
 
 
 def memory(root: Path) -> None:
-    print("peak memory while streaming 64 px pictures once, without the cache")
+    print("peak memory while streaming 64 px images once, without the cache")
     for count in (20_000, 200_000):
         options = {"source": parquet(root, 64, count), "side": 64, "workers": 0, "cache": False}
-        print(f"  {count:,} pictures: {measure('hfgen', warm_up=0, count=count, **options)['peak_mib']:.0f} MiB")
+        print(f"  {count:,} images: {measure('hfgen', warm_up=0, count=count, **options)['peak_mib']:.0f} MiB")
 
 
 def seconds_to_first_step(run: Path, *settings: str) -> float:
@@ -139,8 +139,8 @@ def start(root: Path) -> None:
     stream = [f"data.source={parquet(root, 64, 200_000)}", "data.resolution=4", "train.batch_size=512"]
     cases = [
         ("the built-in data, which is all imports", "a", ["data.source=builtin:fashion", "train.steps=1"]),
-        ("a folder of 200,000 files", "b", [f"data.source={picture_folder(root, 200_000)}", "train.steps=1"]),
-        ("a stream of 200,000 pictures", "c", [*stream, "train.steps=350"]),
+        ("a folder of 200,000 files", "b", [f"data.source={image_folder(root, 200_000)}", "train.steps=1"]),
+        ("a stream of 200,000 images", "c", [*stream, "train.steps=350"]),
         ("that stream, resumed after 179,200", "c", [*stream, "train.steps=351"]),
     ]
     with tempfile.TemporaryDirectory() as runs:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 import hfgen
-from hfgen.schedulers.preconditioning import EDM
+from hfgen.diffusion.schedulers.preconditioning import EDM
 from hfgen.training.posthoc import Profile, Snapshots
 
 METRICS = "fd,kid,precision,recall,density,coverage,is,memorization"
@@ -53,7 +53,7 @@ def sampling(root: Path) -> None:
     for count in (500, 50_000):
         options = ["--out", root / "samples.npz", "--num", count, "--steps", 1, "--batch-size", 20]
         peak = peak_gib("-m", "hfgen", "sample", root / "small", *options, home=root)
-        print(f"sampling {count:,} pictures of 64×64×3: {peak:.2f} GiB")
+        print(f"sampling {count:,} images of 64×64×3: {peak:.2f} GiB")
 
 
 def posthoc(root: Path) -> None:

@@ -22,13 +22,13 @@ import numpy as np
 import torch
 
 import hfgen
+from hfgen.belfusion.data import walkers
+from hfgen.belfusion.data.dataset import open_motion
+from hfgen.belfusion.data.settings import MotionDataSettings
+from hfgen.belfusion.method import BeLFusion
 from hfgen.config.schema import validate
 from hfgen.config.text import Values, find_config, read_config
-from hfgen.data.motion import walkers
-from hfgen.data.motion.dataset import open_motion
-from hfgen.data.motion.settings import MotionDataSettings
-from hfgen.hardware import inference_world
-from hfgen.methods.belfusion import BeLFusion
+from hfgen.runtime.hardware import inference_world
 
 PARTS = ("latency", "multimodal", "step")
 

@@ -1,7 +1,7 @@
 """Time flow matching and TBSM: python benchmarks/one_step.py flow|tbsm|convert [--minutes M] [key=value ...]
 
 flow     JiT-B/16 at 256×256: seconds a step, and the share of the device's measured matrix rate.
-tbsm     The same network at 32 pictures a step, in the paper's three spaces, whose weights are random here.
+tbsm     The same network at 32 images a step, in the paper's three spaces, whose weights are random here.
 convert  Train a flow on data.source, convert it, and compare the two models' scores and sampling speeds.
 
 Settings are passed on to `hfgen.train`. Without a GPU, all networks are shrunk, so that the script can be tried.
@@ -23,11 +23,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import hfgen
 from hfgen.config.text import Values, parse_overrides
-from hfgen.hardware import device_name
-from hfgen.methods.base import Method, Progress
-from hfgen.methods.flow import Flow
-from hfgen.methods.tbsm import TBSM
+from hfgen.diffusion.flow import Flow
+from hfgen.diffusion.tbsm import TBSM
+from hfgen.method import Method, Progress
 from hfgen.pipelines.sampling import default_batch_size, generate
+from hfgen.runtime.hardware import device_name
 
 SIDE = 256 if ON_GPU else 32
 JIT = {"arch": "jit", "size": "b" if ON_GPU else "xs", "patch_size": 16 if ON_GPU else 8}
@@ -60,9 +60,9 @@ def time_flow(scratch: Path, options: argparse.Namespace, settings: Values) -> N
         network = hfgen.DiffusionTransformer.from_config(config)
         network(torch.zeros(1, 3, SIDE, SIDE), torch.zeros(1)).sample.sum().backward()
     flops, rate = counter.get_total_flops(), matrix_rate()
-    speed = f"{step:.3f} s a step, {batch / step:,.0f} pictures/s"
+    speed = f"{step:.3f} s a step, {batch / step:,.0f} images/s"
     share = f"{batch * flops / step / rate:.0%} of the {rate / 1e12:.2f} TFLOP/s of a large matrix product"
-    print(f"flow, batch {batch}, {flops / 1e9:.2f} GFLOP a picture: {speed}, {share}")
+    print(f"flow, batch {batch}, {flops / 1e9:.2f} GFLOP an image: {speed}, {share}")
 
 
 def random_spaces(scratch: Path) -> list[str]:
@@ -109,7 +109,7 @@ def convert(scratch: Path, options: argparse.Namespace, settings: Values) -> Non
             began = now()
             speeds.append(sum(len(batch.images) for batch in batches) / (now() - began))
         result = hfgen.evaluate(pipe, data["data.source"], "fd", features=options.features, num=options.num)
-        scores.append(f"fd {result.scores['fd']:.4g} at {speeds[-1]:,.0f} pictures/s")
+        scores.append(f"fd {result.scores['fd']:.4g} at {speeds[-1]:,.0f} images/s")
     print(f"In {options.features}, the flow has {scores[0]}, and one step has {scores[1]}")
 
 

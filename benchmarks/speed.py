@@ -29,9 +29,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import hfgen
-from hfgen.hardware import device_name, peak_memory
-from hfgen.methods.base import Progress
-from hfgen.methods.edm import EDM
+from hfgen.diffusion.edm import EDM
+from hfgen.method import Progress
+from hfgen.runtime.hardware import device_name, peak_memory
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -183,7 +183,7 @@ def run_diffusers(shape: Shape, timer: Timer, compiles: bool) -> float:
 
 
 def training_flops(shape: Shape) -> float:
-    """Of the convolutions and matrix products in one picture's forward and backward pass."""
+    """Of the convolutions and matrix products in one image's forward and backward pass."""
     with FakeTensorMode(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         unet = hfgen.EDMUNet(sample_size=shape.side, in_channels=shape.colours, **shape.architecture())
         unet(torch.zeros(1, shape.colours, shape.side, shape.side), torch.zeros(1)).sample.sum().backward()
@@ -219,7 +219,7 @@ def median_row(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 def report(name: str, shape: Shape, rows: dict[str, dict[str, Any]], rate: float) -> None:
     flops, own = training_flops(shape), rows["hfgen"].get("step", float("nan"))
-    print(f"\n{name}, batch {shape.batch}, {flops / 1e9:.1f} GFLOP a picture")
+    print(f"\n{name}, batch {shape.batch}, {flops / 1e9:.1f} GFLOP an image")
     print(f"  {'':<20}{'train/s':>9}{'hfgen ×':>9}{'of rate':>9}{'sample/s':>10}{'peak GiB':>10}{'start s':>9}")
     for contender, row in rows.items():
         if "failure" in row:

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from hfgen.config.schema import dump, show
-from hfgen.methods.registry import METHODS, find_method
+from hfgen.registry import METHODS, find_method
 
 INTRODUCTION = """# Configuration
 

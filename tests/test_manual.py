@@ -17,12 +17,12 @@ from PIL import Image
 import hfgen
 from hfgen.cli import main
 from hfgen.config.text import read_config
-from hfgen.convert import importing
-from hfgen.evaluation.cases import CaseSettings
-from hfgen.methods.registry import METHODS, find_method
+from hfgen.diffusionpde.cases import CaseSettings
+from hfgen.pipelines import convert as importing
+from hfgen.registry import METHODS, find_method
 from hfgen.training.request import Request
 from support import forks, motion, runs, stand_ins
-from support.data import picture, write_folder, write_parquet
+from support.data import image, write_folder, write_parquet
 
 PAGES = [runs.ROOT / "README.md", *sorted((runs.ROOT / "docs").glob("*.md"))]
 SNAPSHOT = runs.ROOT / "tests/reference/stylegan2/network-snapshot-uncond.pkl"
@@ -100,7 +100,7 @@ def belongings(tmp_path_factory):
         (home / name).symlink_to(runs.ROOT / name)
     for name in ("photos", "drawings"):
         write_folder(home / name, 24)
-    Image.fromarray(picture(1)).save(home / "photo.jpg")
+    Image.fromarray(image(1)).save(home / "photo.jpg")
     shutil.copy(SNAPSHOT, home / "network-snapshot.pkl")
     stand_ins.vae(home / "stabilityai/sd-vae-ft-mse")
     for name in ("dinov2-small", "facebook/dinov2-small"):

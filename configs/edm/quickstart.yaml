@@ -1,4 +1,4 @@
-# A small class-conditional model on the bundled Fashion-MNIST pictures: offline, a few minutes on two CPU cores.
+# A small class-conditional model on the bundled Fashion-MNIST images: offline, a few minutes on two CPU cores.
 data:
   source: builtin:fashion
 model:
@@ -12,7 +12,7 @@ model:
 method:
   augment: 0
   sigma_data: 1  # white clothes on black lie further from grey than photographs do
-  p_mean: -0.1  # a short run gains most at the noise levels that decide a picture's outline
+  p_mean: -0.1  # a short run gains most at the noise levels that decide an image's outline
   label_dropout: 0.1
 optim:
   lr: 3e-3

@@ -1,4 +1,4 @@
-# A small class-conditional model on the bundled Fashion-MNIST pictures: offline, a few minutes on two CPU cores.
+# A small class-conditional model on the bundled Fashion-MNIST images: offline, a few minutes on two CPU cores.
 data:
   source: builtin:fashion
 model:
@@ -8,7 +8,7 @@ model:
   attn_resolutions: []
   embed_mult: 8
 method:
-  p_mean: -0.1  # a short run gains most at the noise levels that decide a picture's outline
+  p_mean: -0.1  # a short run gains most at the noise levels that decide an image's outline
   p_std: 1.2
   label_dropout: 0.1
 optim:

@@ -23,7 +23,7 @@ sampler:
 optim:
   lr: 2e-4
   betas: [0.9, 0.95]
-  warmup_kimg: 6406  # five passes over the pictures
+  warmup_kimg: 6406  # five passes over the images
 ema:
   decay: 0.9999
 train:

@@ -1,4 +1,4 @@
-# A small class-conditional flow on the bundled Fashion-MNIST pictures: offline, a few minutes on two CPU cores.
+# A small class-conditional flow on the bundled Fashion-MNIST images: offline, a few minutes on two CPU cores.
 data:
   source: builtin:fashion
 model:
@@ -14,7 +14,7 @@ method:
   prediction_type: sample
   time_scale: 10
   times: logit_normal
-  p_mean: 0.3  # a short run gains most at the times that decide a picture's outline
+  p_mean: 0.3  # a short run gains most at the times that decide an image's outline
   t_min: 0.2
 sampler:
   steps: 8

@@ -1,4 +1,4 @@
-# A small class-conditional GAN on the bundled Fashion-MNIST pictures: offline, a few minutes on two CPU cores.
+# A small class-conditional GAN on the bundled Fashion-MNIST images: offline, a few minutes on two CPU cores.
 data:
   source: builtin:fashion
   resolution: 32

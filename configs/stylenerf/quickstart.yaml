@@ -2,7 +2,7 @@
 data:
   source: builtin:objects
   resolution: 32
-camera:  # the range of the data's cameras; which picture has which is not known
+camera:  # the range of the data's cameras; which image has which is not known
   distribution: uniform
   yaw: [-0.9, 0.9]
   pitch: [-0.3, 0.3]

@@ -1,5 +1,5 @@
-# MNIST from scratch, in pixels (Sun et al. 2026), but without their rms, which makes grey pictures binary.
-# Any small pictures serve as data.source, such as zalando-datasets/fashion_mnist or uoft-cs/cifar10.
+# MNIST from scratch, in pixels (Sun et al. 2026), but without their rms, which makes grey images binary.
+# Any small images serve as data.source, such as zalando-datasets/fashion_mnist or uoft-cs/cifar10.
 data:
   source: ylecun/mnist
   resolution: 32

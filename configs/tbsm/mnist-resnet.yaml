@@ -1,5 +1,5 @@
 # MNIST from scratch, in the features of a ResNet-18 (Sun et al. 2026).
-# Any small pictures serve as data.source, such as zalando-datasets/fashion_mnist or uoft-cs/cifar10.
+# Any small images serve as data.source, such as zalando-datasets/fashion_mnist or uoft-cs/cifar10.
 data:
   source: ylecun/mnist
   resolution: 32

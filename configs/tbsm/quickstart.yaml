@@ -1,4 +1,4 @@
-# A small flow on the bundled Fashion-MNIST pictures, and then its conversion to one step: offline, a few minutes on
+# A small flow on the bundled Fashion-MNIST images, and then its conversion to one step: offline, a few minutes on
 # two CPU cores. With run.init_from, that model is converted, and no flow is trained.
 data:
   source: builtin:fashion

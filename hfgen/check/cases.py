@@ -15,22 +15,22 @@ from typing import Any
 
 import torch
 
-from hfgen import __version__, hardware
+from hfgen import __version__
 from hfgen.check.report import Case, Machine
 from hfgen.config.text import Values, find_config, read_config
-from hfgen.methods.registry import find_method
-from hfgen.models import kernels
 from hfgen.pipelines.auto import AutoPipeline
 from hfgen.pipelines.image import ImagePipeline
 from hfgen.pipelines.sampling import default_batch_size, generate
-from hfgen.precision import HALF_TOLERANCE, choose_precision, difference, full_precision
+from hfgen.registry import find_method
+from hfgen.runtime import hardware, kernels
+from hfgen.runtime.precision import HALF_TOLERANCE, choose_precision, difference, full_precision
+from hfgen.runtime.world import World
 from hfgen.training.fast.checks import TOLERANCE
 from hfgen.training.fast.path import PIECES
 from hfgen.training.fast.record import read_findings
 from hfgen.training.fast.trial import faint_parameters, fill_with_noise, seconds_of
 from hfgen.training.folder import RunFolder
 from hfgen.training.launch import train
-from hfgen.world import World
 
 SHORT: Values = {"train.steps": 8, "log.every": 1, "log.preview_every": 0, "log.trackers": [], "sampler.steps": 2}
 PLAIN: Values = {"train.precision": "fp32", "train.kernels": False, "train.graphs": False, "train.compile": False}

@@ -8,24 +8,29 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from hfgen import __version__
-from hfgen.cli import check, convert, data, ema, evaluate, predict, push, render, sample, solve, train
+from hfgen import __version__, registry
+from hfgen.cli import check, convert, data, ema, evaluate, push, sample, train
 from hfgen.errors import HfgenError, UserError, is_out_of_memory
 
 if TYPE_CHECKING:
-    from hfgen.methods.base import Method
+    from hfgen.method import Method
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    _run(build_parser(), arguments)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    _run(build_parser(with_families=list(arguments[:1]) != ["train"]), arguments)
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(with_families: bool = True) -> argparse.ArgumentParser:
+    """Training leaves the families' own commands out, so that it imports only the family that it trains."""
     parser = argparse.ArgumentParser(prog="hfgen", description="Train generative models on the Hugging Face stack.")
     parser.add_argument("--version", action="version", version=f"hfgen {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (train, sample, solve, predict, render, evaluate, push, data, ema, convert, check):
+    for command in (train, sample, evaluate, push, data, ema, convert, check):
         command.add_parser(commands)
+    if with_families:
+        for add_parser in registry.COMMANDS.values():
+            registry.load(add_parser)(commands)
     return parser
 
 

@@ -5,7 +5,7 @@ import json
 import sys
 from typing import Any
 
-from hfgen.methods.registry import METHODS, check_name
+from hfgen.registry import METHODS, check_name
 
 
 def add_parser(commands: Any) -> None:

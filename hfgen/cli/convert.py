@@ -19,7 +19,7 @@ def add_parser(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from hfgen.convert.importing import convert_to
+    from hfgen.pipelines.convert import convert_to
 
     convert_to(options.snapshot, options.out.expanduser(), options.overwrite)
     print(options.out)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from hfgen.cli.options import add_overwrite
 from hfgen.errors import UserError
+from hfgen.registry import DATA_KINDS
 
 if TYPE_CHECKING:
     from hfgen.data.kinds import Kind
@@ -24,7 +25,7 @@ def add_parser(commands: Any) -> None:
         if parser is pack:
             parser.add_argument("out", metavar="OUT", type=Path, help="a new folder, or a new file ending in .npz")
         parser.add_argument("settings", nargs="*", default=[], metavar="data.key=value", help="as for training")
-        parser.add_argument("--kind", choices=["pictures", "fields", "motion"], help="(default: told from the source)")
+        parser.add_argument("--kind", choices=["images", *DATA_KINDS], help="(default: told from the source)")
         parser.set_defaults(run=run)
     add_overwrite(pack, "an earlier pack, or another .npz file")
     inspect.add_argument("--json", action="store_true", help="print one JSON object")
@@ -57,8 +58,8 @@ def run_inspect(options: argparse.Namespace) -> None:
 
 def run_pack(options: argparse.Namespace) -> None:
     from hfgen.files import replacing
-    from hfgen.hardware import inference_world
     from hfgen.outputs import require_new
+    from hfgen.runtime.hardware import inference_world
     from hfgen.training.latents import pack_source
 
     require_new(out := options.out.expanduser().resolve(), options.overwrite)

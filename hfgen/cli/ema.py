@@ -40,9 +40,9 @@ def run(options: argparse.Namespace) -> None:
         raise UserError("Give one --std and --out to rebuild an average, or --data to score several.")
 
     from hfgen.evaluation.evaluating import scoring_request
-    from hfgen.evaluation.pictures import make_evaluator, score
-    from hfgen.hardware import inference_world
+    from hfgen.evaluation.images import make_evaluator, score
     from hfgen.outputs import require_new
+    from hfgen.runtime.hardware import inference_world
     from hfgen.training.posthoc import Reconstruction
 
     world, best = inference_world(options.device), stds[0]
@@ -51,7 +51,7 @@ def run(options: argparse.Namespace) -> None:
     reconstruction = Reconstruction(options.folder.expanduser(), stds, options.step)
     if options.data:
         if not (shape := getattr(reconstruction.pipeline.to(world.device), "image_shape", None)):
-            raise UserError("Only a model of pictures can be swept. Build each average with --out, and score that.")
+            raise UserError("Only a model of images can be swept. Build each average with --out, and score that.")
         request = scoring_request(**scoring_arguments(options))
         evaluator = make_evaluator(shape, *request, options.features, world, reconstruction.pipeline)
         arguments = counting_arguments(options) | sampling_arguments(options)

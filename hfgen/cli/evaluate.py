@@ -19,18 +19,18 @@ from hfgen.cli.options import (
 def add_parser(commands: Any) -> None:
     description = "Score a model or its samples against data. Under accelerate launch, the processes share the work."
     parser = commands.add_parser("eval", help="score a model or its samples", description=description)
-    parser.add_argument("model", metavar="MODEL_OR_SAMPLES", help=f"{MODEL_HELP}; or a folder or .npz of pictures")
+    parser.add_argument("model", metavar="MODEL_OR_SAMPLES", help=f"{MODEL_HELP}; or a folder or .npz of images")
     add_scoring(parser, None, required=True)
-    picture = "where memorization draws the most suspect samples, each beside its nearest training picture"
-    parser.add_argument("--neighbours", type=Path, default="neighbours.png", metavar="FILE", help=picture)
+    image = "where memorization draws the most suspect samples, each beside its nearest training image"
+    parser.add_argument("--neighbours", type=Path, default="neighbours.png", metavar="FILE", help=image)
     add_overwrite(parser, "the file that --neighbours names")
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:
     from hfgen.evaluation.evaluating import evaluate
-    from hfgen.hardware import inference_world
     from hfgen.outputs import Outputs
+    from hfgen.runtime.hardware import inference_world
 
     world, neighbours = inference_world(options.device), options.neighbours.expanduser()
     drawn = [neighbours.name] if "memorization" in " ".join(options.metrics).lower() else []
@@ -54,4 +54,4 @@ def run(options: argparse.Namespace) -> None:
     if result.neighbours:
         with outputs.writing(neighbours.name) as draft:
             result.neighbours.save(draft, "png")
-        print(f"Nearest training pictures: {options.neighbours}", file=sys.stderr)
+        print(f"Nearest training images: {options.neighbours}", file=sys.stderr)

@@ -33,11 +33,11 @@ def add_sampling(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--guidance-interval", type=numbers, metavar="LOW,HIGH", help="guide only at these noise levels or times"
     )
-    group.add_argument("--truncation", type=float, metavar="PSI", help="for a GAN: below 1, more typical pictures")
+    group.add_argument("--truncation", type=float, metavar="PSI", help="for a GAN: below 1, more typical images")
     group.add_argument("--noise-mode", choices=["const", "random", "none"], help="for a GAN (default: const)")
-    group.add_argument("--batch-size", type=positive, help="(default: by the picture's size and the device)")
+    group.add_argument("--batch-size", type=positive, help="(default: by the image's size and the device)")
     precisions = ["auto", "bf16", "fp16", "fp32"]
-    group.add_argument("--precision", choices=precisions, help="of a model of pictures (default: half, on a GPU)")
+    group.add_argument("--precision", choices=precisions, help="of a model of images (default: half, on a GPU)")
 
 
 def sampling_arguments(options: argparse.Namespace) -> dict[str, Any]:
@@ -60,10 +60,10 @@ def add_scoring(parser: argparse.ArgumentParser, default_metrics: str | None, re
     features = "dinov2-small (default), dinov2-large, inception, pixels, or a transformers vision model"
     features += "; for motion: kinetic (default), behaviour, or another motion model"
     group.add_argument("--data", metavar="SOURCE", required=required, help="the data to compare with")
-    default = default_metrics or "fd and kid for pictures; all for fields and motion"
+    default = default_metrics or "fd and kid for images; all for fields and motion"
     group.add_argument("--metrics", nargs="+", default=[default_metrics or ""], help=f"{metrics} (default: {default})")
     group.add_argument("--features", help=features)
-    count = "how many pictures (default: 50,000 on a GPU, 1,000 on a CPU), or fields or futures for each case"
+    count = "how many images (default: 50,000 on a GPU, 1,000 on a CPU), or fields or futures for each case"
     group.add_argument("--num", type=positive, help=count)
     group.add_argument("--json", action="store_true", help="print JSON")
     group.add_argument("settings", nargs="*", default=[], metavar="data.key=value", help="how to read the data")

@@ -9,8 +9,8 @@ from hfgen.cli.options import MODEL_HELP, add_device, add_overwrite, add_samplin
 
 
 def add_parser(commands: Any) -> None:
-    description = "Generate pictures. Sample i depends on the seed and i alone; under accelerate launch, too."
-    parser = commands.add_parser("sample", help="generate pictures", description=description)
+    description = "Generate images. Sample i depends on the seed and i alone; under accelerate launch, too."
+    parser = commands.add_parser("sample", help="generate images", description=description)
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("--out", type=Path, required=True, help="a folder for PNG files, or a .npz file")
     parser.add_argument("--num", type=positive, default=16, help="how many (default: 16)")
@@ -22,10 +22,10 @@ def add_parser(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from hfgen.hardware import inference_world
     from hfgen.pipelines.auto import AutoPipeline
     from hfgen.pipelines.image import ImagePipeline
     from hfgen.pipelines.sampling import sample_to
+    from hfgen.runtime.hardware import inference_world
 
     world = inference_world(options.device)
     pipeline = AutoPipeline.from_pretrained(options.model).to(world.device)

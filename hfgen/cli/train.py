@@ -5,7 +5,7 @@ from typing import Any
 
 from hfgen.cli.options import add_overwrite
 from hfgen.errors import UserError
-from hfgen.methods.registry import METHODS, find_method
+from hfgen.registry import METHODS, find_schema
 
 PARSER: dict[str, Any] = {
     "description": "With no config and no data.source, runs the method's quickstart. With data.source and no config, "
@@ -36,7 +36,7 @@ def run(options: argparse.Namespace) -> None:
         if options.method:
             from hfgen.config.schema import describe
 
-            print(f"\nsettings, with their defaults:\n{describe(find_method(options.method).schema)}")
+            print(f"\nsettings, with their defaults:\n{describe(find_schema(options.method))}")
         return
     if options.method is None:
         raise UserError(f"Name a method: hfgen train {{{','.join(METHODS)}}} [--config FILE] [key=value ...]")

@@ -52,7 +52,7 @@ class DataSettings(Section):
     revision: Text | None = None
     """Branch, tag or commit of a Hub dataset. A run pins the commit at its start."""
     column: Text | None = None
-    """The column that holds the pictures; detected when unambiguous."""
+    """The column that holds the images; detected when unambiguous."""
     label_column: Text | None = None
     """The column that holds the labels; detected when unambiguous."""
     classes: Annotated[list[Text], Listed] | None = None
@@ -222,7 +222,7 @@ class EvalSettings(Section):
     patience: Count = 0
     """Stop after this many evaluations in a row without a new best; 0 is off."""
     source: Text | None = None
-    """The pictures to compare with; by default the validation split or, without one, the training data."""
+    """The images to compare with; by default the validation split or, without one, the training data."""
 
     @model_validator(mode="after")
     def _has_evaluations(self) -> Self:

@@ -10,8 +10,9 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from hfgen import registry
 from hfgen.config.settings import DataSettings
-from hfgen.data import identity, objects, selection
+from hfgen.data import identity, selection
 from hfgen.data.formats.tars import SMALL_DOWNLOAD
 from hfgen.data.labels import class_ids, find_id
 from hfgen.data.pixels import Decoder
@@ -31,7 +32,7 @@ class DataInfo:
 
     count: int
     shape: tuple[int, ...]
-    """Of one sample. For pictures: channels, height, width."""
+    """Of one sample. For images: channels, height, width."""
     class_names: tuple[str, ...]
     """Empty when training is unconditional."""
     label_dim: int = field(default=0, kw_only=True)
@@ -44,9 +45,9 @@ class DataInfo:
 
 @dataclass
 class Dataset:
-    """Pictures. Another kind of data subclasses it, for its own `noun`, `info`, `describe` and `facts`."""
+    """Images. Another kind of data subclasses it, for its own `noun`, `info`, `describe` and `facts`."""
 
-    noun: ClassVar[str] = "pictures"
+    noun: ClassVar[str] = "images"
 
     settings: DataSettings
     """With the revision, resolution, channel count and conditioning that were chosen."""
@@ -163,7 +164,7 @@ class Dataset:
         classes = f"label vectors of {self.info.label_dim}" if self.info.label_dim else classes
         held_out = f", {self.validation.info.count:,} more for validation" if self.validation else ""
         latents = ", as latents" if self.settings.vae else ""
-        return f"{count} pictures of {height}×{width}×{channels}{latents}, {classes}{held_out}"
+        return f"{count} images of {height}×{width}×{channels}{latents}, {classes}{held_out}"
 
     def facts(self) -> dict[str, Any]:
         """What `hfgen data inspect` reports of this kind of data besides, in JSON's types."""
@@ -181,7 +182,8 @@ class Dataset:
 
     def fingerprint(self) -> str:
         """A key for caches on this machine. It changes with any file, the choice of samples, or how they are read."""
-        files = [] if self.hub_id or self.settings.source == objects.NAME else list_source(self.settings).companions
+        is_listed = not self.hub_id and self.settings.source not in registry.IMAGE_SOURCES
+        files = list_source(self.settings).companions if is_listed else []
         source, stamps = self.source, [_stamp(file.path) for file in files if isinstance(file, LocalFile)]
         read = self.settings.model_dump(include={"revision", "name", "split", "column", "label_column"})
         labels, blocks = (source.classes, source.numbers, source.label_dim), [block.name for block in source.blocks]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from types import ModuleType
 
 from hfgen.data import splits
-from hfgen.data.formats import arrays, pictures, tables, tars
+from hfgen.data.formats import arrays, images, tables, tars
 from hfgen.data.records import Broken
 from hfgen.data.storage import archives
 from hfgen.data.storage.files import File, suffix_of
@@ -25,13 +25,13 @@ class Detected:
 def detect(files: list[File], source: str, depth: int = 0) -> Detected:
     """The format that most of the bytes are in. Archives inside archives are opened, but no deeper."""
     kinds: dict[ModuleType, list[File]] = {
-        kind: [file for file in files if kind.accepts(file)] for kind in (pictures, tables, tars, arrays)
+        kind: [file for file in files if kind.accepts(file)] for kind in (images, tables, tars, arrays)
     }
     kinds[archives] = [file for file in files if suffix_of(file.name) == "zip" and depth < 2]
     kinds = {kind: chosen for kind, chosen in kinds.items() if chosen}
     if not kinds:
         found = f" It holds {listing((file.name for file in files), 3)}." if files else ""
-        raise UserError(f"{source} holds no pictures, zip, parquet, Arrow, tar, idx, .npy or .npz files.{found}")
+        raise UserError(f"{source} holds no images, zip, parquet, Arrow, tar, idx, .npy or .npz files.{found}")
     kind = max(kinds, key=lambda kind: _bytes(kinds[kind]) if len(kinds) > 1 else 0)
     chosen = kinds.pop(kind)
     notes = [f"Not using {listing((file.name for file in other), 2)}, of another format." for other in kinds.values()]
@@ -57,7 +57,7 @@ def _unpack(files: list[File]) -> tuple[list[File], list[Broken]]:
         raise UserError(f"Cannot use {broken[0].name}: {broken[0].reason}. Copy it again.")
     everything = [member for members in contents.values() for member in members]
     # An archive's name stands for a class or a split, unless the folders inside the archives do.
-    tops = {member.name.rpartition("/")[0].partition("/")[0] for member in everything if pictures.accepts(member)}
+    tops = {member.name.rpartition("/")[0].partition("/")[0] for member in everything if images.accepts(member)}
     has_classes = len(tops) > 1 and "" not in tops
     if len(files) > 1 and (not has_classes or any(splits.is_split_name(stem.rpartition("/")[2]) for stem in contents)):
         everything = [replace(m, name=f"{stem}/{m.name}") for stem, members in contents.items() for m in members]

@@ -10,7 +10,7 @@ import numpy as np
 from hfgen.data.formats.tars import SMALL_ON_DISK
 from hfgen.data.records import Block, Broken, Record, Source, fetch, read_block
 from hfgen.data.storage.files import File
-from hfgen.randomness import derive_seed
+from hfgen.runtime.randomness import derive_seed
 
 MAX_HASHED_FILES = 100_000
 """With more files than this, or more bytes than `SMALL_ON_DISK`, samples are not told apart by their content."""

@@ -1,23 +1,18 @@
-"""The kinds of data, for the commands that are given a source and no method. Pictures are the default.
-
-Each other kind is a module of `hfgen.data` that has a `KIND`.
-"""
+"""The kinds of data, for the commands that are given a source and no method. Images are the default."""
 
 from collections.abc import Callable
-from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import create_model
 
+from hfgen import registry
 from hfgen.config.schema import validate
 from hfgen.config.section import Section
 from hfgen.config.settings import DataSettings
 from hfgen.config.text import Values
 from hfgen.data.dataset import Dataset
 from hfgen.data.scan import Scan
-
-OTHER_KINDS: tuple[str, ...] = ("motion", "fields")
 
 
 class Kind(NamedTuple):
@@ -29,8 +24,8 @@ class Kind(NamedTuple):
 
 
 def find_kind(stated: Values, name: str | None = None) -> Kind | None:
-    """The kind that is named, or whose own keys are stated, or that knows the source. None stands for pictures."""
-    kinds = {name: import_module(f"hfgen.data.{name}").KIND for name in OTHER_KINDS}
+    """The kind that is named, or whose own keys are stated, or that knows the source. None stands for images."""
+    kinds = {name: registry.load(kind) for name, kind in reversed(registry.DATA_KINDS.items())}
     if name:
         return kinds.get(name)
     shared = dict(DataSettings.entries()).keys()

@@ -16,8 +16,8 @@ from hfgen.data.order import Cursor, Lane, Loaded, Plan, Window
 from hfgen.data.records import Broken, Record
 from hfgen.data.workers import Decoded, Workers
 from hfgen.errors import UserError
-from hfgen.randomness import derive_seed
-from hfgen.threads import in_background
+from hfgen.runtime.randomness import derive_seed
+from hfgen.runtime.threads import in_background
 
 _NEARBY_ATTEMPTS, _ATTEMPTS = 8, 200
 
@@ -26,7 +26,7 @@ class Share(NamedTuple):
     """One process's part of one step's batch."""
 
     samples: np.ndarray
-    """uint8 [N, H, W, C] for pictures; float32 for anything else."""
+    """uint8 [N, H, W, C] for images; float32 for anything else."""
     labels: np.ndarray
     positions: np.ndarray
     """Each sample's number in the run."""

@@ -1,4 +1,4 @@
-"""Opening a source of pictures: its size, its channels and its labels."""
+"""Opening a source of images: its size, its channels and its labels."""
 
 import statistics
 from collections import Counter
@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from hfgen import registry
 from hfgen.config.settings import DataSettings
-from hfgen.data import objects
 from hfgen.data.dataset import Dataset, whole
 from hfgen.data.labels import apply_classes, note_unused
 from hfgen.data.latents import PackedLatents
@@ -15,16 +15,20 @@ from hfgen.data.pixels import Decoder, natural_shape
 from hfgen.data.records import Broken, Record, Source, fetch, read_block
 from hfgen.data.sources import list_source, open_source
 from hfgen.errors import UserError, first_line, listing
-from hfgen.threads import thread_map
+from hfgen.runtime.threads import thread_map
 
 MIXED_SIDE = 64
-"""The largest default resolution for pictures of many sizes."""
+"""The largest default resolution for images of many sizes."""
 
 
 def open_dataset(settings: DataSettings, leave_out: Sequence[str] = ()) -> Dataset:
     """`leave_out` names files at the source's root that are not part of it."""
-    found = None if settings.source == objects.NAME else list_source(settings, leave_out)
-    source, repository = (open_source(found, settings), found.repository) if found else (objects.source(settings), None)
+    if settings.source in registry.IMAGE_SOURCES:
+        found = None
+        source, repository = registry.load(registry.IMAGE_SOURCES[settings.source])(settings), None
+    else:
+        found = list_source(settings, leave_out)
+        source, repository = open_source(found, settings), found.repository
     if settings.classes and settings.conditional is not False:
         apply_classes(source, settings.classes)
     source.notes += note_unused(source)
@@ -38,7 +42,7 @@ def open_dataset(settings: DataSettings, leave_out: Sequence[str] = ()) -> Datas
     elif (settings.conditional or settings.label_column) and not (source.classes or source.label_dim):
         raise UserError(
             f"{settings.source} has no labels, but data.conditional or data.label_column asks for them. Put the "
-            "pictures in class folders, add a metadata.csv, name another data.label_column, or leave these keys out."
+            "images in class folders, add a metadata.csv, name another data.label_column, or leave these keys out."
         )
     chosen = {"resolution": resolution, "channels": channels, "conditional": bool(source.classes or source.label_dim)}
     settings = settings.model_copy(update=chosen | ({"revision": repository.commit} if repository else {}))
@@ -84,7 +88,7 @@ def _probe(source: Source, settings: DataSettings, remote: bool) -> tuple[int, t
     shapes = [result for result in results if not isinstance(result, Broken)]
     if not shapes:
         examples = listing((f"{entry.name}: {entry.reason}" for entry in source.broken), 3)
-        raise UserError(f"None of the pictures tried in {settings.source} can be read. {examples}.")
+        raise UserError(f"None of the images tried in {settings.source} can be read. {examples}.")
 
     most_channels = max(channels for channels, _, _ in shapes)
     channels = settings.channels or most_channels
@@ -95,7 +99,7 @@ def _probe(source: Source, settings: DataSettings, remote: bool) -> tuple[int, t
         if 2 * times <= len(shapes):
             side = min(MIXED_SIDE, int(statistics.median(min(height, width) for _, height, width in shapes)))
             size = (side, side)
-        source.notes.append(f"The pictures differ in size; using {size[0]}×{size[1]}. data.resolution sets another.")
+        source.notes.append(f"The images differ in size; using {size[0]}×{size[1]}. data.resolution sets another.")
     return channels, settings.resolution or size
 
 

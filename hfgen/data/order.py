@@ -18,8 +18,8 @@ import numpy as np
 from hfgen.data.records import Record
 from hfgen.data.selection import Part, scaled, shuffled
 from hfgen.errors import UserError
-from hfgen.randomness import derive_seed
-from hfgen.threads import in_background
+from hfgen.runtime.randomness import derive_seed
+from hfgen.runtime.threads import in_background
 
 ROW_BYTES = 2**14
 """A row larger than this counts as several when windows are filled."""

@@ -14,7 +14,7 @@ from PIL import Image
 from hfgen.data.dataset import DataInfo
 from hfgen.data.latents import MARK, PackedLatents
 from hfgen.data.scan import Scan
-from hfgen.data.writing import write_pictures, write_shards
+from hfgen.data.writing import write_images, write_shards
 from hfgen.errors import UserError
 
 _GROUP_BYTES = 2**23
@@ -26,7 +26,7 @@ def pack(
     """With `latents`, what `transform` makes of each batch is written as such."""
     batches = ((transform(images), labels) for images, labels in scan.checked())
     if out.suffix.lower() == ".npz":
-        write_pictures(batches, out, scan.dataset.info.class_names, latents)
+        write_images(batches, out, scan.dataset.info.class_names, latents)
     else:
         _write_parquet(batches, out.resolve(), scan.dataset.info, latents)
 
@@ -38,7 +38,7 @@ def _write_parquet(
     import datasets
 
     if info.shape[0] > 4 and not latents:
-        raise UserError(f"Parquet shards hold pictures of up to 4 channels, not {info.shape[0]}. Pack to a .npz file.")
+        raise UserError(f"Parquet shards hold images of up to 4 channels, not {info.shape[0]}. Pack to a .npz file.")
     column, feature, cell = ("latent", datasets.Value("binary"), _npy) if latents else ("image", datasets.Image(), _png)
     labelled = {"label": datasets.ClassLabel(names=list(info.class_names))} if info.class_names else {}
     if info.label_dim:

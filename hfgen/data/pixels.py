@@ -1,4 +1,4 @@
-"""From an encoded picture to the pixels that a viewer shows, at the size and channel count that training wants."""
+"""From an encoded image to the pixels that a viewer shows, at the size and channel count that training wants."""
 
 import contextlib
 import io
@@ -46,7 +46,7 @@ def has_signature(start: bytes) -> bool:
     return re.match(_SIGNATURES, start, re.DOTALL) is not None
 
 
-def open_picture(content: bytes) -> Image.Image:
+def open_image(content: bytes) -> Image.Image:
     """Read the header only."""
     too_large = ValueError(f"it exceeds the limit of {MAX_PIXELS:,} pixels")
     try:
@@ -55,8 +55,8 @@ def open_picture(content: bytes) -> Image.Image:
         raise too_large from None
     except UnidentifiedImageError:
         if content[4:10] in (b"ftyphe", b"ftypmi"):
-            raise ValueError("HEIC pictures need `pip install pillow-heif`") from None
-        raise ValueError("it is not a picture in a known format" if content else "the file is empty") from None
+            raise ValueError("HEIC images need `pip install pillow-heif`") from None
+        raise ValueError("it is not an image in a known format" if content else "the file is empty") from None
     if image.width * image.height > MAX_PIXELS:
         raise too_large
     return image
@@ -66,7 +66,7 @@ def natural_shape(content: bytes | np.ndarray) -> tuple[int, int, int]:
     """Channels (without alpha), height and width as a viewer shows them. Only small files are checked to their end."""
     if isinstance(content, np.ndarray):
         return content.shape[2], content.shape[0], content.shape[1]
-    image = open_picture(content)
+    image = open_image(content)
     if len(content) < 2**18 and image.width * image.height < 2**20:
         image.load()
     # Pillow gives a TIFF's size upright already.
@@ -96,7 +96,7 @@ class Decoder:
             if self.latents and isinstance(content, bytes | np.ndarray):
                 return self.latents.read(content)
             if isinstance(content, bytes):
-                return self._from_picture(self._view(open_picture(content)))
+                return self._from_image(self._view(open_image(content)))
             if isinstance(content, np.ndarray):
                 return self._from_array(content)
         except MemoryError:
@@ -112,7 +112,7 @@ class Decoder:
             image.draft(None, (3 * max(self.height, self.width),) * 2)
         image.load()
         profile = image.info.get("icc_profile")
-        with contextlib.suppress(Exception):  # a viewer shows a picture whose EXIF is damaged, too
+        with contextlib.suppress(Exception):  # a viewer shows an image whose EXIF is damaged, too
             ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith(("I", "F")):
             image = _to_eight_bits(image)
@@ -122,9 +122,9 @@ class Decoder:
         image = image if image.mode == mode else image.convert(mode)
         return _to_srgb(image, profile) if profile and mode.startswith("RGB") else image
 
-    def _from_picture(self, image: Image.Image) -> np.ndarray:
+    def _from_image(self, image: Image.Image) -> np.ndarray:
         if self.channels > 4:
-            raise ValueError(f"a picture file has at most 4 channels, not {self.channels}")
+            raise ValueError(f"an image file has at most 4 channels, not {self.channels}")
         mode = ("L", "LA", "RGB", "RGBA")[self.channels - 1]
         if image.mode.endswith("A") and not mode.endswith("A"):
             backdrop = Image.new("RGBA", image.size, (*[self.background] * 3, 255))
@@ -139,7 +139,7 @@ class Decoder:
             return np.dstack([np.asarray(self._fit(Image.fromarray(plane))) for plane in np.moveaxis(pixels, 2, 0)])
         if pixels.shape[2] > 4:
             raise ValueError(f"it has {pixels.shape[2]} channels, not {self.channels}")
-        return self._from_picture(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels))
+        return self._from_image(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels))
 
     def _fit(self, image: Image.Image) -> Image.Image:
         """The largest centred box of the right proportions, resized."""

@@ -31,7 +31,7 @@ class Record(NamedTuple):
 
 
 class Block(Protocol):
-    """The unit that is read at once: a row group, a stretch of a tar file, or a whole list of picture files.
+    """The unit that is read at once: a row group, a stretch of a tar file, or a whole list of image files.
 
     A block describes where its data lies and holds none, so that one process can find blocks and send them to others.
     """
@@ -51,7 +51,7 @@ class Block(Protocol):
 
 
 class Decodes(Protocol):
-    """Turns a fetched record into a sample: uint8 [H, W, C] for a picture, else float32 of `shape`. It must pickle."""
+    """Turns a fetched record into a sample: uint8 [H, W, C] for an image, else float32 of `shape`. It must pickle."""
 
     @property
     def shape(self) -> tuple[int, ...]:

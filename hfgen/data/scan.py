@@ -11,7 +11,7 @@ from tqdm import tqdm
 from hfgen.data.dataset import Dataset
 from hfgen.data.records import Broken, Record, read_block
 from hfgen.data.workers import Decoded, Workers
-from hfgen.threads import usable_cores
+from hfgen.runtime.threads import usable_cores
 
 _CHUNK = 64
 

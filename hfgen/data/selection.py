@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from hfgen.randomness import derive_seed
+from hfgen.runtime.randomness import derive_seed
 
 
 def shuffled(count: int, *seed: int | str) -> np.ndarray:

@@ -12,7 +12,7 @@ from hfgen import hub
 from hfgen.config.settings import DataSettings
 from hfgen.data import splits
 from hfgen.data.detection import detect
-from hfgen.data.formats import pictures, tables, tars
+from hfgen.data.formats import images, tables, tars
 from hfgen.data.labels import numbered
 from hfgen.data.records import Source
 from hfgen.data.storage.archives import forget_archives
@@ -20,6 +20,7 @@ from hfgen.data.storage.files import File, suffix_of
 from hfgen.data.storage.local import LocalFile, list_folder, list_matches
 from hfgen.data.storage.remote import HubFile, Repository
 from hfgen.errors import UserError, did_you_mean, listing
+from hfgen.registry import IMAGE_SOURCES
 
 _BUILTIN = Path(__file__).with_name("builtin")
 
@@ -57,7 +58,7 @@ def list_source(settings: DataSettings, leave_out: Sequence[str] = ()) -> Listin
     if source.startswith("builtin:"):
         known = {f"builtin:{file.stem}": file for file in _BUILTIN.glob("*.npz")}
         if source not in known:
-            raise UserError(f"There is no {source}. The built-in pictures are {listing(known)} and builtin:objects.")
+            raise UserError(f"There is no {source}. The built-in images are {listing([*known, *IMAGE_SOURCES])}.")
         path = known[source]
     if path.is_dir():
         files = [file for file in list_folder(path.resolve()) if file.name not in leave_out]
@@ -94,9 +95,7 @@ def open_source(found: Listing, settings: DataSettings) -> Source:
         split = splits.choose(by_split, settings.split if len(by_split) > 1 else None)
         detected = detect(by_split[split], f"data.source={settings.source}")
         companions = companions + detected.unpacked
-        inner = (
-            splits.by_layout(detected.files, companions, detected.format is not pictures) if detected.unpacked else {}
-        )
+        inner = splits.by_layout(detected.files, companions, detected.format is not images) if detected.unpacked else {}
         if len(by_split) == 1 and len(inner) > 1:  # the splits lie inside an archive
             by_split = inner
         else:
@@ -106,7 +105,7 @@ def open_source(found: Listing, settings: DataSettings) -> Source:
     else:
         detected = detect(files, f"data.source={settings.source}")
         companions = companions + detected.unpacked
-        by_split = splits.by_layout(detected.files, companions, detected.format is not pictures, settings.split)
+        by_split = splits.by_layout(detected.files, companions, detected.format is not images, settings.split)
     in_one_file = [suffix_of(file.name) for file in detected.files] == ["npz"]  # its arrays' names are its splits
     split = splits.choose(by_split, None if in_one_file else settings.split)
 

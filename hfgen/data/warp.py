@@ -35,7 +35,7 @@ def warp(images: Tensor, matrix: Tensor, offset: Tensor) -> Tensor:
 class _Linear(torch.autograd.Function):
     """A linear function between tensors of one shape, or its transpose. Each is the other's backward pass.
 
-    `grid_sample` has no second derivative in some releases. This needs none, nor the enlarged pictures kept in memory.
+    `grid_sample` has no second derivative in some releases. This needs none, nor the enlarged images kept in memory.
     """
 
     @staticmethod

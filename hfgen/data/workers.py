@@ -16,7 +16,7 @@ from hfgen.data.records import Broken, Decodes, Record, fetch
 from hfgen.data.storage.files import File
 from hfgen.data.storage.local import LocalFile
 from hfgen.errors import HfgenError
-from hfgen.threads import thread_map
+from hfgen.runtime.threads import thread_map
 
 Decoded = list[np.ndarray | Broken]
 

@@ -42,7 +42,7 @@ def write_npz(batches: Iterable[Mapping[str, np.ndarray]], path: Path, **whole: 
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
 
-def write_pictures(
+def write_images(
     batches: Iterable[tuple[np.ndarray, Sequence[Any] | None]],
     path: Path,
     class_names: Sequence[str],

@@ -1,32 +1,24 @@
 """`hfgen.evaluate`: scoring a model, or samples on disk, outside a training run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from diffusers import DiffusionPipeline
 
+from hfgen import registry
 from hfgen.config.schema import validate
 from hfgen.config.settings import EvalSettings
 from hfgen.config.text import Overrides, Values, parse_overrides
 from hfgen.errors import UserError, with_article
-from hfgen.evaluation import fields, motion, pictures
+from hfgen.evaluation import images
 from hfgen.evaluation.evaluator import Result
 from hfgen.evaluation.features import FeatureNetwork
 from hfgen.pipelines import layout
 from hfgen.pipelines.auto import AutoPipeline
-from hfgen.pipelines.base import Pipeline
-from hfgen.pipelines.belfusion import BeLFusionPipeline
-from hfgen.pipelines.diffusionpde import DiffusionPDEPipeline
 from hfgen.pipelines.image import ImagePipeline
 from hfgen.pipelines.stock import extend
-from hfgen.world import World
-
-_SCORERS: dict[type[Pipeline], Callable[..., Result]] = {
-    ImagePipeline: pictures.evaluate,
-    DiffusionPDEPipeline: fields.evaluate,
-    BeLFusionPipeline: motion.evaluate,
-}
+from hfgen.runtime.world import World
 
 
 def evaluate(
@@ -46,20 +38,23 @@ def evaluate(
 
     Args:
         model: A pipeline, anything that `AutoPipeline` loads, or samples in a folder or a `.npz` file.
-        data: What to compare with, as for `data.source`. Pictures are read at the samples' size.
-        metrics, features: For pictures, by default fd and kid in dinov2-small.
+        data: What to compare with, as for `data.source`. Images are read at the samples' size.
+        metrics, features: For images, by default fd and kid in dinov2-small.
         num: How many samples; by default all on disk, or else 50,000 on a GPU and 1,000 on a CPU.
         overrides: Further settings, in either form that `train` takes, such as `{"data.split": "test"}`.
         device: By default the GPU, if there is one.
-        sampling: Arguments for the pipeline, such as `guidance_scale`; for pictures, also its `precision`.
+        sampling: Arguments for the pipeline, such as `guidance_scale`; for images, also its `precision`.
     """
     world, (settings, names) = World(device), scoring_request(data, metrics, overrides)
     if not isinstance(model, DiffusionPipeline) and _holds_samples(model):
         if sampling:
             raise UserError(f"{model} holds finished samples, so options for sampling do not apply.")
-        return pictures.evaluate_stored(model, settings, names, features, num, world)
+        return images.evaluate_stored(model, settings, names, features, num, world)
     pipeline = extend(model) if isinstance(model, DiffusionPipeline) else AutoPipeline.from_pretrained(model)
-    scorer = next((scorer for kind, scorer in _SCORERS.items() if isinstance(pipeline, kind)), None)
+    own = [
+        registry.EVALUATORS[kind.__name__] for kind in type(pipeline).__mro__ if kind.__name__ in registry.EVALUATORS
+    ]
+    scorer = registry.load(own[0]) if own else images.evaluate if isinstance(pipeline, ImagePipeline) else None
     if scorer is None:
         raise UserError(f"hfgen has no scores for {with_article(type(pipeline).__name__)}.")
     counts = {"num": num, "seed": seed, "batch_size": batch_size}

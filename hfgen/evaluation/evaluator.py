@@ -3,46 +3,45 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
+from hfgen import registry
 from hfgen.data.dataset import Dataset
 from hfgen.data.selection import shuffled
 from hfgen.errors import UserError
+from hfgen.evaluation.distributions import Moments, frechet_distance, inception_score, kernel_distance
 from hfgen.evaluation.features import STANDARD, FeatureNetwork, Features, Thumbnails
-from hfgen.evaluation.path_length import path_length
+from hfgen.evaluation.names import MANIFOLD_METRICS, MODEL_METRICS
+from hfgen.evaluation.neighbours import copy_ratios, manifold_scores
 from hfgen.evaluation.reference import load_reference
-from hfgen.evaluation.shapes import shape_scores
-from hfgen.metrics.distributions import Moments, frechet_distance, inception_score, kernel_distance
-from hfgen.metrics.names import MANIFOLD_METRICS, MODEL_METRICS, PATH_METRICS, SHAPE_METRICS
-from hfgen.metrics.neighbours import copy_ratios, manifold_scores
 from hfgen.pipelines import sampling
+from hfgen.pipelines.drawing import grid
 from hfgen.pipelines.image import ClassId, ImagePipeline
-from hfgen.pipelines.pictures import grid
-from hfgen.precision import full_precision
-from hfgen.world import World
+from hfgen.runtime.precision import full_precision
+from hfgen.runtime.world import World
 
 PAPER_COUNT = 50_000
 PAPER_REFERENCE_COUNT = 10_000
 """The size of CIFAR-10's test split, about the smallest that papers compare with."""
 COPY_RATIO = 1 / 3
-"""A sample whose `copy_ratios` lies below this counts as a copy of a training picture."""
+"""A sample whose `copy_ratios` lies below this counts as a copy of a training image."""
 
 
 @dataclass
 class Result:
-    """Scores of pictures. For other data, a subclass states its own `caveat`."""
+    """Scores of images. For other data, a subclass states its own `caveat`."""
 
     scores: dict[str, float]
     count: int
     reference_count: int
     features: str
     neighbours: Image.Image | None = None
-    """With `memorization`: in each pair, one of the most suspect samples and its nearest training picture."""
+    """With `memorization`: in each pair, one of the most suspect samples and its nearest training image."""
     scored: str = field(default="", kw_only=True)
     """Which of the data's samples the scores are of."""
 
@@ -51,14 +50,25 @@ class Result:
         reasons = [f"{self.count:,} samples, not {PAPER_COUNT:,}"] if self.count < PAPER_COUNT else []
         if self.reference_count < PAPER_REFERENCE_COUNT:
             reasons.append(f"{self.reference_count:,} reference images, not {PAPER_REFERENCE_COUNT:,} or more")
-        reasons += [f"features from {self.features}, not inception or dinov2-large"] * (self.features not in STANDARD)
-        reasons += ["path lengths in these features, not in LPIPS"] * any(name in PATH_METRICS for name in self.scores)
+        if self.features not in STANDARD:
+            reasons.append(f"features from {self.features}, not inception or dinov2-large")
+        if any(name in registry.PATH_METRICS for name in self.scores):
+            reasons.append("path lengths in these features, not in LPIPS")
         return f"These scores do not compare with papers: {'; '.join(reasons)}." if reasons else None
 
     def report(self) -> dict[str, Any]:
         facts = {"count": self.count, "reference_count": self.reference_count, "features": self.features}
         scores = {name: score if math.isfinite(score) else None for name, score in self.scores.items()}
         return scores | facts | {"scored": self.scored, "comparable": self.caveat is None, "note": self.caveat}
+
+
+class Sampled(NamedTuple):
+    """The samples that a model is scored on."""
+
+    classes: Sequence[int]
+    count: int  # type: ignore[assignment]
+    seed: int
+    batch_size: int
 
 
 class Evaluator:
@@ -85,20 +95,17 @@ class Evaluator:
     def score_model(self, pipeline: ImagePipeline, count: int, seed: int, batch_size: int, **options: Any) -> Result:
         classes = list(map(ClassId, self._classes(pipeline.class_names, count)))
         share = self.world.rank, self.world.size
-        own = {
-            name: path_length(name, pipeline, self.network.name, classes, count, seed, batch_size, self.world)
-            for name in self.metrics
-            if name in PATH_METRICS
-        }
-        if of_shape := [name for name in self.metrics if name in SHAPE_METRICS]:
-            with full_precision(self.world.device):
-                own |= shape_scores(of_shape, pipeline, classes, count, seed, self.world)
+        own: dict[str, float] = {}
+        for names, scores in registry.MODEL_METRICS.items():
+            if wanted := [name for name in self.metrics if name in names]:
+                sampled = Sampled(classes, count, seed, batch_size)
+                own |= registry.load(scores)(wanted, pipeline, self.network.name, sampled, self.world)
         options = pipeline.scoring_options | options
         batches = sampling.generate(pipeline, count, seed, classes, batch_size, share, progress=True, **options)
         return self.score_batches(((batch.start, batch.images) for batch in batches), own)
 
     def score_batches(self, batches: Iterable[tuple[Any, np.ndarray]], own: dict[str, float] | None = None) -> Result:
-        """`batches` are this process's pictures, each with a key that puts all processes' batches in order."""
+        """`batches` are this process's images, each with a key that puts all processes' batches in order."""
         if own is None and (needy := [name for name in self.metrics if name in MODEL_METRICS]):
             raise UserError(f"{needy[0]} is a score of a generator. Give the model, and not its samples.")
         device, mine = self.world.device, []
@@ -125,7 +132,7 @@ class Evaluator:
         if len(real) > PAPER_COUNT:
             real = real[torch.linspace(0, len(real) - 1, PAPER_COUNT).long()]
 
-        picture = None
+        image = None
         if "fd" in wanted:
             scores["fd"] = frechet_distance(reference.moments, Moments.of(fake))
         if "kid" in wanted:
@@ -136,14 +143,14 @@ class Evaluator:
             scores |= manifold_scores(real.to(device), fake.to(device))
         del real, fake, logits
         if self.originals:
-            scores["memorization"], picture = self._find_copies(torch.cat(thumbnails), self.originals.vectors)
+            scores["memorization"], image = self._find_copies(torch.cat(thumbnails), self.originals.vectors)
         ordered = {
             name: score
             for metric in self.metrics
             for name, score in scores.items()
             if f"{name}_".startswith(f"{metric}_")
         }
-        return Result(ordered, count, reference.count, self.network.name, picture, scored=self.scored)
+        return Result(ordered, count, reference.count, self.network.name, image, scored=self.scored)
 
     def _find_copies(self, fake: Tensor, real: Tensor) -> tuple[float, Image.Image]:
         ratios, originals = (
@@ -151,8 +158,8 @@ class Evaluator:
         )
         suspects = ratios.argsort()[:32]
         pairs = torch.stack([fake[suspects], real[originals[suspects]]], dim=1)
-        pictures = pairs.reshape(-1, *Thumbnails.size(*self.shape[1:]), self.shape[0]).numpy()
-        return int((ratios < COPY_RATIO).sum()) / len(fake), grid(pictures, columns=8)
+        images = pairs.reshape(-1, *Thumbnails.size(*self.shape[1:]), self.shape[0]).numpy()
+        return int((ratios < COPY_RATIO).sum()) / len(fake), grid(images, columns=8)
 
     def _classes(self, names: Sequence[str], count: int) -> list[int]:
         """A class for each sample, in the data's proportions where it has the model's classes, in whatever order."""

@@ -1,4 +1,4 @@
-"""The networks in whose features pictures are compared."""
+"""The networks in whose features images are compared."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from hfgen.errors import UserError, first_line
 from hfgen.models import pretrained
-from hfgen.precision import full_precision
+from hfgen.runtime.precision import full_precision
 
 STANDARD = ("inception", "facebook/dinov2-large")
 """The networks that papers report on."""
@@ -90,7 +90,7 @@ class Transformer(FeatureNetwork):
     """A `transformers` vision model: its pooled output or, for a classifier, what its head takes in and gives out.
 
     Without the pooler's weights it is the class token, and of a model of images and text, the image embedding.
-    Pictures are resized whole to the model's crop size, bicubically, as is usual for the Fréchet distance in DINOv2.
+    Images are resized whole to the model's crop size, bicubically, as is usual for the Fréchet distance in DINOv2.
     """
 
     revision = 2

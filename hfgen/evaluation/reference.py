@@ -17,15 +17,15 @@ from hfgen.data.dataset import Dataset
 from hfgen.data.records import Broken, fetch, read_block
 from hfgen.data.scan import Scan
 from hfgen.errors import UserError, first_line
+from hfgen.evaluation.distributions import Moments
 from hfgen.evaluation.features import FeatureNetwork
 from hfgen.files import replacing
-from hfgen.metrics.distributions import Moments
-from hfgen.world import World
+from hfgen.runtime.world import World
 
 log = logging.getLogger(__name__)
 
 KEPT_BYTES = 2**29
-"""The moments cover every picture. Of the features themselves, an even selection of at most this size is kept."""
+"""The moments cover every image. Of the features themselves, an even selection of at most this size is kept."""
 
 
 @dataclass
@@ -74,7 +74,7 @@ def _compute(dataset: Dataset, network: FeatureNetwork, world: World) -> Referen
         if (count := sum(int(share[2].sum()) for share in shares)) < 8:
             remedy = " Hold out more, or use all with data.validation=null." if dataset.settings.validation else ""
             raise UserError(
-                f"Scores need at least 8 pictures to compare with, and {dataset.settings.source} gives {count}.{remedy}"
+                f"Scores need at least 8 images to compare with, and {dataset.settings.source} gives {count}.{remedy}"
             )
         _warn_of(list(broken))
 

@@ -46,7 +46,7 @@ class LatentSpace:
 
 
 class LatentDecoder(nn.Module):
-    """From a model's latents to pixels clamped to [−1, 1], for a loss that is taken on pictures."""
+    """From a model's latents to pixels clamped to [−1, 1], for a loss that is taken on images."""
 
     def __init__(self, name: str, space: LatentSpace, gradient_checkpointing: bool = False) -> None:
         super().__init__()
@@ -56,7 +56,7 @@ class LatentDecoder(nn.Module):
         if gradient_checkpointing:
             self.vae.enable_gradient_checkpointing()
 
-    def picture_shape(self, latent_shape: tuple[int, ...]) -> tuple[int, ...]:
+    def image_shape(self, latent_shape: tuple[int, ...]) -> tuple[int, ...]:
         return self.vae.config.out_channels, *(side * downscale(self.vae) for side in latent_shape[1:])
 
     def forward(self, x: Tensor) -> Tensor:

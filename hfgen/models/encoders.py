@@ -1,4 +1,4 @@
-"""Frozen networks that gradients pass through: from pictures in [0, 1] to feature maps [N, C, H, W]."""
+"""Frozen networks that gradients pass through: from images in [0, 1] to feature maps [N, C, H, W]."""
 
 import inspect
 import math
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from hfgen.errors import UserError, did_you_mean
 from hfgen.models import pretrained
-from hfgen.randomness import SampleRandom
+from hfgen.runtime.randomness import SampleRandom
 
 PIXELS, RANDOM = "pixels", "random-convnet"
 NAMES = (PIXELS, RANDOM, *pretrained.ALIASES)
@@ -34,7 +34,7 @@ class Resize(nn.Module):
 
 
 class RandomConvNet(nn.Module):
-    """Untrained convolutions, which halve a picture until its shorter side is 4 or less. They are always the same."""
+    """Untrained convolutions, which halve an image until its shorter side is 4 or less. They are always the same."""
 
     def __init__(self, channels: int, side: int) -> None:
         super().__init__()
@@ -88,7 +88,7 @@ class PretrainedEncoder(nn.Module):
 
 
 def load_encoder(name: str, shape: tuple[int, ...], side: int | None = None) -> tuple[nn.Module, tuple[int, ...]]:
-    """An encoder for pictures of `shape`, which it resizes to `side`, and the shape of its features."""
+    """An encoder for images of `shape`, which it resizes to `side`, and the shape of its features."""
     channels, height, width = shape
     if "/" not in name and name not in NAMES and not Path(name).expanduser().is_dir():
         raise UserError(

@@ -1,4 +1,4 @@
-"""A space in which the squared distance between two pictures says how different they look."""
+"""A space in which the squared distance between two images says how different they look."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ MAX_SIDE = 256
 
 
 class Perceptual(nn.Module):
-    """From pictures in [−1, 1] to vectors, differentiably. As in LPIPS, each position's features have length 1."""
+    """From images in [−1, 1] to vectors, differentiably. As in LPIPS, each position's features have length 1."""
 
     def __init__(self, features: str, shape: Sequence[int]) -> None:
         super().__init__()

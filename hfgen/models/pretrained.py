@@ -1,4 +1,4 @@
-"""Finding a `transformers` vision model, and how it wants its pictures."""
+"""Finding a `transformers` vision model, and how it wants its images."""
 
 import json
 from collections.abc import Iterator
@@ -91,5 +91,5 @@ def explained(name: str) -> Iterator[None]:
 def rgb(images: Tensor) -> Tensor:
     """Grey is repeated, and alpha is dropped."""
     if images.shape[1] > 4:
-        raise UserError(f"This feature network takes grey or RGB pictures, not {images.shape[1]} channels. Use pixels.")
+        raise UserError(f"This feature network takes grey or RGB images, not {images.shape[1]} channels. Use pixels.")
     return images[:, :3] if images.shape[1] >= 3 else images[:, :1].expand(-1, 3, -1, -1)

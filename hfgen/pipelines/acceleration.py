@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from hfgen.errors import first_line
-from hfgen.graphs import Graphs, tensors_in
-from hfgen.models import kernels
-from hfgen.precision import (
+from hfgen.runtime import kernels
+from hfgen.runtime.graphs import Graphs, tensors_in
+from hfgen.runtime.precision import (
     HALF_TOLERANCE,
     HALF_TYPES,
     autocast,
@@ -25,7 +25,7 @@ from hfgen.precision import (
     is_full_precision,
     to_memory_format,
 )
-from hfgen.randomness import preserved_generators
+from hfgen.runtime.randomness import preserved_generators
 
 log = logging.getLogger(__name__)
 

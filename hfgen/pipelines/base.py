@@ -38,7 +38,7 @@ class Pipeline(DiffusionPipeline):
     not_inherited: ClassVar[tuple[str, ...]] = ("vae",)
     """The components whose weights `run.init_from` leaves behind."""
     own_metrics: ClassVar[tuple[str, ...]] = ()
-    """What `hfgen eval` reports of it by default, besides what it reports of all pictures."""
+    """What `hfgen eval` reports of it by default, besides what it reports of all images."""
     scoring_options: ClassVar[dict[str, Any]] = {}
     """The arguments under which its samples are scored, where those differ from its defaults."""
 
@@ -57,7 +57,7 @@ class Pipeline(DiffusionPipeline):
     def save_samples(
         self, out: Path, count: int, seed: int, batch_size: int | None, overwrite: bool = False, **sampling: Any
     ) -> None:
-        """What `hfgen sample` does with a pipeline that makes no pictures."""
+        """What `hfgen sample` does with a pipeline that makes no images."""
         raise UserError(
             f"This {type(self).__name__} does not make samples from noise alone. Its README.md shows its use."
         )

@@ -17,7 +17,7 @@ from torch import Tensor
 from hfgen.errors import UserError, did_you_mean, listing
 from hfgen.models.autoencoder import LatentSpace, downscale, load_vae
 from hfgen.pipelines.base import Pipeline
-from hfgen.pipelines.pictures import to_bytes, to_picture
+from hfgen.pipelines.drawing import to_bytes, to_image
 
 Labels = int | str | Sequence[int | str] | Sequence[Sequence[float]] | Tensor | np.ndarray
 Generators = torch.Generator | list[torch.Generator]
@@ -51,7 +51,7 @@ class ImagePipeline(Pipeline):
 
     @property
     def image_shape(self) -> tuple[int, ...]:
-        """Channels, height and width of a finished picture."""
+        """Channels, height and width of a finished image."""
         if self.latent_space is None:
             return self.latent_shape
         vae = self.autoencoder()
@@ -92,7 +92,7 @@ class ImagePipeline(Pipeline):
         return f'pipe({arguments}).images[0].save("sample.png")'
 
     def pixels(self, labels: list[int] | None, generators: list[torch.Generator], **options: Any) -> np.ndarray:
-        """uint8 [N, H, W, C], a picture for each generator. Previews, scores and `hfgen sample` all sample by this."""
+        """uint8 [N, H, W, C], an image for each generator. Previews, scores and `hfgen sample` all sample by this."""
         ids = labels and list(map(ClassId, labels))
         return self(class_labels=ids, generator=generators, output_type="uint8", **options).images
 
@@ -177,7 +177,7 @@ class ImagePipeline(Pipeline):
             warnings.warn("The model's output is not finite, so its training has probably diverged.", stacklevel=4)
         images: Any = samples
         if output_type in ("pil", "uint8"):
-            images = to_bytes(samples) if output_type == "uint8" else list(map(to_picture, to_bytes(samples)))
+            images = to_bytes(samples) if output_type == "uint8" else list(map(to_image, to_bytes(samples)))
         elif output_type != "raw":
             images = (samples / 2 + 0.5).clamp(0, 1)
             images = images.permute(0, 2, 3, 1).cpu().numpy() if output_type == "np" else images

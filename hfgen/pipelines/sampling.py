@@ -10,15 +10,15 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
-from hfgen.data.writing import write_pictures
+from hfgen.data.writing import write_images
 from hfgen.errors import UserError
 from hfgen.files import safe_name
 from hfgen.outputs import Outputs
 from hfgen.pipelines.auto import AutoPipeline
+from hfgen.pipelines.drawing import grid, to_image
 from hfgen.pipelines.image import ImagePipeline
-from hfgen.pipelines.pictures import grid, to_picture
-from hfgen.randomness import numbered_generators
-from hfgen.world import World
+from hfgen.runtime.randomness import numbered_generators
+from hfgen.runtime.world import World
 
 GRID_SIDE = 10
 _GRID = "grid.png"
@@ -58,7 +58,7 @@ def generate(
         options["guide"] = AutoPipeline.from_pretrained(options["guide"]).to(pipeline.device)
     starts = range(0, count, batch_size)[share[0] :: share[1]]
     hidden = None if progress and share[0] == 0 else True
-    for start in tqdm(starts, unit=" pictures", unit_scale=batch_size * share[1], disable=hidden, leave=False):
+    for start in tqdm(starts, unit=" images", unit_scale=batch_size * share[1], disable=hidden, leave=False):
         indices = range(start, min(count, start + batch_size))
         labels = [classes[index % len(classes)] for index in indices] if classes else None
         images = pipeline.pixels(labels, numbered_generators(indices, seed), **options)
@@ -101,7 +101,7 @@ def sample_to(
     if not world.is_main:
         list(batches)  # it takes part in every round, and receives nothing
     elif is_archive:
-        write_pictures((batch[1:] for batch in batches), out, pipeline.class_names)
+        write_images((batch[1:] for batch in batches), out, pipeline.class_names)
         outputs.note(out.name)
     else:
         _write_folder(batches, outputs, names, len(classes))
@@ -118,7 +118,7 @@ def _write_folder(batches: Iterable[Samples], outputs: Outputs, names: Sequence[
     shown: list[np.ndarray] = []
     for name, image in zip(names, (image for batch in batches for image in batch.images), strict=True):
         with outputs.writing(name, durable=False) as draft:
-            to_picture(image).save(draft, "png")
+            to_image(image).save(draft, "png")
         if len(shown) < GRID_SIDE**2:
             shown.append(image)
     if 1 < turn <= GRID_SIDE and len(shown) >= 2 * turn:  # a class to a row

@@ -13,7 +13,7 @@ from hfgen.pipelines.image import ImagePipeline
 
 
 class _Unconditional(ImagePipeline):
-    """For those that make pictures from noise alone, as `DDPMPipeline` and `DDIMPipeline` do."""
+    """For those that make images from noise alone, as `DDPMPipeline` and `DDIMPipeline` do."""
 
     @property
     def num_classes(self) -> int:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from hfgen.config.settings import EMASettings
-from hfgen.methods.base import Progress
+from hfgen.method import Progress
 
 
 @cache

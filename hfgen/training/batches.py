@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hfgen import crashes
 from hfgen.data.dataset import DataInfo, Dataset
 from hfgen.data.loader import Loader, Share
-from hfgen.methods.base import Batch
-from hfgen.pipelines.pictures import from_bytes
-from hfgen.precision import autocast, laid_out
-from hfgen.randomness import SampleRandom, derive_seed
+from hfgen.method import Batch
+from hfgen.pipelines.drawing import from_bytes
+from hfgen.runtime import crashes
+from hfgen.runtime.precision import autocast, laid_out
+from hfgen.runtime.randomness import SampleRandom, derive_seed
 from hfgen.training.fast.path import FastPath
 from hfgen.training.latents import Latents
 

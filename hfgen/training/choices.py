@@ -2,11 +2,11 @@
 
 from typing import Literal, NamedTuple, Self
 
-from hfgen import hardware
-from hfgen.precision import choose_precision, stated_precision
-from hfgen.threads import usable_cores
+from hfgen.runtime import hardware
+from hfgen.runtime.precision import choose_precision, stated_precision
+from hfgen.runtime.threads import usable_cores
+from hfgen.runtime.world import World
 from hfgen.training.request import Setup
-from hfgen.world import World
 
 
 class Choices(NamedTuple):

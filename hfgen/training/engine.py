@@ -12,13 +12,13 @@ from hfgen.config.settings import Settings
 from hfgen.data.dataset import Dataset
 from hfgen.data.loader import Share
 from hfgen.errors import UserError
-from hfgen.methods.base import Method, Optimizer, Phase, Progress
-from hfgen.models.normalization import GroupNorm
+from hfgen.method import Method, Optimizer, Phase, Progress
 from hfgen.pipelines.base import Pipeline
 from hfgen.pipelines.image import ImagePipeline
 from hfgen.pipelines.stock import extend
-from hfgen.precision import autocast, to_memory_format
-from hfgen.randomness import SampleRandom, derive_seed, seed_generators
+from hfgen.runtime.kernels import Fused
+from hfgen.runtime.precision import autocast, to_memory_format
+from hfgen.runtime.randomness import SampleRandom, derive_seed, seed_generators
 from hfgen.training.averaging import Averages, ema_decay, power_decay
 from hfgen.training.batches import Batches
 from hfgen.training.checkpoints import State
@@ -110,7 +110,7 @@ class Engine:
     def gains_from(self, piece: str) -> bool:
         """Whether a piece of the fast path has anything to do here."""
         if piece == "kernels":
-            return any(isinstance(module, GroupNorm) for module in self.method.modules())
+            return any(isinstance(module, Fused) for module in self.method.modules())
         if piece == "compile":
             return self.fast.compiler is not None
         return piece != "graphs" or bool(self._graphable())

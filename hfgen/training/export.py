@@ -10,7 +10,7 @@ from hfgen.config.text import to_yaml
 from hfgen.data.sources import credit
 from hfgen.errors import HfgenError, first_line, listing
 from hfgen.files import replacing
-from hfgen.methods.base import Progress
+from hfgen.method import Progress
 from hfgen.pipelines.base import Pipeline
 from hfgen.pipelines.card import Card, model_card
 from hfgen.pipelines.saving import carry_over

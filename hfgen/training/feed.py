@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from hfgen.data.loader import Loader, Share
 from hfgen.data.records import Broken
 from hfgen.errors import Interrupted
+from hfgen.runtime.world import World
 from hfgen.training.signals import StopSignals
-from hfgen.world import World
 
 log = logging.getLogger(__name__)
 

@@ -11,12 +11,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hfgen.methods.base import Batch, Loss, Phase
-from hfgen.precision import autocast
-from hfgen.randomness import SampleRandom
+from hfgen.method import Batch, Loss, Phase
+from hfgen.runtime.precision import autocast
+from hfgen.runtime.randomness import SampleRandom
+from hfgen.runtime.world import World
 from hfgen.training.fast.path import FastPath
 from hfgen.training.updater import Guard, Tensors
-from hfgen.world import World
 
 _ALIGNMENT = 16
 """In elements. Fused optimisers are faster on tensors that start at such a place."""

@@ -33,14 +33,14 @@ def check_trackers(names: list[str]) -> None:
             raise UserError(f"log.trackers: {name} is not installed. Run `pip install {name}`.")
 
 
-def _log_animation(writer: Any, tag: str, picture: Image.Image, step: int) -> None:
+def _log_animation(writer: Any, tag: str, image: Image.Image, step: int) -> None:
     """TensorBoard plays a GIF in its Images tab. PyTorch's own `add_video` would need MoviePy to make one."""
     from tensorboard.compat.proto.summary_pb2 import Summary  # type: ignore[import-untyped]
 
-    picture.save(gif := io.BytesIO(), "gif", save_all=True, loop=0)
-    picture.seek(0)
-    image = Summary.Image(height=picture.height, width=picture.width, colorspace=3, encoded_image_string=gif.getvalue())
-    writer.file_writer.add_summary(Summary(value=[Summary.Value(tag=tag, image=image)]), step)
+    image.save(gif := io.BytesIO(), "gif", save_all=True, loop=0)
+    image.seek(0)
+    encoded = Summary.Image(height=image.height, width=image.width, colorspace=3, encoded_image_string=gif.getvalue())
+    writer.file_writer.add_summary(Summary(value=[Summary.Value(tag=tag, image=encoded)]), step)
 
 
 class Journal:
@@ -63,25 +63,25 @@ class Journal:
             with self._tolerating(name):
                 tracker.log(dict(values), step=step)
 
-    def preview(self, step: int, picture: Image.Image, kind: str = "preview") -> None:
+    def preview(self, step: int, image: Image.Image, kind: str = "preview") -> None:
         folder = self.folder.previews if kind == "preview" else self.folder.previews / kind
-        is_animated = getattr(picture, "is_animated", False)
+        is_animated = getattr(image, "is_animated", False)
         with self._tolerating("previews"), replacing(folder / f"step-{step:08d}.png") as draft:
             if is_animated:  # a viewer that knows no animated PNG shows the first frame
-                first, *rest = (frame.convert("RGB") for frame in ImageSequence.Iterator(picture))
+                first, *rest = (frame.convert("RGB") for frame in ImageSequence.Iterator(image))
                 durations = [frame.info.get("duration", 100) for frame in (first, *rest)]
                 first.save(draft, "png", save_all=True, append_images=rest, duration=durations, compress_level=3)
-                picture.seek(0)
+                image.seek(0)
             else:
-                picture.save(draft, "png")
+                image.save(draft, "png")
         for name, tracker in self.trackers.items():
             with self._tolerating(name):
                 if name == "tensorboard" and is_animated:
-                    _log_animation(tracker.writer, kind, picture, step)
+                    _log_animation(tracker.writer, kind, image, step)
                 elif name == "tensorboard":
-                    tracker.log_images({kind: np.array(picture.convert("RGB"))[None]}, step, dataformats="NHWC")
+                    tracker.log_images({kind: np.array(image.convert("RGB"))[None]}, step, dataformats="NHWC")
                 elif hasattr(tracker, "log_images"):
-                    tracker.log_images({kind: [picture]}, step=step)
+                    tracker.log_images({kind: [image]}, step=step)
 
     def close(self) -> None:
         for name, tracker in self.trackers.items():

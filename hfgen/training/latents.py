@@ -18,14 +18,14 @@ from hfgen.data.scan import Scan
 from hfgen.data.sources import canonical
 from hfgen.errors import UserError
 from hfgen.models.autoencoder import LatentSpace, downscale, encode, load_vae
-from hfgen.pipelines.pictures import from_bytes
-from hfgen.randomness import SampleRandom
+from hfgen.pipelines.drawing import from_bytes
+from hfgen.runtime.randomness import SampleRandom
 
 _MEASURED_BATCHES, _BATCH = 32, 8
 
 
 class Encoder:
-    """A dataset's autoencoder, checked against its pictures."""
+    """A dataset's autoencoder, checked against its images."""
 
     def __init__(self, dataset: Dataset, device: torch.device) -> None:
         settings, self.dataset, self.device = dataset.settings, dataset, device
@@ -79,7 +79,7 @@ class Latents:
 
 
 def pack_source(scan: Scan, out: Path, device: torch.device) -> None:
-    """Pack pictures or, with `data.vae`, their latents."""
+    """Pack images or, with `data.vae`, their latents."""
     dataset = scan.dataset
     if not dataset.settings.vae or dataset.source.latents:
         pack(scan, out, dataset.source.latents)

@@ -7,13 +7,15 @@ from pathlib import Path
 
 import torch
 
-from hfgen import hardware, hub
+from hfgen import hub
 from hfgen.config.text import Overrides, to_yaml
 from hfgen.errors import HfgenError, UserError, is_out_of_memory
-from hfgen.methods.base import Method
-from hfgen.methods.registry import find_method
+from hfgen.method import Method
 from hfgen.pipelines.repository import Contents
-from hfgen.randomness import derive_seed
+from hfgen.registry import find_method
+from hfgen.runtime import hardware
+from hfgen.runtime.randomness import derive_seed
+from hfgen.runtime.world import World
 from hfgen.training.choices import Choices
 from hfgen.training.console import Console
 from hfgen.training.engine import Engine, micro_batch_size
@@ -30,7 +32,6 @@ from hfgen.training.stages import Stages
 from hfgen.training.summary import summary
 from hfgen.training.transfer import Weights, adopt, hand_on
 from hfgen.training.validation import check_validation
-from hfgen.world import World
 
 log = logging.getLogger(__name__)
 
@@ -180,7 +181,7 @@ def _run(
         Loop(run, console).train(choices.workers)
 
     if previews := sorted(folder.previews.glob("step-*")):
-        log.info(f"Pictures: {previews[-1]}")
+        log.info(f"Images: {previews[-1]}")
     if run.validation and folder.best.exists():
         log.info(f"Best model: {folder.best}")
     log.info(f"Model: {folder.pipeline}")

@@ -7,9 +7,9 @@ from functools import partial
 
 from PIL import Image
 
-from hfgen import hardware
 from hfgen.data.loader import Loader
 from hfgen.errors import HfgenError
+from hfgen.runtime import hardware
 from hfgen.training.console import Console
 from hfgen.training.fast.checks import Checks
 from hfgen.training.fast.compilation import auto_budget
@@ -209,9 +209,9 @@ class Loop:
 
     def _preview(self) -> None:
         if self.journal and self.settings.log.preview_every and not self.signals.received:
-            picture = self.fast.surviving(self._draw_preview)
-            if picture is not None:
-                self.journal.preview(self.clock.step, picture)
+            image = self.fast.surviving(self._draw_preview)
+            if image is not None:
+                self.journal.preview(self.clock.step, image)
 
     def _draw_preview(self) -> Image.Image | None:
         with self.engine.evaluating() as pipeline, self.signals.abandoning():

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hfgen.world import World
+from hfgen.runtime.world import World
 
 
 class Meter:

@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 
 from hfgen.errors import HfgenError, UserError, first_line, listing
 from hfgen.evaluation.evaluator import Result
+from hfgen.evaluation.names import is_better
 from hfgen.files import FORMAT_VERSION, replacing
-from hfgen.metrics.names import is_better
 from hfgen.pipelines.auto import AutoPipeline
 from hfgen.pipelines.base import Pipeline, tensor_checksum
 from hfgen.training.averaging import power_exponent

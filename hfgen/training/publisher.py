@@ -22,7 +22,7 @@ from hfgen.errors import HfgenError, UserError, first_line
 from hfgen.files import remove
 from hfgen.pipelines.card import Card
 from hfgen.pipelines.repository import Contents, upload_pipeline
-from hfgen.threads import in_background
+from hfgen.runtime.threads import in_background
 from hfgen.training.folder import RunFolder
 from hfgen.training.history import PROGRESS_BRANCH, History
 from hfgen.training.record import defines_run

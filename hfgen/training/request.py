@@ -5,21 +5,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from hfgen import hardware
 from hfgen.config.schema import dump, merge, validate
 from hfgen.config.settings import DURATIONS, DataSettings, Settings
 from hfgen.config.text import Overrides, Values, find_config, parse_overrides, read_config, shipped_configs
-from hfgen.convert.importing import load_any
 from hfgen.data.dataset import DataInfo, Dataset
 from hfgen.data.sources import canonical
 from hfgen.errors import UserError
-from hfgen.methods.base import Method
-from hfgen.metrics.names import check_metrics
+from hfgen.evaluation.names import check_metrics
+from hfgen.method import Method
+from hfgen.pipelines.convert import load_any
+from hfgen.runtime import hardware
+from hfgen.runtime.world import World
 from hfgen.training.latents import Encoder
 from hfgen.training.publisher import Destination
 from hfgen.training.record import Record, defines_run
 from hfgen.training.transfer import Weights, class_names, data_settings, pipeline_weights
-from hfgen.world import World
 
 MAX_DEFAULT_SIDE = 1024
 _SOME_GPU = 2**34
@@ -145,7 +145,7 @@ def _open(method: type[Method], settings: DataSettings, world: World) -> tuple[D
     dataset = method.open_data(settings)
     if dataset.holds_pixels and not settings.resolution and max(dataset.info.shape[1:]) > MAX_DEFAULT_SIDE:
         raise UserError(
-            f"The pictures are {'×'.join(map(str, dataset.info.shape[1:]))}, too large to train on unasked. "
+            f"The images are {'×'.join(map(str, dataset.info.shape[1:]))}, too large to train on unasked. "
             "Set data.resolution, for example to 64."
         )
     if dataset.info.label_dim and not method.takes_label_vectors:

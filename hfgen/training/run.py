@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hfgen import threads
 from hfgen.data.order import Cursor
 from hfgen.errors import HfgenError, UserError, listing
+from hfgen.runtime import threads
 from hfgen.training.checkpoints import Checkpoint, host_copy
 from hfgen.training.engine import Engine
 from hfgen.training.export import export, run_card

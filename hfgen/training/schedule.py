@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hfgen.config.settings import OptimSettings, TrainSettings
-from hfgen.methods.base import Progress
+from hfgen.method import Progress
 
 REWARM_SHARE = 0.03
 """After a run is extended, its rate rises to the new schedule over this share of what is left."""

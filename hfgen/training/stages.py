@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from hfgen.config.schema import dump, merge
 from hfgen.config.settings import Settings
 from hfgen.errors import UserError, did_you_mean, listing
-from hfgen.methods.base import Method, Stage
+from hfgen.method import Method, Stage
 from hfgen.pipelines.auto import AutoPipeline
 from hfgen.training.folder import RunFolder
 from hfgen.training.request import Request

@@ -3,15 +3,15 @@
 import textwrap
 from collections.abc import Sequence
 
-from hfgen import hardware
 from hfgen.config.schema import show
-from hfgen.methods.base import Method
+from hfgen.method import Method
+from hfgen.runtime import hardware
+from hfgen.runtime.world import World
 from hfgen.training.choices import Choices
 from hfgen.training.engine import micro_batch_size
 from hfgen.training.folder import RunFolder
 from hfgen.training.request import Setup
 from hfgen.training.schedule import Clock
-from hfgen.world import World
 
 
 def summary(

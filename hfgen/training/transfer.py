@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from hfgen.config.text import Values
 from hfgen.data.sources import canonical
 from hfgen.errors import UserError, listing
-from hfgen.methods.base import Method
+from hfgen.method import Method
 from hfgen.models.autoencoder import downscale, load_vae
 from hfgen.models.classes import class_tables
 from hfgen.pipelines import layout

@@ -14,13 +14,13 @@ from hfgen.data.dataset import Dataset
 from hfgen.errors import UserError
 from hfgen.evaluation.evaluator import Evaluator
 from hfgen.evaluation.features import load_features
-from hfgen.evaluation.pictures import open_pictures
-from hfgen.metrics.names import PICTURE_METRICS, is_better
+from hfgen.evaluation.images import open_images
+from hfgen.evaluation.names import IMAGE_METRICS, is_better
 from hfgen.pipelines.image import ImagePipeline
 from hfgen.pipelines.sampling import default_batch_size
-from hfgen.precision import full_precision
+from hfgen.runtime.precision import full_precision
+from hfgen.runtime.world import World
 from hfgen.training.engine import Engine
-from hfgen.world import World
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class Standing:
 
 
 def check_validation(settings: Settings, dataset: Dataset) -> None:
-    held_out = [name for name in settings.eval.metrics if name not in PICTURE_METRICS]
+    held_out = [name for name in settings.eval.metrics if name not in IMAGE_METRICS]
     if held_out and (settings.eval.every or settings.eval.per_epoch) and dataset.validation is None:
         raise UserError(f"The metric {held_out[0]} needs held-out data. Set data.validation, for example to 0.1.")
 
@@ -50,14 +50,14 @@ class Validation:
         self.standing = Standing(measure)
         self._warned = False
         self.held_out, self.evaluator = dataset.validation, None
-        if not (of_pictures := [name for name in self.settings.metrics if name in PICTURE_METRICS]):
+        if not (of_images := [name for name in self.settings.metrics if name in IMAGE_METRICS]):
             return
         if self.settings.source or dataset.source.latents:
-            pictures = dataset.settings.model_dump(include={"resolution", "channels", "background", "workers"})
+            images = dataset.settings.model_dump(include={"resolution", "channels", "background", "workers"})
             source = self.settings.source or dataset.settings.source
-            dataset = world.on_main(lambda: open_pictures(DataSettings(source=source, **pictures)))
+            dataset = world.on_main(lambda: open_images(DataSettings(source=source, **images)))
         network = load_features(self.settings.features)
-        self.evaluator = Evaluator(of_pictures, network, dataset.validation or dataset, world, dataset)
+        self.evaluator = Evaluator(of_images, network, dataset.validation or dataset, world, dataset)
 
     @property
     def out_of_patience(self) -> bool:
@@ -70,15 +70,13 @@ class Validation:
         return self.standing is saved
 
     def run(self, engine: Engine, step: int) -> tuple[dict[str, float], Image.Image | None]:
-        """The scores, and the picture of neighbours. The noise is always the same, so they differ only by the model."""
+        """The scores, and the image of neighbours. The noise is always the same, so they differ only by the model."""
         with engine.evaluating() as pipeline:
             with full_precision(engine.world.device):
                 found, result = self._score_held_out(engine, pipeline), None
             if self.evaluator:
                 if not isinstance(pipeline, ImagePipeline):
-                    raise UserError(
-                        f"This {type(pipeline).__name__} makes no pictures to score. Set eval.metrics=loss."
-                    )
+                    raise UserError(f"This {type(pipeline).__name__} makes no images to score. Set eval.metrics=loss.")
                 batch_size = min(default_batch_size(pipeline), 4 * engine.micro_batch)
                 result = self.evaluator.score_model(pipeline, self.settings.samples, self.seed, batch_size)
                 found |= result.scores
@@ -97,7 +95,7 @@ class Validation:
         return scores, result.neighbours if result else None
 
     def _score_held_out(self, engine: Engine, pipeline: DiffusionPipeline) -> dict[str, float]:
-        wanted, world, method = set(self.settings.metrics) - set(PICTURE_METRICS), engine.world, engine.method
+        wanted, world, method = set(self.settings.metrics) - set(IMAGE_METRICS), engine.world, engine.method
         if not wanted or self.held_out is None:
             return {}
         values = defaultdict(list)

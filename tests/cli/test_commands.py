@@ -10,7 +10,7 @@ from PIL import Image
 
 from hfgen.cli import main
 from support import runs
-from support.data import NAMES, dataset, labelled, numbers, picture, put, write_folder
+from support.data import NAMES, dataset, image, labelled, numbers, put, write_folder
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +77,7 @@ def test_pack_keeps_source_order_pixels_and_classes(monkeypatch):
     assert labelled(dataset("shards")) == labelled(dataset("data"))
     rows = datasets.load_dataset("shards", split="train")
     assert rows.features["label"].names == NAMES
-    assert np.array_equal(rows[249]["image"], picture(order[249]))
+    assert np.array_equal(rows[249]["image"], image(order[249]))
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 import hfgen
 from hfgen.files import FORMAT_VERSION
-from hfgen.methods.registry import METHODS, find_method
+from hfgen.registry import METHODS, find_method
 
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import hfgen
 from hfgen.files import FORMAT_VERSION
-from hfgen.methods.registry import METHODS
+from hfgen.registry import METHODS
 from hfgen.training.schedule import Clock
 from support import interface, runs
 

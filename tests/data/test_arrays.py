@@ -7,9 +7,9 @@ import pytest
 
 import hfgen
 from hfgen import HfgenError
-from support.data import dataset, picture, put, read_all
+from support.data import dataset, image, put, read_all
 
-IMAGES = np.stack([picture(number) for number in range(6)])
+IMAGES = np.stack([image(number) for number in range(6)])
 COLOUR = np.stack([IMAGES, 255 - IMAGES, IMAGES // 2], axis=3)
 LABELS = np.array([0, 1, 2, 0, 1, 2], np.uint8)
 FASHION = Path("/usr/share/datasets/fashion-mnist")
@@ -35,7 +35,7 @@ def test_layouts_and_value_ranges(stored, name):
     [
         {"images": IMAGES, "labels": LABELS},
         {"x_test": IMAGES[:2], "y_test": LABELS[:2], "x_train": IMAGES, "y_train": LABELS[:, None]},
-        {"pictures": IMAGES, "target": np.eye(3)[LABELS]},
+        {"images": IMAGES, "target": np.eye(3)[LABELS]},
         {"images": IMAGES, "labels": np.array(list("abcabc"))},
     ],
 )
@@ -72,10 +72,10 @@ def test_idx_files_packed_or_not():
     ("arrays", "message"),
     [
         ({"a": IMAGES, "b": IMAGES}, "Set data.column"),
-        ({"images": IMAGES, "labels": LABELS[:5]}, "6 pictures but labels of shape"),
+        ({"images": IMAGES, "labels": LABELS[:5]}, "6 images but labels of shape"),
         ({"images": IMAGES * 7.0}, "values run from"),
         ({"images": IMAGES * np.nan}, "values run from"),
-        ({"images": COLOUR[0]}, "not pictures"),
+        ({"images": COLOUR[0]}, "not images"),
         ({"images": IMAGES.astype(object)}, "pickled"),
         ({"images": IMAGES, "labels": LABELS / 7}, "not a class id"),
     ],

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from hfgen import HfgenError
-from support.data import NAMES, dataset, encode, labelled, numbers, picture, put, read_all, write_folder
+from support.data import NAMES, dataset, encode, image, labelled, numbers, put, read_all, write_folder
 
 BY_THREES = {number: NAMES[number % 3] for number in range(6)}
 TABLE = "file_name,label\n" + "".join(f"{number:05d}.png,{name}\n" for number, name in BY_THREES.items())
@@ -18,7 +18,7 @@ def flat(count=6):
     return write_folder("data", count, label=lambda number: "")
 
 
-def test_class_folders_give_labels_and_the_pictures_own_shape():
+def test_class_folders_give_labels_and_the_images_own_shape():
     data = dataset(write_folder("data", 6))
     assert labelled(data) == BY_THREES
     assert (data.info.count, data.info.shape) == (6, (1, 8, 8))
@@ -33,11 +33,11 @@ def test_numbered_folders_are_in_numeric_order():
 def test_litter_is_ignored_and_odd_names_are_not(zipped):
     write_folder("data", 6)
     for name in (".ipynb_checkpoints/a.png", "ant/._00000.png", "__MACOSX/ant/a.png", "bee/@eaDir/a.png"):
-        put(f"data/{name}", encode(picture(99)))
+        put(f"data/{name}", encode(image(99)))
     for name in (".DS_Store", "ant/Thumbs.db", "notes.txt", "LICENSE", "ant/a.png:Zone.Identifier"):
-        put(f"data/{name}", "not a picture")
+        put(f"data/{name}", "not an image")
     for number, name in {6: "ant/SHOUT.JPG", 7: "bee/no extension", 8: "cat/猫 [test] v1.2"}.items():
-        put(f"data/{name}", encode(picture(number)))
+        put(f"data/{name}", encode(image(number)))
     data = dataset(shutil.make_archive("archive", "zip", ".", "data") if zipped else "data")
     assert labelled(data) == {number: NAMES[number % 3] for number in range(9)}
     assert not read_all(data)[2]
@@ -60,7 +60,7 @@ def test_globs():
 
 def test_a_name_never_decides_the_split():
     for number, name in enumerate(["train_1", "test_1", "val-2", "test"]):
-        put(f"data/{name}.png", encode(picture(number)))
+        put(f"data/{name}.png", encode(image(number)))
     assert dataset("data").info.count == 4
     vehicles = dataset(write_folder("vehicles", 6, label=lambda number: ["bus", "train", "car"][number % 3]))
     assert (vehicles.info.count, vehicles.info.class_names) == (6, ("bus", "car", "train"))
@@ -84,7 +84,7 @@ def test_split_folders():
         ("metadata.csv", TABLE.encode("utf-8-sig")),
         ("metadata.csv", TABLE.replace(",", "\t").encode("utf-16")),
         ("metadata.csv", TABLE.replace("\n", "\r\n,\r\n\r\n")),
-        ("metadata.csv", "sep=;\nMy pictures\n" + TABLE.replace(",", " ; ")),
+        ("metadata.csv", "sep=;\nMy images\n" + TABLE.replace(",", " ; ")),
         ("METADATA.CSV", TABLE.replace("file_name,label", "File Name,Label").replace("png", "PNG")),
         ("metadata.csv", TABLE.replace("3.png,ant", "3.png,Ant").replace("\n0", "\n.\\0")),
         ("metadata.csv", TABLE.replace("label", "species")),
@@ -100,7 +100,7 @@ def test_label_tables_as_people_save_them(name, content):
 
 
 def test_table_names_match_in_either_unicode_form():
-    put(Path("data", unicodedata.normalize("NFD", "é.png")), encode(picture(0)))
+    put(Path("data", unicodedata.normalize("NFD", "é.png")), encode(image(0)))
     put("data/metadata.csv", "file_name,label\né.png,café\n".encode("cp1252"))
     assert labelled(dataset("data")) == {0: "café"}
 
@@ -134,7 +134,7 @@ def test_unlisted_and_missing_files_are_named():
         (TABLE.replace("file_name", "id"), "no header line with a column file_name"),
         (TABLE + "00000.png,bee\n", "line 8: 00000.png has two labels"),
         (TABLE + "a.png,red, small\n", "line 8 has more cells"),
-        (TABLE.replace("\n0", "\nimages/0"), "labels none of the pictures"),
+        (TABLE.replace("\n0", "\nimages/0"), "labels none of the images"),
     ],
 )
 def test_an_unusable_table_names_the_cause(content, message):
@@ -148,7 +148,7 @@ def test_nvidia_zips_take_labels_from_dataset_json_and_not_from_folders(has_labe
     names = [f"{number // 3:05d}/img{number:08d}.png" for number in range(6)]
     with zipfile.ZipFile("data.zip", "w") as archive:
         for number, name in enumerate(names):
-            archive.writestr(name, encode(picture(number)))
+            archive.writestr(name, encode(image(number)))
         labels = [[name, number % 3] for number, name in enumerate(names)]
         archive.writestr("dataset.json", json.dumps({"labels": labels if has_labels else None}))
     images, labels, _ = read_all(dataset("data.zip"))
@@ -163,7 +163,7 @@ def test_a_huge_archive_member_is_refused_without_unpacking_it():
     assert "limit of 512 MiB" in read_all(dataset("data.zip"))[2]["bomb.png"]
 
 
-def test_pictures_of_many_sizes_get_a_stated_default():
+def test_images_of_many_sizes_get_a_stated_default():
     for number in range(5):
         put(f"data/{number}.png", encode(np.zeros((100 + number, 300, 3), np.uint8)))
     data = dataset("data")
@@ -177,7 +177,7 @@ def test_pictures_of_many_sizes_get_a_stated_default():
         ("./dta", {}, "does not exist. Did you mean data"),
         ("builtin:mnist", {}, "builtin:fashion"),
         ("empty", {}, "holds no files"),
-        ("notes", {}, "holds no pictures, zip, .*It holds a.txt"),
+        ("notes", {}, "holds no images, zip, .*It holds a.txt"),
         ("notes/*.png", {}, "holds no files"),
         ("cut.zip", {}, "not a whole archive"),
         ("data", {"conditional": True}, "has no labels"),
@@ -203,9 +203,9 @@ def test_stated_classes_match_folders_by_name():
 def test_an_archive_reads_as_its_folder_does(kind):
     for number in range(12):
         split = "train" if number < 6 else ["test", "unlabeled"][number % 2]
-        put(f"data/{split}/{NAMES[number % 3]}/images/{NAMES[number % 3]}.{number}.png", encode(picture(number)))
+        put(f"data/{split}/{NAMES[number % 3]}/images/{NAMES[number % 3]}.{number}.png", encode(image(number)))
         put(f"data/{split}/{NAMES[number % 3]}/images/{NAMES[number % 3]}.{number}.txt", "a caption")
-    put("data/preview.png", encode(picture(99)))
+    put("data/preview.png", encode(image(99)))
     source = shutil.make_archive("archive", kind, "data") if kind else "data"
     assert labelled(dataset(source)) == BY_THREES
     assert sorted(labelled(dataset(source, split="unlabeled"))) == [7, 9, 11]

@@ -14,8 +14,8 @@ from support.data import (
     NAMES,
     dataset,
     encode,
+    image,
     labelled,
-    picture,
     put,
     run_order,
     table,
@@ -50,7 +50,7 @@ WRITERS = {
     "parquet": lambda folder: write_parquet(folder / "data", [13, 17]),
     "tar": lambda folder: write_tar(folder / "train-0.tar", webdataset(range(30))),
     "arrow": lambda folder: write_arrow(folder, table(range(30)), 8),
-    "pictures": lambda folder: write_folder(folder, 30),
+    "images": lambda folder: write_folder(folder, 30),
     "zip": lambda folder: shutil.make_archive(folder / "all", "zip", write_folder("loose", 30)),
 }
 
@@ -64,9 +64,9 @@ def test_every_format_streams_from_the_hub(hub, tmp_path, kind):
     assert set(run_order(data, 6, 20, processes=2, workers=1)[0]) == set(BY_THREES)
 
 
-def test_a_pictures_name_never_decides_its_split(hub):
+def test_a_images_name_never_decides_its_split(hub):
     names = ["train_0.png", "test_1.png", "val.png"]
-    hub.add("datasets", "me/names", {name: encode(picture(number)) for number, name in enumerate(names)})
+    hub.add("datasets", "me/names", {name: encode(image(number)) for number, name in enumerate(names)})
     assert dataset("me/names").info.count == 3
 
 
@@ -107,7 +107,7 @@ def test_gated_and_private_datasets_need_a_token(hub, monkeypatch, option, messa
 
 
 def test_a_table_on_the_hub_cannot_read_local_files(hub):
-    secret = put("secret.png", encode(picture(1))).resolve()
+    secret = put("secret.png", encode(image(1))).resolve()
     pq.write_table(pa.table({"image": [{"bytes": None, "path": str(secret)}]}), put("repo/train.parquet", ""))
     hub.add_dataset("me/paths", secret.parent / "repo")
     with pytest.raises(HfgenError, match="only a path"):

@@ -7,26 +7,26 @@ import pyarrow.parquet as pq
 import pytest
 
 from hfgen import HfgenError
+from hfgen.belfusion.data.dataset import open_motion
 from hfgen.config.schema import dump, validate
 from hfgen.config.settings import DataSettings, Settings
 from hfgen.data import identity
-from hfgen.data.fields.opening import open_fields
-from hfgen.data.fields.settings import FieldDataSettings
-from hfgen.data.motion.dataset import open_motion
 from hfgen.data.opening import open_dataset
 from hfgen.data.scan import Scan
-from support.data import dataset, encode, numbers, picture, put, table, webdataset, write_parquet, write_tar
+from hfgen.diffusionpde.data.opening import open_fields
+from hfgen.diffusionpde.data.settings import FieldDataSettings
+from support.data import dataset, encode, image, numbers, put, table, webdataset, write_parquet, write_tar
 from support.motion import motion, save, walk
 
 
 def files(root, ids):
     for number in ids:
-        put(f"{root}/{'ab'[number % 2]}/{number:05d}.png", encode(picture(number)))
+        put(f"{root}/{'ab'[number % 2]}/{number:05d}.png", encode(image(number)))
 
 
 def array(root, ids):
     Path(root).mkdir()
-    np.savez(f"{root}/data.npz", images=np.stack([picture(number) for number in ids]))
+    np.savez(f"{root}/data.npz", images=np.stack([image(number) for number in ids]))
 
 
 def parquet(root, ids):
@@ -40,13 +40,13 @@ def tar(root, ids):
 
 def field_stack(root, ids):
     Path(root).mkdir()
-    np.savez(f"{root}/data.npz", u=np.stack([picture(number) for number in ids]).astype(np.float32))
+    np.savez(f"{root}/data.npz", u=np.stack([image(number) for number in ids]).astype(np.float32))
 
 
 def field_files(root, ids):
     Path(root).mkdir()
     for number in ids:
-        np.save(f"{root}/{number}.npy", picture(number).astype(np.float32))
+        np.save(f"{root}/{number}.npy", image(number).astype(np.float32))
 
 
 WRITERS = [files, array, parquet, tar, field_stack, field_files]

@@ -6,8 +6,8 @@ from support.data import (
     NAMES,
     dataset,
     encode,
+    image,
     labelled,
-    picture,
     put,
     read_all,
     write_folder,
@@ -28,7 +28,7 @@ def label_table(ids):
 
 
 def array(ids):
-    np.savez("data.npz", images=np.stack([picture(number) for number in range(12)]), labels=ids * 4)
+    np.savez("data.npz", images=np.stack([image(number) for number in range(12)]), labels=ids * 4)
     return "data.npz"
 
 
@@ -37,7 +37,7 @@ def parquet(ids):
 
 
 def tar(ids):
-    samples = ({"cls": str(ids[number % 3]).encode(), "png": encode(picture(number))} for number in range(12))
+    samples = ({"cls": str(ids[number % 3]).encode(), "png": encode(image(number))} for number in range(12))
     return write_tar("data.tar", [(f"{n}.{kind}", x) for n, sample in enumerate(samples) for kind, x in sample.items()])
 
 
@@ -84,7 +84,7 @@ def test_a_validation_split_that_lacks_a_class_keeps_the_training_numbers():
 def test_shards_too_large_to_read_first_never_shift_their_labels(monkeypatch):
     monkeypatch.setattr("hfgen.data.formats.tars.SMALL_ON_DISK", 0)
     for shard in range(8):  # the label 3 lies in a shard that is not probed
-        members = [("0.cls", b"3" if shard == 7 else b"1"), ("0.png", encode(picture(shard)))]
+        members = [("0.cls", b"3" if shard == 7 else b"1"), ("0.png", encode(image(shard)))]
         write_tar(f"data/{shard}.tar", members)
     with pytest.raises(HfgenError, match="If the ids start at 1"):
         read_all(dataset("data", classes=NAMES))

@@ -13,7 +13,7 @@ from hfgen.data.dataset import Dataset
 from hfgen.data.pixels import Decoder
 from hfgen.data.records import Broken, Record, Source
 from hfgen.data.selection import Part
-from support.data import dataset, numbers, picture, put, read_all, run_order, write_folder, write_parquet
+from support.data import dataset, image, numbers, put, read_all, run_order, write_folder, write_parquet
 
 
 @dataclass
@@ -29,9 +29,7 @@ class Shard:
 
     def read(self):
         self.reads += 1
-        return [
-            Record(str(n), Broken(str(n), "bad") if n in self.broken else picture(n, 2)[..., None]) for n in self.ids
-        ]
+        return [Record(str(n), Broken(str(n), "bad") if n in self.broken else image(n, 2)[..., None]) for n in self.ids]
 
 
 def stream(sizes, estimate=None, broken=(), **settings):

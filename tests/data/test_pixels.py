@@ -56,7 +56,7 @@ def test_formats_depths_and_modes(content, expected, tolerance):
     ],
 )
 @pytest.mark.parametrize("kind", ["png", "tiff", "jpeg"])
-def test_pictures_stand_upright(orientation, stored, kind):
+def test_images_stand_upright(orientation, stored, kind):
     upright, exif = RAMP[:4], Image.Exif()
     exif[0x0112] = orientation
     content = encode(
@@ -113,20 +113,20 @@ def claiming_size(side):
     ("content", "reason"),
     [
         (b"", "empty"),
-        (b"<html>404</html>", "not a picture"),
+        (b"<html>404</html>", "not an image"),
         (encode(COLOUR, "bmp")[:-40], "truncated"),
-        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 8 8\n", "not a picture"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 8 8\n", "not an image"),
         (claiming_size(17_000), "limit of 268,435,456 pixels"),
         (claiming_size(100_000), "limit of 268,435,456 pixels"),
     ],
 )
-def test_broken_pictures_give_a_reason(content, reason):
+def test_broken_images_give_a_reason(content, reason):
     result = decode(content)
     assert isinstance(result, Broken) and reason in result.reason
 
 
 @pytest.mark.parametrize("kind", ["tiff", "jpeg"])
-def test_a_large_sideways_picture_gives_its_upright_size_unread(kind):
+def test_a_large_sideways_image_gives_its_upright_size_unread(kind):
     exif = Image.Exif()
     exif[0x0112] = 6
     assert natural_shape(encode(Image.new("L", (1000, 1200)), kind, exif=exif)) == (1, 1000, 1200)

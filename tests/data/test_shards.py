@@ -17,9 +17,9 @@ from support.data import (
     NAMES,
     dataset,
     encode,
+    image,
     labelled,
     numbers,
-    picture,
     put,
     read_all,
     table,
@@ -33,7 +33,7 @@ BY_THREES = {number: NAMES[number % 3] for number in range(30)}
 
 def hf_dataset(ids):
     features = datasets.Features({"img": datasets.Image(), "kind": datasets.ClassLabel(names=NAMES)})
-    columns = {"img": [Image.fromarray(picture(number)) for number in ids], "kind": [number % 3 for number in ids]}
+    columns = {"img": [Image.fromarray(image(number)) for number in ids], "kind": [number % 3 for number in ids]}
     return datasets.Dataset.from_dict(columns, features)
 
 
@@ -75,8 +75,8 @@ def test_classes_are_found_without_names_in_the_schema(label, names):
 
 
 def test_columns_of_pixels_and_of_paths():
-    put("pictures/7.png", encode(picture(7)))
-    pq.write_table(pa.table({"grid": [picture(5).tolist()], "file": ["pictures/7.png"]}), "data.parquet")
+    put("images/7.png", encode(image(7)))
+    pq.write_table(pa.table({"grid": [image(5).tolist()], "file": ["images/7.png"]}), "data.parquet")
     assert numbers(read_all(dataset("data.parquet"))[0]) == [5]
     assert numbers(read_all(dataset("data.parquet", column="file"))[0]) == [7]
 
@@ -109,18 +109,16 @@ def test_webdataset_shards(name, mode):
 
 
 def test_labels_in_json_members_and_in_folders():
-    pictures = {number: encode(picture(number)) for number in BY_THREES}
-    cells = [
-        ((f"{n}.png", x), (f"{n}.json", json.dumps({"label": BY_THREES[n]}).encode())) for n, x in pictures.items()
-    ]
+    images = {number: encode(image(number)) for number in BY_THREES}
+    cells = [((f"{n}.png", x), (f"{n}.json", json.dumps({"label": BY_THREES[n]}).encode())) for n, x in images.items()]
     assert labelled(dataset(write_tar("json.tar", [member for pair in cells for member in pair]))) == BY_THREES
-    folders = [(f"./root/{BY_THREES[number]}/{number}.png", content) for number, content in pictures.items()]
+    folders = [(f"./root/{BY_THREES[number]}/{number}.png", content) for number, content in images.items()]
     assert labelled(dataset(write_tar("folders.tar", folders))) == BY_THREES
 
 
-def test_a_choice_of_pictures_in_a_sample_needs_a_column():
+def test_a_choice_of_images_in_a_sample_needs_a_column():
     members = [
-        (f"{n}.{kind}.png", encode(picture(n + shift))) for n in range(3) for kind, shift in (("in", 0), ("out", 9))
+        (f"{n}.{kind}.png", encode(image(n + shift))) for n in range(3) for kind, shift in (("in", 0), ("out", 9))
     ]
     with pytest.raises(HfgenError, match=r"in\.png, out\.png"):
         dataset(write_tar("data.tar", members))

@@ -15,9 +15,9 @@ from hfgen import AutoPipeline, HfgenError
 from hfgen.cli import main
 from hfgen.data.storage.local import LocalFile
 from hfgen.evaluation.evaluator import Evaluator, Result
-from hfgen.randomness import numbered_generators
+from hfgen.runtime.randomness import numbered_generators
 from support import forks, runs
-from support.data import encode, picture, put, write_folder, write_parquet
+from support.data import encode, image, put, write_folder, write_parquet
 from support.runs import metrics, train
 
 ALL = "fd,kid,precision,recall,density,coverage,memorization"
@@ -52,8 +52,8 @@ def test_the_data_scores_perfectly_against_itself_and_counts_as_copied(capsys):
 
 
 def test_the_share_of_copies_and_a_known_shift(capsys):
-    np.savez("real.npz", images=(real := np.stack([picture(n) // 2 for n in range(40)])))
-    np.savez("mixed.npz", images=np.stack([picture(n) // 2 for n in range(30, 70)]))
+    np.savez("real.npz", images=(real := np.stack([image(n) // 2 for n in range(40)])))
+    np.savez("mixed.npz", images=np.stack([image(n) // 2 for n in range(30, 70)]))
     np.savez("brighter.npz", images=real + 51)
     assert evaluate(capsys, "mixed.npz", "--data", "real.npz", "--metrics", "memorization")["memorization"] == 0.25
     assert evaluate(capsys, "brighter.npz", "--data", "real.npz")["fd"] == pytest.approx(64 * 0.2**2, rel=1e-3)
@@ -110,7 +110,7 @@ def test_a_number_means_the_same_class_in_python_and_in_commands():
 
 def test_reference_features_are_cached_by_data_and_preprocessing():
     write_folder("data", 30)
-    np.savez("samples.npz", images=np.stack([picture(n) for n in range(100, 110)]))
+    np.savez("samples.npz", images=np.stack([image(n) for n in range(100, 110)]))
 
     def extracted(**settings):
         result = hfgen.evaluate("samples.npz", "data", "fd", network := Counting(), overrides=settings)
@@ -120,12 +120,12 @@ def test_reference_features_are_cached_by_data_and_preprocessing():
     assert first[0] == 30 and extracted() == (0, first[1])
     assert extracted(**{"data.background": 0})[0] == 30
     assert extracted(**{"data.subset": 20})[0] == 20
-    os.utime(put("data/ant/00000.png", encode(picture(999))), (1, 1))
+    os.utime(put("data/ant/00000.png", encode(image(999))), (1, 1))
     assert extracted()[0] == 30
 
 
 def test_the_cache_notices_files_that_have_become_readable(monkeypatch):
-    np.savez("samples.npz", images=np.stack([picture(n) for n in range(100, 110)]))
+    np.savez("samples.npz", images=np.stack([image(n) for n in range(100, 110)]))
     write_folder("data", 30)
 
     def counts():
@@ -148,7 +148,7 @@ def test_an_evaluation_without_labels_does_not_spoil_the_next():
 
 
 def test_moments_cover_all_of_a_dataset_too_large_to_keep(monkeypatch):
-    np.savez("samples.npz", images=np.stack([picture(n) for n in range(300, 320)]))
+    np.savez("samples.npz", images=np.stack([image(n) for n in range(300, 320)]))
     whole = hfgen.evaluate("samples.npz", write_folder("data", 200), "fd,coverage", "pixels")
     monkeypatch.setattr("hfgen.evaluation.reference.KEPT_BYTES", 20 * 64 * 4)
     thinned = hfgen.evaluate("samples.npz", "data", "fd,coverage", "pixels")

@@ -6,12 +6,12 @@ import pytest
 
 import hfgen
 from hfgen.cli import main
-from hfgen.methods.registry import find_method
+from hfgen.registry import find_method
+from hfgen.runtime.world import World
 from hfgen.training.folder import RunFolder
 from hfgen.training.request import Request
-from hfgen.world import World
 from support import runs
-from support.data import dataset, encode, numbers, picture, put, read_all, write_folder
+from support.data import dataset, encode, image, numbers, put, read_all, write_folder
 from support.motion import save, walk
 
 QUICK = {"run.dir": "run", "train.steps": 1, "train.batch_size": 8, "log.preview_every": 0, "log.trackers": []}
@@ -33,7 +33,7 @@ def forget_the_split():
 
 
 def scores_of(images, **options):
-    np.savez("expected.npz", images=np.stack([picture(number) for number in images]))
+    np.savez("expected.npz", images=np.stack([image(number) for number in images]))
     return hfgen.evaluate("run", "expected.npz", "fd", "pixels", num=8, **options).scores
 
 
@@ -41,7 +41,7 @@ def test_a_resumed_run_and_its_scores_keep_the_held_out_images_when_others_are_a
     runs.train(data__source=str(write_folder("data", 60)), data__validation=12, data__conditional=False)
     before = held_out_on_resuming()
     for number in range(100, 130):
-        put(f"data/ant/0-{number}.png", encode(picture(number)))
+        put(f"data/ant/0-{number}.png", encode(image(number)))
     after = held_out_on_resuming()
     assert len(before) == 12 and [number for number in after if number < 100] == before
 
@@ -49,11 +49,11 @@ def test_a_resumed_run_and_its_scores_keep_the_held_out_images_when_others_are_a
     for model, source in zip(models, ("data", shutil.copytree("data", "copy"), "./data"), strict=True):
         result = hfgen.evaluate(model, source, "fd", "pixels", num=8)
         assert result.scores == pytest.approx(scores_of(after))
-        assert result.report()["scored"] == f"the {len(after)} pictures that the run held out"
-    assert hfgen.evaluate("run", write_folder("other", 20), "fd", "pixels", num=8).scored == "20 pictures"
+        assert result.report()["scored"] == f"the {len(after)} images that the run held out"
+    assert hfgen.evaluate("run", write_folder("other", 20), "fd", "pixels", num=8).scored == "20 images"
     capsys.readouterr()
     main(["eval", "run", "--data", "data", "data.validation=null", "--features", "pixels", "--num", "8"])
-    assert "90 pictures, the data that the run was trained on" in capsys.readouterr().out
+    assert "90 images, the data that the run was trained on" in capsys.readouterr().out
     models[2].save_pretrained("saved")
     assert not any(str(Path.cwd()).encode() in file.read_bytes() for file in Path("saved").rglob("*.*"))
 
@@ -64,7 +64,7 @@ def test_a_run_of_the_last_release_keeps_the_split_that_it_had():
     forget_the_split()
     assert held_out_on_resuming() == RELEASED != numbers(read_all(dataset("data", validation=8).validation)[0])
     assert hfgen.evaluate("run", "data", "fd", "pixels", num=8).scores == pytest.approx(scores_of(RELEASED))
-    put("data/0.png", encode(picture(99)))
+    put("data/0.png", encode(image(99)))
     with pytest.raises(hfgen.HfgenError, match="Restore the data"):
         hfgen.evaluate("run", "data", "fd", "pixels", num=8)
 

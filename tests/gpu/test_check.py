@@ -14,8 +14,8 @@ import torch
 import hfgen
 from hfgen.check import cases, supervisor
 from hfgen.cli import main
-from hfgen.methods.edm import EDM
-from hfgen.methods.flow import Flow
+from hfgen.diffusion.edm import EDM
+from hfgen.diffusion.flow import Flow
 from support import gpu_runs, runs
 from support import simulated_device as sim
 

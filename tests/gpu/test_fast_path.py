@@ -10,10 +10,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from hfgen.diffusion.edm import EDM
+from hfgen.diffusion.kernels import group_norm
+from hfgen.diffusion.networks.normalization import GroupNorm
 from hfgen.errors import HfgenError
-from hfgen.methods.edm import EDM
-from hfgen.models.kernels import group_norm
-from hfgen.models.normalization import GroupNorm
 from hfgen.training import loop
 from hfgen.training.fast import checks, compilation, trial
 from support import devices, gpu_runs, runs

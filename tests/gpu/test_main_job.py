@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from hfgen.cli import main
-from hfgen.models import kernels
+from hfgen.runtime import kernels
 from support import gpu_runs, runs
 from support.data import shared_data
 

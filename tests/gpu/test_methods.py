@@ -13,9 +13,9 @@ import torch
 import hfgen
 from hfgen.cli import main
 from hfgen.config.text import read_config
-from hfgen.methods.registry import METHODS
-from hfgen.models import kernels
-from hfgen.world import World
+from hfgen.registry import METHODS
+from hfgen.runtime import kernels
+from hfgen.runtime.world import World
 from support import gpu_runs, runs, stand_ins
 from support.gpu_runs import train, watching, watching_steps
 

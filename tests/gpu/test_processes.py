@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator
 
+from hfgen.runtime.world import World
 from hfgen.training.fast import checks, trial
 from hfgen.training.gradients import Gradient
-from hfgen.world import World
 from support import forks, gpu_runs, runs
 from support import simulated_device as sim
 from support.gpu_runs import SMALLEST, fallbacks, train

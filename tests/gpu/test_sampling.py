@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import hfgen
-from hfgen.models import kernels
-from hfgen.precision import to_memory_format
+from hfgen.runtime import kernels
+from hfgen.runtime.precision import to_memory_format
 from support import gpu_runs, reference
 from support import simulated_device as sim
 

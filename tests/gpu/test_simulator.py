@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from hfgen.methods.edm import EDM
+from hfgen.diffusion.edm import EDM
 from support import gpu_runs, simulated_device
 
 MISTAKES = {

@@ -15,13 +15,13 @@ IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
 
 @pytest.fixture(scope="module")
-def pictures():
+def images():
     return torch.tensor(read_all(dataset("builtin:fashion", subset=2))[0]).permute(0, 3, 1, 2) / 255
 
 
-def usual_input(pictures, side, mode, statistics):
+def usual_input(images, side, mode, statistics):
     mean, std = torch.tensor(statistics)[:, :, None, None]
-    return (F.interpolate(pictures, side, mode=mode) - mean) / std
+    return (F.interpolate(images, side, mode=mode) - mean) / std
 
 
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
@@ -31,10 +31,10 @@ def test_resizing_equals_interpolation(mode, side):
     torch.testing.assert_close(Resize(9, 14, side, mode)(x), F.interpolate(x, (side, side), mode=mode))
 
 
-def test_the_random_network_is_always_the_same(pictures):
+def test_the_random_network_is_always_the_same(images):
     first, second = (torch.manual_seed(seed) and load_encoder("random-convnet", (1, 28, 28)) for seed in (1, 2))
     assert first[1] == (64, 4, 4)
-    assert torch.equal(first[0](pictures), second[0](pictures)) and first[0](pictures).std(0).mean() > 0.01
+    assert torch.equal(first[0](images), second[0](images)) and first[0](images).std(0).mean() > 0.01
 
 
 @pytest.mark.downloads
@@ -47,19 +47,19 @@ def test_the_random_network_is_always_the_same(pictures):
         ("google/siglip2-base-patch16-256", 256, "bicubic", (768, 16, 16)),
     ],
 )
-def test_real_spaces_are_the_last_feature_map_of_the_usual_input(pictures, name, side, mode, shape):
-    folder, picture = download(name), pictures[:1].clone()
+def test_real_spaces_are_the_last_feature_map_of_the_usual_input(images, name, side, mode, shape):
+    folder, image = download(name), images[:1].clone()
     encoder, found = load_encoder(folder, (1, 28, 28))
-    features = encoder(picture.requires_grad_())
+    features = encoder(image.requires_grad_())
     assert found == shape and not any(parameter.requires_grad for parameter in encoder.parameters())
-    assert torch.autograd.grad(features.square().sum(), picture)[0].ne(0).all()
+    assert torch.autograd.grad(features.square().sum(), image)[0].ne(0).all()
     with torch.no_grad():
         if "siglip" in name:
             model, statistics = transformers.SiglipVisionModel.from_pretrained(folder), ([0.5] * 3,) * 2
         else:
             options = {"mask_ratio": 0.0} if "mae" in name else {}
             model, statistics = transformers.AutoModel.from_pretrained(folder, **options), IMAGENET
-        output = model(usual_input(picture, side, mode, statistics))
+        output = model(usual_input(image, side, mode, statistics))
     expected = output.last_hidden_state
     if expected.ndim == 3:
         patches = expected[0, 0 if "siglip" in name else 1 :]

@@ -17,9 +17,9 @@ import triton
 from torch._subclasses import FakeTensorMode
 from triton.backends.compiler import GPUTarget
 
-from hfgen.models.kernels import group_norm, group_norm_triton
-from hfgen.models.normalization import GroupNorm
-from hfgen.models.unet import EDMUNet
+from hfgen.diffusion.kernels import group_norm, group_norm_triton
+from hfgen.diffusion.networks.normalization import GroupNorm
+from hfgen.diffusion.networks.unet import EDMUNet
 
 NETWORKS = {  # the arguments, and the micro-batch on a T4 and on an 80 GB GPU
     "adm": ({"sample_size": 28, "channel_mult": [1, 2, 2], "channels": 16, "arch": "adm"}, 16, 16),

@@ -1,4 +1,4 @@
-"""Small datasets whose pictures carry their own number, written in every format."""
+"""Small datasets whose images carry their own number, written in every format."""
 
 import io
 import json
@@ -29,7 +29,7 @@ def shared_data(name):
     return path.resolve()
 
 
-def picture(number, side=8):
+def image(number, side=8):
     """Grey noise, with `number` in its first two pixels."""
     pixels = np.random.default_rng(number).integers(0, 256, (side, side), dtype=np.uint8)
     pixels[0, :2] = divmod(number, 256)
@@ -55,12 +55,12 @@ def put(path, content):
 
 def write_folder(folder, count, label=lambda number: NAMES[number % 3]):
     for number in range(count):
-        put(Path(folder, label(number), f"{number:05d}.png"), encode(picture(number)))
+        put(Path(folder, label(number), f"{number:05d}.png"), encode(image(number)))
     return Path(folder)
 
 
 def table(ids, label=lambda number: number % 3, names=NAMES, broken=(), side=8):
-    cells = [b"garbage" if number in broken else encode(picture(number, side)) for number in ids]
+    cells = [b"garbage" if number in broken else encode(image(number, side)) for number in ids]
     columns = {"image": [{"bytes": cell, "path": None} for cell in cells], "label": [label(number) for number in ids]}
     features = {"image": {"_type": "Image"}, "label": {"_type": "ClassLabel", "names": names}}
     return pa.table(columns, metadata={"huggingface": json.dumps({"info": {"features": features}})} if names else None)
@@ -90,7 +90,7 @@ def write_tar(path, members, mode="w", **options):
 def webdataset(ids, side=8, prefix=""):
     for number in ids:
         yield f"{prefix}{number:05d}.cls", str(number % 3).encode()
-        yield f"{prefix}{number:05d}.png", encode(picture(number, side))
+        yield f"{prefix}{number:05d}.png", encode(image(number, side))
 
 
 def dataset(source, **settings):
@@ -105,13 +105,13 @@ def read_all(data):
 
 
 def labelled(data):
-    """The class name of each picture, by its number."""
+    """The class name of each image, by its number."""
     images, labels, _ = read_all(data)
     return {number: data.info.class_names[label] for number, label in zip(numbers(images), labels, strict=True)}
 
 
 def run_order(data, batch_size, steps, processes=1, seed=0, **options):
-    """The pictures' numbers in the order of their positions in the run, and the cursors at the end."""
+    """The images' numbers in the order of their positions in the run, and the cursors at the end."""
     by_position, cursors = {}, {}
     for rank in range(processes):
         with Loader(data, seed, batch_size, rank=rank, processes=processes, **options) as loader:

@@ -95,10 +95,15 @@ def _serve(kind, pipe):
     for library in _IMPORTS:  # before the device, which they would take for a real one
         importlib.import_module(library)
     sim.install(getattr(sim, kind.upper()))
-    from hfgen.methods.registry import METHODS
+    from hfgen.registry import METHODS
     from hfgen.training.fast import checks, trial
 
-    for module in ("check.cases", "evaluation.evaluating", "cli", *(f"methods.{method}" for method in METHODS)):
+    for module in (
+        "check.cases",
+        "evaluation.evaluating",
+        "cli",
+        *(kind.partition(":")[0] for kind, _ in METHODS.values()),
+    ):
         importlib.import_module(f"hfgen.{module}")
     for operator in ("hfgen::group_norm", "hfgen::group_norm_backward"):
         sim.run_on_host(operator)

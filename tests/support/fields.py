@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from hfgen.data.fields.opening import open_fields
-from hfgen.data.fields.settings import FieldDataSettings
 from hfgen.data.scan import Scan
+from hfgen.diffusionpde.data.opening import open_fields
+from hfgen.diffusionpde.data.settings import FieldDataSettings
 
 random = np.random.default_rng(0)
 A = np.where(random.random((20, 8, 12)) < 0.5, 3.0, 12.0)

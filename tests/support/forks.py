@@ -13,12 +13,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from hfgen.methods.registry import METHODS
+from hfgen.registry import METHODS
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
-        *(f"hfgen.methods.{name}" for name in METHODS),
+        *(f"hfgen.{kind.partition(':')[0]}" for kind, _ in METHODS.values()),
         *("hfgen.training.launch", "hfgen.evaluation.evaluating", "torch._dynamo", "datasets"),
     ]
 )

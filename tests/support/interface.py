@@ -7,7 +7,7 @@ import re
 import hfgen
 from hfgen.cli import build_parser
 from hfgen.config.text import shipped_configs
-from hfgen.methods.registry import METHODS, find_method
+from hfgen.registry import METHODS, find_method
 from support.runs import ROOT
 
 MANUAL = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))

@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from scipy import fft
 
-from hfgen.models.covariance import FieldCovariance
-from hfgen.models.unet import EDMUNet
-from hfgen.physics.elliptic import solve_helmholtz
-from hfgen.physics.random_fields import cosine_amplitudes
-from hfgen.pipelines.diffusionpde import DiffusionPDEPipeline
+from hfgen.diffusion.networks.unet import EDMUNet
+from hfgen.diffusion.schedulers.edm import EDMScheduler
+from hfgen.diffusionpde.covariance import FieldCovariance
+from hfgen.diffusionpde.physics.elliptic import solve_helmholtz
+from hfgen.diffusionpde.physics.random_fields import cosine_amplitudes
+from hfgen.diffusionpde.pipeline import DiffusionPDEPipeline
+from hfgen.diffusionpde.posterior.observations import Observation
 from hfgen.pipelines.image import names_by_id
-from hfgen.pipelines.posterior.observations import Observation
-from hfgen.schedulers.edm import EDMScheduler
 
 FOLDER = Path(__file__).parents[1] / "reference" / "pde"
 ANSWERS = dict(np.load(FOLDER / "linear_gaussian.npz"))

@@ -9,11 +9,11 @@ import torch
 from scipy.spatial.transform import Rotation
 
 import hfgen
-from hfgen.data.motion import walkers
-from hfgen.data.motion.dataset import open_motion
-from hfgen.data.motion.settings import MotionDataSettings
-from hfgen.data.motion.skeleton import SKELETONS
-from hfgen.schedulers.sqrt import sqrt_scheduler
+from hfgen.belfusion.data import walkers
+from hfgen.belfusion.data.dataset import open_motion
+from hfgen.belfusion.data.settings import MotionDataSettings
+from hfgen.belfusion.data.skeleton import SKELETONS
+from hfgen.belfusion.scheduler import sqrt_scheduler
 from support.runs import ROOT
 
 CMU = SKELETONS["cmu"]

@@ -8,7 +8,7 @@ import hfgen
 from hfgen.config.schema import validate
 from hfgen.config.text import read_config
 from hfgen.data.dataset import DataInfo
-from hfgen.randomness import SampleRandom
+from hfgen.runtime.randomness import SampleRandom
 from support.runs import ROOT
 
 QUIET = {"run.dir": "run", "train.steps": 2, "train.batch_size": 8, "train.threads": 1, "log.every": 1}

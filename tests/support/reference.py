@@ -4,7 +4,7 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
-from hfgen.convert.importing import convert
+from hfgen.pipelines.convert import convert
 
 FOLDER = Path(__file__).parents[1] / "reference" / "edm"
 NETWORKS = ["ddpmpp_edm", "ncsnpp_ve", "adm_vp", "adm_edm_2heads", "edm2"]

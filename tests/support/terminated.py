@@ -5,7 +5,7 @@ import runpy
 import signal
 import sys
 
-from hfgen.methods.registry import METHODS
+from hfgen.registry import METHODS
 from hfgen.training.engine import Engine
 
 step = Engine.step

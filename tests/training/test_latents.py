@@ -9,7 +9,7 @@ from diffusers import AutoencoderKL, DiffusionPipeline
 import hfgen
 from hfgen import AutoPipeline, HfgenError
 from hfgen.cli import main
-from hfgen.methods.edm import EDM
+from hfgen.diffusion.edm import EDM
 from support import reference, runs
 from support.data import write_folder
 from support.runs import train
@@ -45,7 +45,7 @@ def test_a_method_sees_fresh_standardised_latents():
     assert latents.shape == (128, 4, 4, 4)
     assert latents.mean((0, 2, 3)).abs().max() < 0.03
     assert latents.std((0, 2, 3)).tolist() == pytest.approx([0.5] * 4, abs=0.03)
-    assert torch.cdist(seen[0].flatten(1), seen[1].flatten(1)).min() > 0.1  # the same pictures, drawn again
+    assert torch.cdist(seen[0].flatten(1), seen[1].flatten(1)).min() > 0.1  # the same images, drawn again
     assert not any("vae" in key or "quant" in key for key in runs.state())
 
 
@@ -77,8 +77,8 @@ def test_packed_latents_train_like_those_encoded_on_the_fly():
 def test_latent_shards_hold_the_posterior_and_resume(vae):
     main(["data", "pack", "data", "shards", "data.vae=vae", "data.vae_unit_range=true"])
     main(["data", "pack", "shards", "again.npz"])
-    main(["data", "pack", "data", "pictures.npz", "data.channels=3"])
-    posterior = vae.encode(torch.tensor(np.load("pictures.npz")["images"]).permute(0, 3, 1, 2) / 255).latent_dist
+    main(["data", "pack", "data", "images.npz", "data.channels=3"])
+    posterior = vae.encode(torch.tensor(np.load("images.npz")["images"]).permute(0, 3, 1, 2) / 255).latent_dist
     packed = torch.tensor(np.load("again.npz")["latents"]).permute(0, 3, 1, 2)
     torch.testing.assert_close(packed, torch.cat([posterior.mean, posterior.std], dim=1), atol=1e-4, rtol=0)
     scoring = {"eval__every": 9, "eval__source": "data", "eval__features": "pixels", "eval__samples": 8}

@@ -17,7 +17,7 @@ import torch
 
 import hfgen
 from hfgen import AutoPipeline, HfgenError
-from hfgen.hardware import choose_threads
+from hfgen.runtime.hardware import choose_threads
 from support import forks, runs, toy_gan
 from support.data import write_parquet
 from support.runs import SCRIPT, arguments, checkpoint_steps, launch, launcher, metrics, state, train
@@ -56,7 +56,7 @@ def test_one_process_two_and_two_with_accumulation_reach_the_same_weights():
 def test_all_processes_save_when_the_main_one_fails_in_a_preview():
     Path("failing.py").write_text(
         "import sys, hfgen.cli\n"
-        "from hfgen.methods.edm import EDM\n"
+        "from hfgen.diffusion.edm import EDM\n"
         "previews = iter([None])\n"
         "EDM.preview = lambda *_: next(previews, 1) and 1 / 0\n"
         "hfgen.cli.main(sys.argv[1:])\n"
@@ -197,7 +197,7 @@ def test_on_a_terminal_there_is_a_bar_and_every_core_is_used():
 
 
 def test_cores_are_shared_among_local_processes_whatever_the_launcher_set(monkeypatch):
-    monkeypatch.setattr("hfgen.hardware.usable_cores", lambda: 8)
+    monkeypatch.setattr("hfgen.runtime.hardware.usable_cores", lambda: 8)
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 16)
     assert os.environ["OMP_NUM_THREADS"] == "1"
     assert [choose_threads(None, 1), choose_threads(None, 4), choose_threads(3, 1)] == [8, 2, 3]

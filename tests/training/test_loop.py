@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import hfgen
 from hfgen import AutoPipeline, HfgenError
-from hfgen.methods.edm import EDM
-from hfgen.precision import choose_precision
+from hfgen.diffusion.edm import EDM
+from hfgen.runtime.precision import choose_precision
 from hfgen.training.engine import Engine
 from support import runs
 from support.data import encode, put, write_folder
@@ -55,7 +55,7 @@ def test_the_run_folder(capsys):
 
     printed = capsys.readouterr().out
     assert printed == Path("run/log.txt").read_text()
-    for fact in ("cpu", "processes   1", "(unet)", "3,300 pictures", "fp32", "seed        0", "s/step", "left"):
+    for fact in ("cpu", "processes   1", "(unet)", "3,300 images", "fp32", "seed        0", "s/step", "left"):
         assert fact in printed
     assert "\r" not in printed
 
@@ -72,12 +72,12 @@ def test_a_dry_run_prints_and_writes_nothing(hub, capsys):
     write_folder("data", 6)
     hfgen.train("edm", "cifar10", {"data.source": "data", "hub.repo_id": "me/model"}, dry_run=True)
     printed = capsys.readouterr().out
-    assert all(fact in printed for fact in ("lr: 0.001", "55,734,403 (unet)", "6 pictures of 32×32×3, 3 classes"))
+    assert all(fact in printed for fact in ("lr: 0.001", "55,734,403 (unet)", "6 images of 32×32×3, 3 classes"))
     assert os.listdir() == ["data"] and not hub.repos  # noqa: PTH208
 
 
 @pytest.mark.parametrize(("height", "width", "levels"), [(28, 28, 3), (96, 160, 5)])
-def test_a_folder_of_pictures_is_enough(height, width, levels, capsys):
+def test_a_folder_of_images_is_enough(height, width, levels, capsys):
     for number in range(3):
         put(f"My Photos/{number}.jpg", encode(np.full((height, width, 3), 60 * number, np.uint8), "jpeg"))
     overrides = ["data.source=My Photos", "train.steps=1", "train.batch_size=2", "log.preview_every=0"]
@@ -189,7 +189,7 @@ def test_broken_files_are_named_and_counted_until_there_are_too_many(capsys):
     for number in range(10):
         put(f"data/ant/bad{number}.png", b"junk")
     train(data__source="data")
-    assert capsys.readouterr().err.count("Skipping ant/bad3.png: it is not a picture") == 1
+    assert capsys.readouterr().err.count("Skipping ant/bad3.png: it is not an image") == 1
     assert metrics()[-1]["skipped_files"] == 10
     put("data/ant/bad10.png", b"junk")
     with pytest.raises(HfgenError, match="at least 11 of 41 samples"):

@@ -9,7 +9,7 @@ import pytest
 import hfgen
 from hfgen import AutoPipeline, UserError
 from hfgen.cli import main
-from hfgen.methods.edm import EDM
+from hfgen.diffusion.edm import EDM
 from hfgen.training import publisher
 from hfgen.training.record import without_paths
 from support import runs, stand_ins

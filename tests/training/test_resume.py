@@ -11,7 +11,7 @@ from tensorboard.summary.writer import event_file_writer
 
 import hfgen
 from hfgen import AutoPipeline, HfgenError, Interrupted
-from hfgen.methods.edm import EDM
+from hfgen.diffusion.edm import EDM
 from support import runs, toy_gan
 from support.data import put, webdataset, write_folder, write_parquet, write_tar
 from support.runs import checkpoint_steps, metrics, state, train
@@ -91,7 +91,7 @@ def test_the_same_command_finds_its_run_and_a_longer_one_extends_it(capsys):
 def test_sizes_are_those_of_the_first_launch(monkeypatch):
     overrides = {"data.source": write_folder("data", 6), "train.steps": 1, "log.preview_every": 0}
     folder = hfgen.train("edm", overrides=overrides)
-    monkeypatch.setattr("hfgen.hardware.gpu_memory", lambda device: 2**36)
+    monkeypatch.setattr("hfgen.runtime.hardware.gpu_memory", lambda device: 2**36)
     hfgen.train("edm", overrides=overrides | {"train.steps": 2, "data.source": "./data/"})
     assert checkpoint_steps(folder) == [1, 2]
     assert AutoPipeline.from_pretrained(folder).unet.config.channels == 16

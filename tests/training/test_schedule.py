@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from hfgen.config.settings import EMASettings, OptimSettings, TrainSettings
-from hfgen.methods.base import Progress
+from hfgen.method import Progress
 from hfgen.training.averaging import Averages, ema_decay
 from hfgen.training.schedule import Clock, learning_rate
 

@@ -16,7 +16,7 @@ from filelock import Timeout
 import hfgen
 from hfgen import AutoPipeline, HfgenError, UserError
 from hfgen.data.loader import Loader
-from hfgen.methods.edm import EDM
+from hfgen.diffusion.edm import EDM
 from hfgen.training import lock
 from hfgen.training.meter import Stopwatch
 from hfgen.training.validation import Validation

@@ -6,7 +6,7 @@ import torch
 
 import hfgen
 from hfgen.config.schema import dump
-from hfgen.methods.edm import EDM
+from hfgen.diffusion.edm import EDM
 from support.runs import assert_identical, checkpoint_steps, state, train
 
 

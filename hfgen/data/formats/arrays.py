@@ -1,4 +1,4 @@
-"""Stacks of pictures in `.npy`, `.npz` and idx files."""
+"""Stacks of images in `.npy`, `.npz` and idx files."""
 
 import gzip
 import math
@@ -32,7 +32,7 @@ _IDX_IMAGES = re.compile(r"images[-.]idx3[-.]ubyte(\.gz)?$")
 
 @dataclass
 class Stack:
-    """One array of pictures. It is loaded once in each process, and not sent between them."""
+    """One array of images. It is loaded once in each process, and not sent between them."""
 
     file: File
     key: str | None
@@ -118,7 +118,7 @@ def _read_stack(file: File, companions: dict[str, File], settings: DataSettings,
     if source.latents:
         return Stack(file, key, _as_labels(labels, len(images)), False, None, images)
     if images.ndim not in (3, 4) or not images.size or images.dtype.kind not in "buif" or images.shape[2] < 4:
-        raise ValueError(f"it holds {images.dtype} {list(images.shape)}, not pictures [N, H, W] or [N, H, W, C]")
+        raise ValueError(f"it holds {images.dtype} {list(images.shape)}, not images [N, H, W] or [N, H, W, C]")
     channels_first = images.ndim == 4 and images.shape[1] < images.shape[3] != settings.channels and images.shape[3] > 4
     low, high = _value_range(images)
     if images.dtype.kind == "f":
@@ -136,7 +136,7 @@ def _image_key(shapes: dict[str, tuple[int, ...]], settings: DataSettings, where
     chosen = chosen or [key for key in stacks if key == "images"] or stacks
     if len(chosen) != 1:
         arrays = listing(f"{key} {list(shape)}" for key, shape in shapes.items())
-        raise UserError(f"Cannot tell which array of {where} holds the pictures: {arrays}. Set data.column.")
+        raise UserError(f"Cannot tell which array of {where} holds the images: {arrays}. Set data.column.")
     return chosen[0]
 
 
@@ -154,7 +154,7 @@ def _as_labels(labels: np.ndarray | None, count: int) -> list[Label]:
     if labels is None:
         return [None] * count
     if labels.shape[:1] != (count,):
-        raise ValueError(f"it has {count} pictures but labels of shape {list(labels.shape)}")
+        raise ValueError(f"it has {count} images but labels of shape {list(labels.shape)}")
     if labels.ndim == 2 and labels.shape[1] == 1 and (labels.dtype.kind != "f" or not (labels % 1 > 0).any()):
         labels = labels[:, 0]
     elif labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
@@ -163,7 +163,7 @@ def _as_labels(labels: np.ndarray | None, count: int) -> list[Label]:
 
 
 def _value_range(images: np.ndarray) -> tuple[float, float]:
-    """The values of black and white, judged from up to 1,000 pictures."""
+    """The values of black and white, judged from up to 1,000 images."""
     if images.dtype in (np.uint8, np.uint16):
         return 0, np.iinfo(images.dtype).max
     probe = images[:: max(1, len(images) // 1000)]

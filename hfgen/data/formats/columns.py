@@ -1,4 +1,4 @@
-"""Pictures and labels in the columns of a table, be it parquet or Arrow."""
+"""Images and labels in the columns of a table, be it parquet or Arrow."""
 
 import json
 from collections.abc import Sequence
@@ -19,36 +19,36 @@ from hfgen.errors import UserError, listing
 
 @dataclass(frozen=True)
 class Columns:
-    picture: str
+    image: str
     label: str | None
 
     @classmethod
     def choose(cls, schema: pa.Schema, settings: DataSettings, where: str) -> Self:
         if settings.column:
-            picture = find_column(schema.names, settings.column, "data.column", where)
+            image = find_column(schema.names, settings.column, "data.column", where)
         else:
-            pictures = [field.name for field in schema if _is_encoded(field.type)]
-            pictures = pictures or [field.name for field in schema if nesting(field.type) >= 2]
-            if len(pictures) != 1:
+            images = [field.name for field in schema if _is_encoded(field.type)]
+            images = images or [field.name for field in schema if nesting(field.type) >= 2]
+            if len(images) != 1:
                 raise UserError(
-                    f"Cannot tell which column of {where} holds the pictures. "
-                    f"Set data.column to one of {listing(pictures or schema.names, 20)}."
+                    f"Cannot tell which column of {where} holds the images. "
+                    f"Set data.column to one of {listing(images or schema.names, 20)}."
                 )
-            picture = pictures[0]
-        scalars = [field.name for field in schema if not pa.types.is_nested(field.type) and field.name != picture]
+            image = images[0]
+        scalars = [field.name for field in schema if not pa.types.is_nested(field.type) and field.name != image]
         vectors = [field.name for field in schema if pa.types.is_floating(getattr(field.type, "value_type", pa.null()))]
-        return cls(picture, choose_label_column(scalars + vectors, settings, where, likely=list(class_names(schema))))
+        return cls(image, choose_label_column(scalars + vectors, settings, where, likely=list(class_names(schema))))
 
     @property
     def names(self) -> list[str]:
-        return [self.picture, *([self.label] if self.label else [])]
+        return [self.image, *([self.label] if self.label else [])]
 
     def records(self, table: pa.Table | pa.RecordBatch, file: File, first_row: int) -> Sequence[Record]:
-        pictures = table.column(self.picture)
+        images = table.column(self.image)
         labels = table.column(self.label).to_pylist() if self.label else [None] * len(table)
 
         def record(row: int) -> Record:
-            name, cell = f"{file.name}, row {first_row + row}", pictures[row].as_py()
+            name, cell = f"{file.name}, row {first_row + row}", images[row].as_py()
             if isinstance(cell, dict):
                 name += f" ({cell['path']})" if cell.get("path") else ""
                 cell = cell.get("bytes") or cell.get("path")
@@ -83,7 +83,7 @@ def _content(cell: Any, table: File, name: str) -> File | bytes | np.ndarray | B
             return pixels.astype(np.uint8)
     except ValueError:
         pass
-    return Broken(name, "the cell holds neither an encoded picture nor a grid of integers from 0 to 255")
+    return Broken(name, "the cell holds neither an encoded image nor a grid of integers from 0 to 255")
 
 
 def nesting(kind: Any) -> int:

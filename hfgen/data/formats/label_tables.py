@@ -1,4 +1,4 @@
-"""Labels kept beside picture files: `metadata.csv`, `metadata.jsonl` and NVIDIA's `dataset.json`."""
+"""Labels kept beside image files: `metadata.csv`, `metadata.jsonl` and NVIDIA's `dataset.json`."""
 
 import csv
 import io

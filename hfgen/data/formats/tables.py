@@ -18,7 +18,7 @@ from hfgen.data.latents import MARK, PackedLatents
 from hfgen.data.records import Broken, Label, Record, Source
 from hfgen.data.storage.files import File, suffix_of
 from hfgen.errors import HfgenError, UserError, first_line
-from hfgen.threads import thread_map
+from hfgen.runtime.threads import thread_map
 
 
 class Reading(Protocol):

@@ -31,7 +31,7 @@ class TarBlock:
     file: File
     start: int
     stop: int
-    picture: str | None = None
+    image: str | None = None
     label: str | None = None
     rows: int = 1
 
@@ -48,7 +48,7 @@ class TarBlock:
         for sample in self.samples():
             label = None if self.label is None else as_label(label_fields(sample).get(self.label))
             for extension, (name, content) in sample.items():
-                wanted = extension == self.picture if self.picture else is_picture(extension)
+                wanted = extension == self.image if self.image else is_image(extension)
                 if wanted or isinstance(content, Broken):
                     records.append(Record(f"{self.file.name}/{name}", content, label))
         return records
@@ -138,7 +138,7 @@ class _Span:
 
 
 def label_fields(sample: Sample) -> dict[str, Any]:
-    """What could be a label: the members that are not pictures, and the values of a JSON member."""
+    """What could be a label: the members that are not images, and the values of a JSON member."""
     fields: dict[str, Any] = {}
     for extension, (_, content) in sample.items():
         if extension == "json" and isinstance(content, bytes):
@@ -146,12 +146,12 @@ def label_fields(sample: Sample) -> dict[str, Any]:
                 fields |= {key: value for key, value in json.loads(content).items() if isinstance(value, int | str)}
             except (ValueError, AttributeError):
                 continue
-        elif not is_picture(extension) and isinstance(content, bytes):
+        elif not is_image(extension) and isinstance(content, bytes):
             fields[extension] = content
     return fields
 
 
-def is_picture(extension: str) -> bool:
+def is_image(extension: str) -> bool:
     return suffix_of(f".{extension}") in pixels.SUFFIXES
 
 

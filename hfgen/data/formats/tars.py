@@ -7,13 +7,13 @@ from dataclasses import replace
 from itertools import groupby, islice
 
 from hfgen.config.settings import DataSettings
-from hfgen.data.formats.tar_blocks import HEADER_BYTES, TarBlock, extension_of, is_picture, label_fields, sample_key
+from hfgen.data.formats.tar_blocks import HEADER_BYTES, TarBlock, extension_of, is_image, label_fields, sample_key
 from hfgen.data.labels import choose_label_column, classes_of, find_column
 from hfgen.data.records import Broken, Label, Source, read_block
 from hfgen.data.storage.archives import Damaged, is_compressed_tar, is_tar, members
 from hfgen.data.storage.files import File
 from hfgen.errors import UserError, listing
-from hfgen.threads import thread_map
+from hfgen.runtime.threads import thread_map
 
 SMALL_DOWNLOAD, SMALL_ON_DISK = 2**28, 2**30
 """Up to these sizes, reading tar files through at the start is quick enough."""
@@ -32,16 +32,16 @@ def are_archives(files: list[File], nested: bool) -> bool:
     names: list[str] = []
     with suppress(Damaged):
         names += (member.name for member in islice(members(files[0]), None if is_small else 200))
-    pictures = Counter(sample_key(name) for name in names if is_picture(name))
-    described = {sample_key(name) for name in names if extension_of(name) in ("cls", "json")} & pictures.keys()
+    images = Counter(sample_key(name) for name in names if is_image(name))
+    described = {sample_key(name) for name in names if extension_of(name) in ("cls", "json")} & images.keys()
     if described and len({*map(sample_key, names)}) < len(list(groupby(map(sample_key, names)))):
         raise UserError(
             f"The members of a sample in {files[0].name} do not lie together. Make it with tar --sort=name."
         )
-    if described or (len(pictures) > 1 and min(pictures.values()) > 1):
+    if described or (len(images) > 1 and min(images.values()) > 1):
         return False
     are_numbered = len({re.sub(r"\d", "", file.name.rpartition("/")[2]) for file in files}) == 1  # and not classes
-    return nested or not are_numbered or any("/" in name or sample_key(name) not in pictures for name in names)
+    return nested or not are_numbered or any("/" in name or sample_key(name) not in images for name in names)
 
 
 def read(files: list[File], companions: list[File], settings: DataSettings) -> Source:
@@ -53,8 +53,8 @@ def read(files: list[File], companions: list[File], settings: DataSettings) -> S
         for step in [max(file.size, 1) if is_compressed_tar(file) else length]
         for start in range(0, max(file.size, 1), step)
     ]
-    picture, label = _choose_columns(blocks, settings)
-    blocks = [replace(block, picture=picture, label=label) for block in blocks]
+    image, label = _choose_columns(blocks, settings)
+    blocks = [replace(block, image=image, label=label) for block in blocks]
 
     needs_classes = label is not None and not settings.classes
     counted = (needs_classes and total <= SMALL_DOWNLOAD) if files[0].remote else total <= SMALL_ON_DISK
@@ -87,24 +87,22 @@ def _survey(block: TarBlock) -> tuple[list[Label], list[Broken]] | Broken:
 
 
 def _choose_columns(blocks: list[TarBlock], settings: DataSettings) -> tuple[str | None, str | None]:
-    """The picture's extension, where there is a choice, and the label's extension or its key in the JSON member."""
-    block = next((block for block in blocks[:8] if _has_pictures(block)), None)
+    """The image's extension, where there is a choice, and the label's extension or its key in the JSON member."""
+    block = next((block for block in blocks[:8] if _has_images(block)), None)
     if block is None:
         first = read_block(blocks[0])
-        reason = first.reason if isinstance(first, Broken) else "it holds no pictures"
+        reason = first.reason if isinstance(first, Broken) else "it holds no images"
         raise UserError(f"Cannot use {blocks[0].file.name}: {reason}.")
-    samples = [sample for sample in block.samples() if any(map(is_picture, sample))]
-    everywhere = [name for name in samples[0] if is_picture(name) and all(name in sample for sample in samples)]
-    where, picture = block.file.name, None
+    samples = [sample for sample in block.samples() if any(map(is_image, sample))]
+    everywhere = [name for name in samples[0] if is_image(name) and all(name in sample for sample in samples)]
+    where, image = block.file.name, None
     if settings.column:
-        picture = find_column(list(samples[0]), settings.column, "data.column", where)
+        image = find_column(list(samples[0]), settings.column, "data.column", where)
     elif len(everywhere) > 1 and len(samples) > 1:
-        raise UserError(
-            f"Each sample of {where} has several pictures. Set data.column to one of {listing(everywhere)}."
-        )
-    return picture, choose_label_column(list(label_fields(samples[0])), settings, where)
+        raise UserError(f"Each sample of {where} has several images. Set data.column to one of {listing(everywhere)}.")
+    return image, choose_label_column(list(label_fields(samples[0])), settings, where)
 
 
-def _has_pictures(block: TarBlock) -> bool:
+def _has_images(block: TarBlock) -> bool:
     records = read_block(block)
     return not isinstance(records, Broken) and any(isinstance(record.content, bytes) for record in records)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import IO
 
 MAX_FILE_BYTES = 2**29
-"""The limit on one picture or label table, in or out of an archive."""
+"""The limit on one image or label table, in or out of an archive."""
 
 _LITTER = {
     *("__macosx", "__pycache__", "@eadir", "#recycle", "$recycle.bin", "system volume information", "lost+found"),

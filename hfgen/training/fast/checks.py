@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hfgen import crashes
 from hfgen.data.loader import Share
 from hfgen.errors import HfgenError, first_line, is_out_of_memory, without_frames
-from hfgen.methods.base import Progress
-from hfgen.precision import HALF_TOLERANCE, HALF_TYPES
+from hfgen.method import Progress
+from hfgen.runtime import crashes
+from hfgen.runtime.precision import HALF_TOLERANCE, HALF_TYPES
 from hfgen.training.engine import Engine
 from hfgen.training.fast.path import PIECES, Pieces
 from hfgen.training.fast.trial import Results, Trial, disagreement, seconds_of

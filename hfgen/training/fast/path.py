@@ -9,16 +9,16 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from hfgen import __version__, crashes, hardware
+from hfgen import __version__
 from hfgen.errors import HfgenError, first_line, is_out_of_memory, without_frames
-from hfgen.graphs import Graphs
-from hfgen.models import kernels
-from hfgen.precision import float32_math
+from hfgen.runtime import crashes, hardware, kernels
+from hfgen.runtime.graphs import Graphs
+from hfgen.runtime.precision import float32_math
+from hfgen.runtime.world import World
 from hfgen.training.choices import Choices
 from hfgen.training.fast.compilation import Compiler
 from hfgen.training.fast.record import Findings, read_findings, write_findings
 from hfgen.training.folder import RunFolder
-from hfgen.world import World
 
 log = logging.getLogger(__name__)
 

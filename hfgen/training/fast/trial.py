@@ -11,13 +11,13 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from hfgen import crashes, hardware
 from hfgen.data.loader import Share
 from hfgen.errors import UserError
-from hfgen.methods.base import Batch, Phase, Progress
-from hfgen.models.normalization import GroupNorm
-from hfgen.precision import difference
-from hfgen.randomness import SampleRandom, preserved_generators, seed_generators
+from hfgen.method import Batch, Phase, Progress
+from hfgen.runtime import crashes, hardware
+from hfgen.runtime.kernels import Fused
+from hfgen.runtime.precision import difference
+from hfgen.runtime.randomness import SampleRandom, preserved_generators, seed_generators
 from hfgen.training.engine import Engine
 from hfgen.training.fast.path import Pieces
 from hfgen.training.gradients import Inputs
@@ -203,7 +203,7 @@ def _selection(parameters: Sequence[Tensor]) -> Tensor:
 
 def _dropouts(method: nn.Module) -> list[tuple[nn.Module, str]]:
     """The layers that drop something, each with the name of its rate."""
-    kinds = {nn.modules.dropout._DropoutNd: "p", GroupNorm: "dropout", nn.MultiheadAttention: "dropout"}
+    kinds = {nn.modules.dropout._DropoutNd: "p", Fused: "dropout", nn.MultiheadAttention: "dropout"}
     layers = ((layer, name) for layer in method.modules() for kind, name in kinds.items() if isinstance(layer, kind))
     return [(layer, name) for layer, name in layers if getattr(layer, name)]
 

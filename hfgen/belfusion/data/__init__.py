@@ -1,0 +1,1 @@
+"""Motion capture: files to clips, clips to one format, and windows of them to train on."""

@@ -1,0 +1,171 @@
+"""Bringing clips to one skeleton and one frame rate, in metres with y up."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+
+from hfgen.belfusion.data.clip import Clip, nearest_axis, trunk_direction, upright
+from hfgen.belfusion.data.format import MotionFormat
+from hfgen.belfusion.data.settings import MotionDataSettings
+from hfgen.belfusion.data.shelf import nothing_usable
+from hfgen.belfusion.data.skeleton import Skeleton, columns_of
+from hfgen.data.records import Broken
+from hfgen.errors import UserError, listing
+
+T = TypeVar("T")
+
+HUMAN_REACH = 2.1
+_LIKELY, _POSSIBLE = 1.7, 3.0
+"""How many times larger or smaller than expected a figure may be: in a guessed unit, and in a stated one."""
+
+
+class Conformer:
+    """The first clips decide the format, unless a model does. What is refused or guessed is collected."""
+
+    def __init__(self, settings: MotionDataSettings, model: MotionFormat | None, broken: list[Broken]) -> None:
+        frames = settings.model_dump(include={"observed_frames", "future_frames"}, exclude_none=True)
+        self.settings, self.format, self.broken = settings, model and replace(model, **frames), broken
+        self.notes: list[str] = []
+
+    def __call__(self, clips: list[Clip], keep_end: bool = False) -> list[Clip]:
+        """Each result keeps its file's `unit` and `up_axis`. With `keep_end`, resampling keeps the last frame."""
+        clips = self._each(self._described, clips)
+        skeleton = self.format.skeleton if self.format else self._choose_skeleton(clips)
+        clips = self._with_axes(self._each(lambda clip: _on_skeleton(clip, skeleton), clips))
+        form = self.format = self.format or self._measure(clips, skeleton)
+        guessed = {clip.name for clip in clips if clip.unit is None}
+        clips = self._each(lambda clip: _converted(clip, form, keep_end), clips)
+        if units := [clip.unit for clip in clips if clip.name in guessed and clip.unit != 1]:
+            self._note(f"Taking one unit as {_commonest(units):.4g} m, from the figure's size; data.unit sets it.")
+        return clips
+
+    def _each(self, change: Callable[[Clip], Clip], clips: list[Clip]) -> list[Clip]:
+        changed = []
+        for clip in clips:
+            try:
+                changed.append(change(clip))
+            except UserError:
+                raise
+            except ValueError as error:
+                self.broken.append(Broken(clip.name, str(error)))
+        if not changed:
+            raise nothing_usable(self.settings, self.broken[::-1])
+        return changed
+
+    def _note(self, note: str) -> None:
+        self.notes += [] if note in self.notes else [note]
+
+    def _described(self, clip: Clip) -> Clip:
+        """Settings beat what a file states."""
+        settings, positions = self.settings, clip.positions
+        skeleton = clip.skeleton or settings.stated_skeleton() or (self.format and self.format.skeleton)
+        if not skeleton:
+            raise ValueError(
+                f"it states no skeleton for its {positions.shape[1]} joints. Set data.skeleton to h36m, smpl or cmu, "
+                "or set data.parents, or save `parents` beside the positions"
+            )
+        if not clip.skeleton:
+            positions = positions[:, columns_of(skeleton, positions.shape[1])]
+        if not (fps := settings.source_fps or clip.fps):
+            if not (fps := settings.fps or (self.format.fps if self.format else None)):
+                raise UserError(f"{clip.name} does not state its frames per second. Set data.source_fps.")
+            self._note(f"Taking files that state no frame rate to be at {fps:g} fps; data.source_fps sets it.")
+        unit, up_axis = settings.unit or clip.unit, settings.up_axis or clip.up_axis
+        return replace(clip, positions=_marked(positions), skeleton=skeleton, fps=fps, unit=unit, up_axis=up_axis)
+
+    def _choose_skeleton(self, clips: list[Clip]) -> Skeleton:
+        """The stated joints, or else those of the commonest skeleton that lie apart from their parents."""
+        stated, joints = self.settings.stated_skeleton(), self.settings.joints
+        skeleton = stated or _commonest(clip.skeleton for clip in clips)
+        assert skeleton is not None
+        if not (joints or stated):
+            lengths = skeleton.bone_lengths(next(clip for clip in clips if clip.skeleton == skeleton).positions)
+            hips, _ = skeleton.trunk
+            body = skeleton.order[skeleton.order.index(hips) + 1 :]  # a marker on the floor may stand before the hips
+            apart = sorted(joint for joint in body if lengths[joint] > 1e-4 * lengths[body].max())
+            joints = [skeleton.names[joint] for joint in (hips, *apart)]
+        try:
+            return skeleton.select(joints or skeleton.names)[0]
+        except ValueError as error:
+            raise UserError(f"data.joints does not fit the skeleton of {self.settings.source}: {error}.") from None
+
+    def _with_axes(self, clips: list[Clip]) -> list[Clip]:
+        """One guess serves all clips that need it, since a single figure may be lying down."""
+        unknown = [(clip.positions, clip.skeleton) for clip in clips if not clip.up_axis and clip.skeleton]
+        if not unknown:
+            return clips
+        axis = nearest_axis(np.sum([trunk_direction(*pair) for pair in unknown], axis=0))
+        self._note(f"Taking {axis} as up, from the figure's trunk; data.up_axis sets it.")
+        return [replace(clip, up_axis=clip.up_axis or axis) for clip in clips]
+
+    def _measure(self, clips: list[Clip], skeleton: Skeleton) -> MotionFormat:
+        settings = self.settings
+        some = clips[:: 1 + len(clips) // 200]
+        lengths = [skeleton.bone_lengths(clip.positions) for clip in some]
+        sizes = [(skeleton.reach(bones), index) for index, bones in enumerate(lengths)]
+        reach, typical = sorted(sizes)[len(sizes) // 2]
+        if not reach:
+            raise UserError(f"All joints of {settings.source} lie in one place, or are missing. Export it again.")
+        unit = some[typical].unit or _guess_unit(reach, HUMAN_REACH)
+        rate = _commonest(clip.fps or 0 for clip in clips)
+        fps = settings.fps or (rate if rate <= 60 else rate / math.ceil(rate / 30))
+        return MotionFormat(
+            joint_names=list(skeleton.names),
+            parents=list(skeleton.parents),
+            bone_lengths=[round(unit * float(length), 5) for length in lengths[typical]],
+            fps=fps,
+            observed_frames=settings.observed_frames or max(3, round(fps / 2)),
+            future_frames=settings.future_frames or round(2 * fps),
+            up_axis=_commonest(str(clip.up_axis) for clip in clips),
+            unit=unit,
+        )
+
+
+def resample(positions: np.ndarray, ratio: float, keep_end: bool = False) -> np.ndarray:
+    """A frame for every `ratio` frames, interpolated where it falls between two."""
+    last = len(positions) - 1
+    times = np.round(np.arange(int(last / ratio + 1e-6) + 1) * ratio, 5).clip(max=last)
+    times = last - times[::-1] if keep_end else times
+    before, after = positions[np.floor(times).astype(int)], positions[np.ceil(times).astype(int)]
+    return before + (times % 1).astype(np.float32)[:, None, None] * (after - before)
+
+
+def _commonest(values: Iterable[T]) -> T:
+    return Counter(values).most_common(1)[0][0]
+
+
+def _marked(positions: np.ndarray) -> np.ndarray:
+    """NaN for all the marks of a gap. Trackers write zeros for a lost frame."""
+    lost = ~np.isfinite(positions).all(axis=2) | (positions == 0).all(axis=(1, 2), keepdims=True)[..., 0]
+    return np.where(np.expand_dims(lost, 2), np.nan, positions) if lost.any() else positions
+
+
+def _on_skeleton(clip: Clip, skeleton: Skeleton) -> Clip:
+    assert clip.skeleton is not None
+    if clip.skeleton == skeleton:
+        return clip
+    own, columns = clip.skeleton.select(skeleton.names)
+    if moved := [name for name, a, b in zip(own.names, own.parents, skeleton.parents, strict=True) if a != b]:
+        raise ValueError(f"it has another skeleton, in which the joints {listing(moved)} have other parents")
+    return replace(clip, positions=clip.positions[:, columns], skeleton=skeleton)
+
+
+def _guess_unit(reach: float, expected: float, usual: float = 1.0) -> float:
+    """A metric unit in which the figure has about the expected size; or else the one that gives it just that size."""
+    fitting = (unit for unit in (usual, 1.0, 0.01, 0.001) if 1 / _LIKELY < unit * reach / expected < _LIKELY)
+    return next(fitting, float(f"{expected / reach:.4g}"))
+
+
+def _converted(clip: Clip, form: MotionFormat, keep_end: bool) -> Clip:
+    assert clip.fps and clip.up_axis
+    if not (reach := form.skeleton.reach(form.skeleton.bone_lengths(clip.positions))):
+        raise ValueError("all its joints lie in one place, or are missing")
+    unit = clip.unit or _guess_unit(reach, form.reach, form.unit)
+    if not 1 / _POSSIBLE < (ratio := unit * reach / form.reach) < _POSSIBLE:
+        raise ValueError(f"in a unit of {unit:g} m, its figure has {ratio:.2g} times the usual size. Check data.unit")
+    positions = resample(clip.positions, clip.fps / form.fps, keep_end) @ (unit * upright(clip.up_axis))
+    return replace(clip, positions=positions, fps=form.fps, unit=unit)

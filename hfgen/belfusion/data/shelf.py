@@ -1,0 +1,154 @@
+"""From `data.source` to clips as their files hold them, split by split."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+from tqdm import tqdm
+
+from hfgen.belfusion.data import walkers
+from hfgen.belfusion.data.arrays import read_arrays
+from hfgen.belfusion.data.bvh import read_bvh
+from hfgen.belfusion.data.clip import MAX_BYTES, Clip
+from hfgen.belfusion.data.settings import MotionDataSettings
+from hfgen.belfusion.data.subjects import named, of_subjects, with_origin
+from hfgen.belfusion.data.tables import read_table
+from hfgen.data import splits
+from hfgen.data.identity import checksum
+from hfgen.data.records import Broken
+from hfgen.data.sources import list_source
+from hfgen.data.storage import archives
+from hfgen.data.storage.files import File, shared_folder, suffix_of
+from hfgen.data.storage.remote import Repository
+from hfgen.errors import HfgenError, UserError, first_line, listing
+from hfgen.runtime.threads import thread_map
+
+
+def _read_bvh(file: File, settings: MotionDataSettings) -> list[Clip]:
+    content = file.read()  # the positions are computed, and may round differently on another machine
+    return [replace(read_bvh(file.name, content), checksum=checksum(content))]
+
+
+_READERS: dict[str, Callable[[File, MotionDataSettings], Iterable[Clip | Broken]]] = {
+    "bvh": _read_bvh,
+    **dict.fromkeys(("npy", "npz"), read_arrays),
+    **dict.fromkeys(("parquet", "arrow", "feather", "jsonl"), read_table),
+}
+_AT_ONCE = 32
+
+
+class Shelf:
+    """A source's splits. Where they lie in files of their own, only those that are asked for are read."""
+
+    def __init__(self, settings: MotionDataSettings) -> None:
+        self.settings = settings
+        self.broken: list[Broken] = []
+        self.notes: list[str] = []
+        self.repository: Repository | None = None
+        self.files: splits.Splits = {}
+        self.split: str | None = None
+        """The one that was chosen, of several."""
+        self._clips: dict[str, list[Clip]] = {}
+        if settings.source == walkers.SOURCE:
+            self._sort(walkers.clips(), "train")
+            return
+        if settings.source is None or settings.source.startswith("builtin:"):
+            raise UserError(f"Set data.source to motion capture, or to {walkers.SOURCE}, the only built-in motion.")
+        found = list_source(settings)
+        self.repository, files = found.repository, self._readable(found.files)
+        self._shared = shared_folder(files)
+        if found.whole and splits.has_card_configs(found.files):
+            self.files = splits.by_datasets(found.files, settings)[0]
+        elif settings.name:
+            raise UserError(f"data.name={settings.name}: {settings.source} has no named configurations. Leave it out.")
+        else:
+            self.files = splits.by_layout(files, found.companions, True, settings.split)
+        if len(self.files) == 1:
+            name, only = self.files.popitem()
+            self._sort(self._read(only), name)
+
+    def chosen(self, for_testing: bool) -> list[Clip]:
+        """The clips that the settings ask for. For testing, by default the test split, or named ones of any split."""
+        settings, wanted = self.settings, self.settings.split
+        if for_testing and not wanted and (settings.subjects or settings.clips):
+            clips = [clip for split in self.files for clip in self.clips(split)]
+        else:
+            split = self.choose(wanted or ("test" if for_testing and "test" in self.files else None))
+            if len(self.files) > 1:
+                self.split = split
+                self.notes.append(f"Using the split {split}, of {listing(self.files)}.")
+            clips = self.clips(split)
+        clips = of_subjects(clips, settings.subjects, "data.subjects") if settings.subjects else clips
+        return named(clips, settings.clips) if settings.clips else clips
+
+    def choose(self, wanted: str | None) -> str:
+        return splits.choose(self.files, wanted)
+
+    def clips(self, split: str) -> list[Clip]:
+        if split not in self._clips:
+            self._clips[split] = self._read(self.files[split])
+        return self._clips[split]
+
+    def _sort(self, clips: Iterable[Clip], default: str) -> None:
+        """Splits that are stated inside the files."""
+        for clip in clips:
+            self._clips.setdefault(clip.split or default, []).append(clip)
+        self.files = {name: [] for name in self._clips}
+
+    def _readable(self, files: list[File]) -> list[File]:
+        """The files of motion or, where there are none, those inside archives."""
+        archives.forget_archives()
+        if readable := [file for file in files if suffix_of(file.name) in _READERS]:
+            return readable
+        packed = [file for file in files if suffix_of(file.name) == "zip" or archives.is_tar(file)]
+        for archive in packed:
+            stem = archives.stem(archive)
+            try:
+                members = [member for member in archives.members(archive) if suffix_of(member.name) in _READERS]
+            except archives.Damaged as error:
+                raise UserError(f"Cannot use {archive.name}: {error}. Copy it again.") from None
+            for member in members:
+                is_named = len(packed) == 1 or member.name.startswith(f"{stem}/")
+                readable.append(member if is_named else replace(member, name=f"{stem}/{member.name}"))
+        if not readable:
+            raise UserError(
+                f"{self.settings.source} holds no motion: no {listing(_READERS)} files. "
+                f"It holds {listing((file.name for file in files), 3)}."
+            )
+        return sorted(readable, key=lambda file: file.name)
+
+    def _read(self, files: list[File]) -> list[Clip]:
+        clips, size = [], 0
+        for result in self._results(files):
+            if isinstance(result, Broken):
+                self.broken.append(result)
+                continue
+            clips.append(replace(result, checksum=result.checksum or checksum(result.positions)))
+            if (size := size + result.positions.nbytes) > MAX_BYTES:
+                raise UserError(f"{self.settings.source} holds over {MAX_BYTES >> 30} GiB of positions. Use a part.")
+        if not clips:
+            raise nothing_usable(self.settings, self.broken)
+        return clips
+
+    def _results(self, files: list[File]) -> Iterator[Clip | Broken]:
+        with tqdm(total=len(files), unit=" files", disable=None, leave=False, delay=2) as progress:
+            for start in range(0, len(files), _AT_ONCE):
+                for results in thread_map(self._file, files[start : start + _AT_ONCE], 8 if files[0].remote else 1):
+                    progress.update()
+                    yield from results
+
+    def _file(self, file: File) -> list[Clip | Broken]:
+        try:
+            results = list(_READERS[suffix_of(file.name)](file, self.settings))
+        except HfgenError:
+            raise
+        except Exception as error:  # a damaged file can fail in any way
+            return [Broken(file.name, str(error)[:600] if type(error) is ValueError else first_line(error))]
+        path = file.name.removeprefix(self._shared) if len(results) == 1 else None
+        return [result if isinstance(result, Broken) else with_origin(result, path) for result in results]
+
+
+def nothing_usable(settings: MotionDataSettings, broken: list[Broken], role: str = "clip") -> UserError:
+    """Each reason is given once, with the first file that has it."""
+    first = {entry.reason: entry.name for entry in reversed(broken)}
+    lines = [f"\n  {entry.name}: {entry.reason}." for entry in broken if first[entry.reason] == entry.name]
+    return UserError(f"No {role} of {settings.source} can be used.{''.join(lines[:3])}")

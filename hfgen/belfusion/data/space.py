@@ -1,0 +1,62 @@
+"""Poses on the device: turning and mirroring them, and the form in which the networks see them."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from hfgen.belfusion.data.format import MotionFormat
+from hfgen.errors import UserError, listing
+from hfgen.runtime.randomness import SampleRandom
+
+
+def turned(poses: Tensor, angles: Tensor) -> Tensor:
+    """[N, ..., 3] about y, each by its angle in radians."""
+    x, y, z = poses.unbind(-1)
+    angles = angles.reshape(-1, *[1] * (x.ndim - 1))
+    return torch.stack([angles.cos() * x + angles.sin() * z, y, angles.cos() * z - angles.sin() * x], dim=-1)
+
+
+def heading(poses: Tensor, form: MotionFormat) -> Tensor:
+    """The angles that turn the hips of [N, joints, 3] until their left side lies along x."""
+    left, right = form.skeleton.sides[0]
+    across = poses[:, left - 1] - poses[:, right - 1]
+    return torch.atan2(across[:, 2], across[:, 0])
+
+
+class PoseSpace(nn.Module):
+    """With `align_heading`, the networks see every window turned so that its last observed pose faces one way."""
+
+    offset: Tensor
+    scale: Tensor
+    twins: Tensor
+
+    def __init__(self, form: MotionFormat, align_heading: bool) -> None:
+        super().__init__()
+        if align_heading and not form.skeleton.sides:
+            raise UserError(f"model.align_heading needs joints named left and right, not {listing(form.joint_names)}.")
+        self.format, self.align_heading = form, align_heading
+        twins = list(range(form.joints))
+        for left, right in form.skeleton.sides:
+            twins[left - 1], twins[right - 1] = right - 1, left - 1
+        for name, values in (("offset", form.pose_offset or 0.0), ("scale", form.pose_scale or 1.0), ("twins", twins)):
+            self.register_buffer(name, torch.tensor(values), persistent=False)
+
+    def encode(self, poses: Tensor, last_observed: int) -> tuple[Tensor, Tensor | None]:
+        """[N, frames, joints, 3] as [N, frames, D], and the turn that `decode` needs."""
+        turn = heading(poses[:, last_observed], self.format) if self.align_heading else None
+        poses = poses if turn is None else turned(poses, turn)
+        return (poses.flatten(-2) - self.offset) / self.scale, turn
+
+    def decode(self, flat: Tensor, turn: Tensor | None = None) -> Tensor:
+        poses = (flat * self.scale + self.offset).unflatten(-1, (-1, 3))
+        return poses if turn is None else turned(poses, -turn)
+
+    def augment(self, poses: Tensor, random: SampleRandom, mirror: bool, swap_sides: bool, rotate: bool) -> Tensor:
+        """One draw for each window: either horizontal coordinate may be negated, and then the whole is turned."""
+        if mirror:
+            x, z = (1 - 2 * random.chance(0.5, 2, 1, 1)).unbind(1)
+            poses = poses * torch.stack([x, torch.ones_like(x), z], dim=-1)
+            if swap_sides:
+                poses = torch.where((x * z < 0)[..., None], poses[:, :, self.twins], poses)
+        return turned(poses, (360 * random.uniform()).floor() * (math.pi / 180)) if rotate else poses

@@ -1,0 +1,249 @@
+"""Motion prediction with BeLFusion: many futures of one observation, longer roll-outs, and behaviour transfer."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from diffusers import DDIMScheduler, DDPMScheduler
+from diffusers.utils import BaseOutput
+from diffusers.utils.torch_utils import randn_tensor
+from torch import Tensor
+
+from hfgen.belfusion.data.clip import AXES, upright
+from hfgen.belfusion.data.format import MotionFormat
+from hfgen.belfusion.data.space import PoseSpace
+from hfgen.belfusion.networks import BehaviourDenoiser, BehaviourModel, ObservationEncoder
+from hfgen.errors import UserError, listing
+from hfgen.pipelines.base import Pipeline
+from hfgen.pipelines.image import Generators
+
+Poses = Tensor | np.ndarray
+
+_STAGES = {"behaviour": "behaviour", "observation": "observation", "denoiser": "diffusion", "scheduler": "diffusion"}
+
+
+@dataclass
+class MotionOutput(BaseOutput):
+    futures: Poses
+    """[futures, frames, joints, 3] in metres, relative to the root and without it; for a batch, an axis more."""
+
+
+class BeLFusionPipeline(Pipeline):
+    """An earlier stage of training exports only the components that it has.
+
+    Args:
+        motion_format: The fields of a `MotionFormat`: skeleton, frame rate, window and normalisation.
+        align_heading: Whether the networks were trained on windows that all face one way.
+        num_inference_steps: The default number of steps; by default all of the scheduler's.
+        solver: The default solver: `ddim`, or `ddpm` for ancestral sampling.
+        evaluation: The settings that `hfgen eval` uses for this model, unless it is given others.
+    """
+
+    _optional_components = list(_STAGES)
+
+    def __init__(
+        self,
+        behaviour: BehaviourModel | None = None,
+        observation: ObservationEncoder | None = None,
+        denoiser: BehaviourDenoiser | None = None,
+        scheduler: DDIMScheduler | None = None,
+        motion_format: dict[str, Any] | None = None,
+        align_heading: bool = False,
+        num_inference_steps: int | None = None,
+        solver: str = "ddim",
+        evaluation: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        self.register_modules(behaviour=behaviour, observation=observation, denoiser=denoiser, scheduler=scheduler)
+        self.register_to_config(
+            motion_format=motion_format,
+            align_heading=align_heading,
+            num_inference_steps=num_inference_steps,
+            solver=solver,
+            evaluation=evaluation,
+        )
+
+    @cached_property
+    def format(self) -> MotionFormat:
+        try:
+            return MotionFormat(**self.config.motion_format)
+        except TypeError:
+            raise UserError("This pipeline's motion_format is missing or damaged. Save or download it again.") from None
+
+    def require(self, *components: str) -> None:
+        if missing := {_STAGES[name]: None for name in components if getattr(self, name) is None}:
+            raise UserError(f"This model lacks the stages {listing(missing)}. Use the run's own folder, once it ends.")
+
+    @torch.no_grad()
+    def __call__(
+        self,
+        observed: Poses,
+        num_futures: int = 50,
+        num_frames: int | None = None,
+        num_inference_steps: int | None = None,
+        solver: str | None = None,
+        generator: Generators | None = None,
+        latents: Tensor | None = None,
+        up_axis: str | None = None,
+        output_type: str = "np",
+        return_dict: bool = True,
+    ) -> Any:
+        """Continue the end of `observed`.
+
+        Args:
+            observed: [frames, joints, 3] or a batch of them, in metres at the model's frame rate: positions with the
+                root first, or poses relative to the root and without it.
+            num_frames: By default, those of training. Beyond them, each future is observed and continued in turn.
+            num_inference_steps: A divisor of the scheduler's timesteps. With 1, this is BeLFusion_D.
+            generator: One for the batch, or one for each observation.
+            latents: Unit-variance starting noise, [futures, latent] or a batch of them.
+            up_axis: That of `observed` and of the result; by default that of the training data.
+            output_type: `np` or `pt`.
+        """
+        self.require(*_STAGES)
+        space, watched = self._space(), self.format.observed_frames
+        poses = self._poses(observed, watched, up_axis, "observed")
+        frames, size = self._frames(num_frames), self.behaviour.config.latent_size
+        if latents is not None:
+            if latents.shape[-1] != size or (latents.ndim, len(latents)) not in ((2, len(latents)), (3, len(poses))):
+                raise UserError(f"latents should be [futures, {size}] or [{len(poses)}, futures, {size}].")
+            latents = latents.to(self.device, torch.float32).expand(len(poses), -1, -1)
+        elif num_futures < 1:
+            raise UserError("num_futures should be at least 1.")
+        shape = (len(poses), num_futures, size) if latents is None else latents.shape
+        pieces: list[Tensor] = []
+        for _ in range(0, frames, self.behaviour.config.future_frames):
+            noise = randn_tensor(shape, generator, self.device) if pieces or latents is None else latents
+            flat, turn = space.encode(poses, -1)
+            *_, codes = self.denoising(noise, self.observation(flat), num_inference_steps, solver, generator)
+            codes = self.denoiser.behaviours.undo(codes).reshape(len(flat), -1, size)
+            pieces.append(space.decode(self.behaviour.decode(codes, flat).float(), turn).flatten(0, 1))
+            seen = poses.repeat_interleave(len(pieces[-1]) // len(poses), dim=0)
+            poses = torch.cat([seen, pieces[-1][:, -watched:]], dim=1)[:, -watched:]
+        futures = torch.cat(pieces, dim=1)[:, :frames].unflatten(0, shape[:2])
+        return self._output(futures if np.ndim(observed) == 4 else futures[0], up_axis, output_type, return_dict)
+
+    def denoising(
+        self,
+        noise: Tensor,
+        observation: Tensor,
+        steps: int | None = None,
+        solver: str | None = None,
+        generator: Generators | None = None,
+    ) -> Iterator[Tensor]:
+        """The scaled codes after each step. Consecutive rows of `noise` share a row of `observation`."""
+        scheduler, options = self._scheduler(steps, solver or self.config.solver)
+        condition, codes = self.denoiser.observations(observation), noise
+        for timestep in scheduler.timesteps.tolist():
+            timesteps = torch.full((len(condition),), timestep, device=noise.device)
+            clean = self.denoiser(codes.reshape(len(condition), -1, codes.shape[-1]), timesteps, condition)
+            codes = scheduler.step(clean.view_as(codes), timestep, codes, generator=generator, **options).prev_sample
+            yield codes
+
+    @torch.no_grad()
+    def transfer(
+        self,
+        source: Poses,
+        target: Poses,
+        num_frames: int | None = None,
+        up_axis: str | None = None,
+        output_type: str = "np",
+        return_dict: bool = True,
+    ) -> Any:
+        """One future, in which `target` goes on from its last pose and heading to do what `source` does from its start.
+
+        It needs only the behaviour model, and draws no noise.
+        """
+        shown = self._poses(source, self.source_frames(num_frames), up_axis, "source", at_end=False)
+        space, frames = self._space(), self._frames(num_frames)
+        context, length = self.behaviour.config.context_frames, self.behaviour.config.future_frames
+        poses = self._poses(target, context, up_axis, "target")
+        if len(shown) not in (1, len(poses)):
+            raise UserError(f"There are {len(shown)} sources for {len(poses)} targets. Give one, or one for each.")
+        for start in range(0, frames, length):
+            codes, _ = self.behaviour.encode(space.encode(shown[:, start : start + context + length], context - 1)[0])
+            flat, turn = space.encode(poses[:, -context:], -1)
+            piece = self.behaviour.decode(codes[:, None].expand(len(poses), -1, -1), flat)[:, 0]
+            poses = torch.cat([poses, space.decode(piece.float(), turn)], dim=1)
+        futures = poses[:, None, context : context + frames]
+        return self._output(futures if np.ndim(target) == 4 else futures[0], up_axis, output_type, return_dict)
+
+    def source_frames(self, num_frames: int | None = None) -> int:
+        """How much of its source `transfer` reads."""
+        self.require("behaviour")
+        frames, config = self._frames(num_frames), self.behaviour.config
+        return config.context_frames + frames + -frames % config.future_frames
+
+    def usage(self) -> str:
+        form = self.format
+        poses = f"[frames, {form.joints + 1}, 3] in metres at {form.fps:g} fps with {form.up_axis} up"
+        if self.denoiser is None:
+            return f"futures = pipe.transfer(source, target).futures  # both {poses}" if self.behaviour else ""
+        return f"futures = pipe(observed, num_futures=50).futures  # observed: {poses}"
+
+    def save_samples(
+        self, out: Path, count: int, seed: int, batch_size: int | None, overwrite: bool = False, **sampling: Any
+    ) -> None:
+        raise UserError("This model continues motion, so it needs a clip: hfgen predict MODEL CLIP --out futures.npz")
+
+    def _space(self) -> PoseSpace:
+        return PoseSpace(self.format, self.config.align_heading).to(self.device)
+
+    def _frames(self, wanted: int | None) -> int:
+        if wanted is not None and wanted < 1:
+            raise UserError("num_frames should be at least 1.")
+        return wanted or self.behaviour.config.future_frames
+
+    def _scheduler(self, steps: int | None, solver: str) -> tuple[Any, dict[str, Any]]:
+        """A scheduler of its own for each call, and the options of its `step`."""
+        total = self.scheduler.config.num_train_timesteps
+        steps = steps or self.config.num_inference_steps or total
+        if steps not in (divisors := [count for count in range(1, total + 1) if total % count == 0]):
+            raise UserError(f"This model has {total} timesteps, so the steps must be one of {listing(divisors)}.")
+        if solver not in ("ddim", "ddpm"):
+            raise UserError(f"The solver should be ddim or ddpm, not {solver}.")
+        if solver == "ddim":
+            scheduler, options = DDIMScheduler.from_config(self.scheduler.config), {"use_clipped_model_output": True}
+        else:
+            scheduler, options = DDPMScheduler.from_config(self.scheduler.config, variance_type="fixed_large"), {}
+        scheduler.set_timesteps(steps)
+        return scheduler, options
+
+    def _rotation(self, up_axis: str | None) -> Tensor:
+        if (up_axis := up_axis or self.format.up_axis) not in AXES:
+            raise UserError(f"up_axis should be one of {listing(AXES)}, not {up_axis}.")
+        return torch.from_numpy(upright(up_axis)).to(self.device)
+
+    def _poses(self, given: Poses, frames: int, up_axis: str | None, name: str, at_end: bool = True) -> Tensor:
+        """The last or the first `frames` as [N, frames, joints, 3], relative to the root, with y up."""
+        form = self.format
+        if isinstance(given, str | Path):
+            raise UserError(f"{name} should be an array. `hfgen predict` reads files.")
+        poses = given if isinstance(given, Tensor) else torch.from_numpy(np.array(given, np.float32))
+        if poses.ndim not in (3, 4) or poses.shape[-2:] not in ((form.joints, 3), (form.joints + 1, 3)):
+            raise UserError(
+                f"{name} is {list(poses.shape)}, and should be [frames, {form.joints + 1}, 3], or the same relative to "
+                f"the root and without it. The joints are {listing(form.joint_names, 100)}."
+            )
+        if poses.shape[-3] < frames:
+            raise UserError(f"{name} is too short: {poses.shape[-3]} frames, of {frames} needed at {form.fps:g} fps.")
+        poses = poses.reshape(-1, *poses.shape[-3:]).to(self.device, torch.float32)
+        poses = poses[:, -frames:] if at_end else poses[:, :frames]
+        if (lost := ~poses.isfinite().all(3).flatten(0, 1).all(0)).any():
+            names = np.array(form.joint_names[-len(lost) :])[lost.cpu().numpy()]
+            raise UserError(f"In {name}, the joints {listing(names)} have gaps. Fill them, or use other frames.")
+        poses = poses if poses.shape[2] == form.joints else poses[:, :, 1:] - poses[:, :, :1]
+        with torch.autocast(self.device.type, enabled=False):
+            return poses @ self._rotation(up_axis)
+
+    def _output(self, futures: Tensor, up_axis: str | None, output_type: str, return_dict: bool) -> Any:
+        if output_type not in ("np", "pt"):
+            raise UserError(f"output_type should be np or pt, not {output_type}.")
+        with torch.autocast(self.device.type, enabled=False):
+            futures = futures @ self._rotation(up_axis).T
+        result = futures.cpu().numpy() if output_type == "np" else futures
+        return MotionOutput(result) if return_dict else (result,)

@@ -1,0 +1,199 @@
+"""The settings of BeLFusion and of its earlier stages. Sizes, losses and rates default to the paper's for Human3.6M."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from hfgen.belfusion.data.dataset import MotionInfo
+from hfgen.belfusion.data.settings import MotionDataSettings
+from hfgen.belfusion.evaluation import WindowSettings
+from hfgen.belfusion.networks.denoiser import GRID_COLUMNS
+from hfgen.config.section import AnyCase, Fraction, Listed, NonNegative, Positive, PositiveCount, Section, Words
+from hfgen.config.settings import DURATIONS, EvalSettings, LogSettings, OptimSettings, Settings, TrainSettings
+from hfgen.config.text import Values
+
+Width = Annotated[PositiveCount, Field(le=4096)]
+
+_MLP_DEFAULTS = {"channels": 128, "num_blocks": 2}
+
+
+class NetworkSettings(Section):
+    latent_size: Width = 128
+    """The size of a behaviour code."""
+    hidden_size: Width = 128
+    """The width of the behaviour model's recurrent layers."""
+    context_frames: PositiveCount = 3
+    """How many of the last observed poses a behaviour is joined to."""
+    observation_size: Width = 64
+    """The size of an observation's code."""
+    align_heading: bool = False
+    """Turn every window so that its last observed pose faces one way. Small datasets gain much from it."""
+    arch: Annotated[Literal["unet", "mlp"], AnyCase] = "unet"
+    """The denoiser: unet (the paper's), or mlp, which suits a CPU and defaults to 128 channels and 2 blocks."""
+    channels: Width = 32
+    """The denoiser's base width."""
+    channel_mult: Annotated[list[Width], Listed, Field(min_length=1, max_length=4)] = [1, 2, 4, 8]
+    """The U-Net's width at each level, in multiples of the base."""
+    num_blocks: Annotated[PositiveCount, Field(le=64)] = 1
+    """The denoiser's residual blocks; in the U-Net, at each level."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _mlp_defaults(cls, values: Any) -> Any:
+        is_mlp = isinstance(values, dict) and str(values.get("arch")).lower() == "mlp"
+        return _MLP_DEFAULTS | values if is_mlp else values
+
+    @model_validator(mode="after")
+    def _fits_the_unet(self) -> Self:
+        multiple = GRID_COLUMNS * 2 ** (len(self.channel_mult) - 1)
+        if self.arch == "unet" and (self.latent_size % multiple or self.channels % 32):
+            raise ValueError(f"the unet needs multiples of {multiple} for latent_size and of 32 for channels")
+        return self
+
+
+class StageSettings(Section):
+    alternatives = (DURATIONS,)
+
+    steps: PositiveCount | None = None
+    """This stage's duration in steps, in place of the one in train.*."""
+    kimg: Positive | None = None
+    """This stage's duration in thousands of windows."""
+    epochs: Positive | None = None
+    """This stage's duration in epochs."""
+    minutes: Positive | None = None
+    """This stage's duration in minutes."""
+    epoch_samples: PositiveCount | None = None
+    """In place of train.epoch_samples."""
+    batch_size: PositiveCount | None = None
+    """In place of train.batch_size."""
+    lr: Positive | None = None
+    """In place of optim.lr."""
+    decay_epochs: Positive | None = None
+    """In place of optim.decay_epochs."""
+    decay_factor: Annotated[Positive, Field(le=1)] | None = None
+    """In place of optim.decay_factor."""
+
+    @property
+    def has_duration(self) -> bool:
+        return any(getattr(self, unit) for unit in DURATIONS)
+
+
+class BehaviourLoss(Section):
+    kl_weight: NonNegative = 1e-4
+    """β, the weight of the codes' KL divergence."""
+    adversary_weight: NonNegative = 0.05
+    """How hard the encoder hides the pose from a decoder that sees only the code; the paper's δ minus 1. 0 is off."""
+    adversary_lr: Positive = 5e-4
+    """That decoder's learning rate, which is constant."""
+
+
+class ObservationLoss(Section):
+    accumulate: bool = True
+    """The observation's decoder adds up steps, as for Human3.6M; otherwise it gives offsets from the first pose."""
+
+
+class BehaviourStage(BehaviourLoss, StageSettings):
+    pass
+
+
+class ObservationStage(ObservationLoss, StageSettings):
+    pass
+
+
+class DiffusionLoss(Section):
+    timesteps: Annotated[PositiveCount, Field(le=1000)] = 10
+    """The number of noise levels."""
+    guesses: Annotated[PositiveCount, Field(le=4096)] = 50
+    """k: only the best of this many guesses is penalised, so that the others stay diverse. 1 is plain diffusion."""
+    motion_weight: NonNegative = 5
+    """λ, the weight of the error in the decoded motion beside that in the code."""
+    choose_by: Annotated[Literal["each", "code"], AnyCase] = "each"
+    """each: either error has its own best guess. code: the best code serves both, and only it is decoded."""
+    multimodal: Annotated[Literal["sample", "all"], AnyCase] = "sample"
+    """With data.multimodal_futures: sample (one of them is the target) or all (the guesses take them in turn)."""
+    observation_dropout: Fraction = 0
+    """How often a window's observation is withheld from the denoiser."""
+
+
+class MotionSampler(Section):
+    steps: PositiveCount | None = None
+    """Sampling steps, a divisor of method.timesteps; by default all. 1 is the paper's BeLFusion_D."""
+    solver: Annotated[Literal["ddim", "ddpm"], AnyCase] = "ddim"
+    """ddim (deterministic) or ddpm (ancestral)."""
+
+
+class MotionLog(LogSettings):
+    preview_futures: Annotated[PositiveCount, Field(le=16)] = 4
+    """How many futures a preview shows beside each true one."""
+
+
+class MotionEval(WindowSettings, EvalSettings):
+    omitted = ("features", "source")
+
+    metrics: Annotated[Words, Field(min_length=1)] = ["loss"]
+    """Any of loss, ade and fde. The first decides what is best. The earlier stages always use loss."""
+
+
+class SharedSettings(Settings):
+    data: MotionDataSettings = MotionDataSettings()
+    model: NetworkSettings = NetworkSettings()
+    optim: OptimSettings = OptimSettings(lr=5e-4, amsgrad=True, schedule="step", decay_epochs=100, decay_factor=0.9)
+    train: TrainSettings = TrainSettings(batch_size=64, epochs=217, epoch_samples=10_000)
+    log: MotionLog = MotionLog()
+    eval: MotionEval = MotionEval()
+
+
+class BehaviourSettings(SharedSettings):
+    method: BehaviourLoss = BehaviourLoss()
+
+
+class ObservationSettings(SharedSettings):
+    method: ObservationLoss = ObservationLoss()
+
+
+class BeLFusionSettings(SharedSettings):
+    behaviour: BehaviourStage = BehaviourStage(lr=5e-3, decay_epochs=50)
+    refinement: StageSettings = StageSettings(lr=1.743e-3, decay_epochs=25)
+    observation: ObservationStage = ObservationStage(lr=1e-3, decay_epochs=500, decay_factor=0.8)
+    method: DiffusionLoss = DiffusionLoss()
+    sampler: MotionSampler = MotionSampler()
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.method.timesteps % (self.sampler.steps or 1):
+            raise ValueError(f"sampler.steps should divide method.timesteps={self.method.timesteps}")
+        if (self.data.observed_frames or self.model.context_frames) < self.model.context_frames:
+            raise ValueError(
+                f"data.observed_frames should be at least model.context_frames={self.model.context_frames}"
+            )
+        return self
+
+
+def suggest_settings(data: MotionInfo, gpu_memory: int | None) -> Values:
+    """Small networks, unless there is both a GPU and more than about two hours of motion."""
+    shared = {
+        "model.align_heading": bool(data.format.skeleton.sides),
+        "optim.schedule": "cosine",
+        "optim.warmup": 0.03,
+        "optim.betas": [0.9, 0.99],
+        "optim.amsgrad": False,
+        "optim.clip_norm": 100,
+    }
+    if gpu_memory and data.count > 200_000:
+        return shared | {"train.steps": 50_000, "behaviour.lr": 2e-3, "method.choose_by": "code"}
+    return shared | {
+        "model.arch": "mlp",
+        "model.latent_size": 24,
+        "model.hidden_size": 96,
+        "model.observation_size": 32,
+        "behaviour.lr": 1e-2,
+        "behaviour.kl_weight": 0.02,
+        "behaviour.adversary_weight": 0,
+        "observation.lr": 3e-3,
+        "observation.accumulate": False,
+        "method.guesses": 16,
+        "method.motion_weight": 0,
+        "optim.lr": 2e-3,
+        "train.batch_size": 128 if gpu_memory else 32,
+        "train.steps": 10_000 if gpu_memory else 3000,
+    }

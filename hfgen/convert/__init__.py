@@ -1,1 +1,0 @@
-"""Other projects' snapshots as hfgen pipelines."""

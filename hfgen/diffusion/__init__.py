@@ -1,0 +1,1 @@
+"""EDM, EDM2, flow matching and TBSM."""

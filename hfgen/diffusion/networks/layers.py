@@ -1,0 +1,145 @@
+"""Layers of the EDM U-Nets (Karras et al. 2022, appendix F and table 8)."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hfgen.diffusion.networks.normalization import GroupNorm
+from hfgen.errors import UserError
+
+Direction = Literal["up", "down"]
+
+
+@dataclass(frozen=True)
+class BlockStyle:
+    """What sets the blocks of Song et al. (DDPM++, NCSN++) apart from those of Dhariwal and Nichol (ADM)."""
+
+    norm_eps: float
+    skip_scale: float
+    head_channels: int | None  # None: a single head
+    modulates: bool  # the embedding scales and shifts after the norm, instead of shifting before it
+    projects_resampled_skip: bool
+
+
+SONG = BlockStyle(1e-6, math.sqrt(0.5), head_channels=None, modulates=False, projects_resampled_skip=True)
+ADM = BlockStyle(1e-5, 1.0, head_channels=64, modulates=True, projects_resampled_skip=False)
+
+
+def count_heads(channels: int, head_channels: int) -> int:
+    """channels / head_channels or, where that does not divide the channels, the nearest smaller count that does."""
+    return next((heads for heads in range(channels // head_channels, 0, -1) if channels % heads == 0), 0)
+
+
+def attend(packed: Tensor) -> Tensor:
+    """From queries, keys and values, [N, positions, 3, heads, part], to [N, positions, heads × part]."""
+    query, key, value = packed.permute(2, 0, 3, 1, 4)
+    return F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+
+
+class Resample(nn.Module):
+    """Halve or double the size through a separable low-pass filter."""
+
+    kernel: Tensor
+
+    def __init__(self, direction: Direction, taps: Sequence[float], pad: bool = True) -> None:
+        super().__init__()
+        if len(taps) % 2 or not taps:
+            raise UserError(f"A resampling filter needs an even number of taps, not {list(taps)}.")
+        self.direction = direction
+        self.is_box = list(taps) == [1, 1]
+        self.padding = (len(taps) - 1) // 2 if pad else 0
+        line = torch.tensor(taps, dtype=torch.float32) / sum(taps)
+        self.register_buffer("kernel", torch.outer(line, line), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.is_box:
+            return F.avg_pool2d(x, 2) if self.direction == "down" else F.interpolate(x, scale_factor=2)
+        channels = x.shape[1]
+        kernel = self.kernel.to(x.dtype).repeat(channels, 1, 1, 1)
+        if self.direction == "down":
+            return F.conv2d(x, kernel, stride=2, padding=self.padding, groups=channels)
+        return F.conv_transpose2d(x, 4 * kernel, stride=2, padding=self.padding, groups=channels)
+
+
+class DoublingConv(nn.Conv2d):
+    """Repeat each pixel 2×2, and convolve 3×3. Taps that meet the same pixel are added first, which saves 5/9 of it."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        summed = F.avg_pool2d(F.pad(self.weight, (1, 1, 1, 1)), 2, stride=1, divisor_override=1)
+        return F.conv_transpose2d(x, summed.flip(2, 3).transpose(0, 1), self.bias, stride=2, padding=1)
+
+
+class Attention(nn.Module):
+    """Residual self-attention over all positions. The rows of `qkv` are ordered [query | key | value] × head × part."""
+
+    def __init__(self, channels: int, heads: int, style: BlockStyle) -> None:
+        super().__init__()
+        self.heads = heads
+        self.skip_scale = style.skip_scale
+        self.norm = GroupNorm(channels, style.norm_eps)
+        self.qkv = nn.Linear(channels, 3 * channels)
+        self.proj = nn.Linear(channels, channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens = self.norm(x).flatten(2).transpose(1, 2)
+        mixed = attend(self.qkv(tokens).unflatten(2, (3, self.heads, -1)))
+        return (x + self.proj(mixed).transpose(1, 2).unflatten(2, x.shape[2:])) * self.skip_scale
+
+
+class Block(nn.Module):
+    """A residual block conditioned on the embedding, with optional resampling before it and attention after it."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        *,
+        embed_dim: int,
+        style: BlockStyle,
+        dropout: float,
+        resample: Resample | None = None,
+        attention: bool = False,
+    ) -> None:
+        super().__init__()
+        self.style = style
+        self.resample = resample or nn.Identity()
+        self.repeats = resample is not None and resample.is_box and resample.direction == "up"
+        self.norm0 = GroupNorm(inputs, style.norm_eps, silu=True)
+        self.conv0 = (DoublingConv if self.repeats else nn.Conv2d)(inputs, outputs, 3, padding=1)
+        self.affine = nn.Linear(embed_dim, outputs * (2 if style.modulates else 1))
+        self.norm1 = GroupNorm(outputs, style.norm_eps, silu=True, dropout=dropout)
+        self.conv1 = nn.Conv2d(outputs, outputs, 3, padding=1)
+        projects = inputs != outputs or (resample is not None and style.projects_resampled_skip)
+        self.skip = nn.Conv2d(inputs, outputs, 1) if projects else nn.Identity()
+        heads = 1 if style.head_channels is None else count_heads(outputs, style.head_channels)
+        self.attention = Attention(outputs, heads, style) if attention and heads else nn.Identity()
+
+    def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
+        if self.repeats:  # so both convolutions can run on a quarter of the pixels
+            h = self.conv0(self.norm0(x))
+            x = self.resample(self.skip(x)).to(h.dtype)  # a GPU's autocast enlarges in float32
+        else:
+            h, x = self.conv0(self.resample(self.norm0(x))), self.skip(self.resample(x))
+        condition = self.affine(embedding)
+        h = self.norm1(h, None, *condition.chunk(2, dim=1)) if self.style.modulates else self.norm1(h, condition)
+        x = x + self.conv1(h)
+        return self.attention(x if self.style.skip_scale == 1 else x * self.style.skip_scale)
+
+
+class SidePath(nn.Module):
+    """NCSN++'s shortcut from the input to each level: convolve, filter down, and only then add the bias."""
+
+    def __init__(self, inputs: int, outputs: int, taps: Sequence[float]) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(inputs, outputs, 3, padding=1 + (len(taps) - 1) // 2, bias=False)
+        self.down = Resample("down", taps, pad=False)
+        self.bias = nn.Parameter(torch.zeros(outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.down(self.conv(x))
+        return x + self.bias[:, None, None].to(x.dtype)

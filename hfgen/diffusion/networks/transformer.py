@@ -1,0 +1,230 @@
+"""One diffusion transformer for DiT and SiT (arXiv 2212.09748, 2401.08740), UCGM's variant of them, and JiT."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from diffusers import ConfigMixin, ModelMixin  # noqa: F401  (the stock loader looks for ModelMixin in this module)
+from diffusers.configuration_utils import register_to_config
+from diffusers.models.modeling_outputs import Transformer2DModelOutput
+from torch import Tensor, nn
+
+from hfgen.diffusion.networks import tokens
+from hfgen.diffusion.networks.dropout import Dropout
+from hfgen.diffusion.networks.unet import conditioning
+from hfgen.errors import UserError, listing
+from hfgen.models.base import StrictModel
+from hfgen.models.classes import ClassTable
+
+ARCHITECTURES = ("dit", "ucgm", "jit")
+SIZES = {
+    "xs": (128, 4, 4),
+    "s": (384, 12, 6),
+    "b": (768, 12, 12),
+    "l": (1024, 24, 16),
+    "xl": (1152, 28, 16),
+    "h": (1280, 32, 16),
+}
+"""Width, depth and heads. All but `xs` are published sizes."""
+
+_EPS, _TIME_FEATURES = 1e-6, 256
+
+
+class Plan(NamedTuple):
+    """What an architecture and a size stand for. Each of these can be set by itself, too."""
+
+    width: int
+    depth: int
+    heads: int
+    rms_norm: bool
+    qk_norm: bool
+    swiglu: bool
+    rotary: bool
+    bottleneck: int
+    class_tokens: int
+    class_tokens_after: int
+
+    @classmethod
+    def make(cls, arch: str, size: str, **stated: Any) -> "Plan":
+        for word, choices in ((arch, ARCHITECTURES), (size, SIZES)):
+            if word not in choices:
+                raise UserError(
+                    f"A transformer has no architecture or size {word!r}. Choose one of {listing(choices)}."
+                )
+        stated = {key: stated[key] for key in cls._fields if stated.get(key) is not None}
+        modern, jit = arch != "dit", arch == "jit"
+        extras = (256 if size == "h" else 128, 32) if jit else (0, 0)
+        after = stated.get("depth", SIZES[size][1]) // 3
+        plan = cls(*SIZES[size], modern, modern, modern, modern, *extras, after)._replace(**stated)
+        if plan.width % (4 * plan.heads):
+            raise UserError(f"a width of {plan.width} is not a multiple of 4 times its {plan.heads} heads")
+        if plan.class_tokens_after >= plan.depth:
+            raise UserError(f"class tokens cannot enter after {plan.class_tokens_after} of {plan.depth} blocks")
+        return plan
+
+
+def modulate(x: Tensor, shift: Tensor, scale: Tensor, rms: bool) -> Tensor:
+    normalise = F.rms_norm if rms else F.layer_norm
+    return torch.addcmul(shift, normalise(x, x.shape[-1:], eps=_EPS), 1 + scale)
+
+
+class Condition(nn.Module):
+    """The class's vector, and its sum with those of the time and the augmentation; in float32."""
+
+    def __init__(self, width: int, num_classes: int, augment_dim: int) -> None:
+        super().__init__()
+        self.layer0, self.layer1 = nn.Linear(_TIME_FEATURES, width), nn.Linear(width, width)
+        self.label = nn.Linear(num_classes, width) if num_classes else None  # its bias is the null class
+        self.class_tables = {"label.weight": ClassTable()} if num_classes else {}
+        self.augment = nn.Linear(augment_dim, width, bias=False) if augment_dim else None
+
+    def forward(self, time: Tensor, labels: Tensor, augment_labels: Tensor | None) -> tuple[Tensor, Tensor]:
+        dtype = self.layer0.weight.dtype
+        with torch.autocast(time.device.type, enabled=False):
+            z = self.layer1(F.silu(self.layer0(tokens.sinusoids(time, _TIME_FEATURES, cos_first=True).to(dtype))))
+            if self.augment is not None and augment_labels is not None:
+                z = z + self.augment(augment_labels.to(dtype))
+            label = torch.zeros_like(z) if self.label is None else self.label(labels.to(dtype))
+            return label[:, None], F.silu(z + label)[:, None]
+
+
+class TransformerBlock(nn.Module):
+    """Attention and an MLP. The condition shifts and scales what enters each, and gates what leaves (adaLN-Zero)."""
+
+    def __init__(self, plan: Plan, mlp_ratio: float, dropout: float) -> None:
+        super().__init__()
+        self.plan, width = plan, plan.width
+        hidden = 16 * -int(-width * mlp_ratio * (2 / 3 if plan.swiglu else 1) // 16)  # what tensor cores are fast on
+        self.modulation = nn.Linear(width, 6 * width)
+        self.qkv, self.proj = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.qk_gains = nn.Parameter(torch.ones(2, width // plan.heads)) if plan.qk_norm else None
+        self.up, self.down = nn.Linear(width, hidden * (2 if plan.swiglu else 1)), nn.Linear(hidden, width)
+        self.dropout = Dropout(dropout)
+
+    def forward(self, x: Tensor, condition: Tensor, rotation: Tensor | None) -> Tensor:
+        shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = self.modulation(condition).chunk(6, dim=2)
+        x = torch.addcmul(x, gate, self._attend(modulate(x, shift, scale, self.plan.rms_norm), rotation))
+        return torch.addcmul(x, mlp_gate, self._mlp(modulate(x, mlp_shift, mlp_scale, self.plan.rms_norm)))
+
+    def _attend(self, x: Tensor, rotation: Tensor | None) -> Tensor:
+        *pair, value = self.qkv(x).unflatten(2, (3, self.plan.heads, -1)).unbind(2)
+        if self.qk_gains is not None:
+            pair = [gain * F.rms_norm(h, h.shape[-1:], eps=_EPS) for h, gain in zip(pair, self.qk_gains, strict=True)]
+        if rotation is not None:
+            pair = [tokens.rotate(h, rotation) for h in pair]
+        query, key, value = (h.to(value.dtype).transpose(1, 2) for h in (*pair, value))
+        return self.proj(F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
+
+    def _mlp(self, x: Tensor) -> Tensor:
+        h = self.up(x)
+        if not self.plan.swiglu:
+            return self.down(self.dropout(F.gelu(h, approximate="tanh")))
+        gate, signal = h.chunk(2, dim=2)
+        return self.down(self.dropout(F.silu(gate) * signal))
+
+
+class DiffusionTransformer(StrictModel, ConfigMixin):
+    """A transformer over patches, called like `EDMUNet`. What its time and its output mean is up to the pipeline.
+
+    Args:
+        arch: `dit`; `ucgm`, which has `rms_norm`, `qk_norm`, `swiglu` and `rotary`; or `jit`, which has those, a
+            `bottleneck` and `class_tokens`. These arguments follow `arch` when left at None.
+        size: `xs`, `s`, `b`, `l`, `xl` or `h`, which `width`, `depth` and `heads` follow when left at None.
+        patch_size: By default the smallest power of two, from 2, that gives at most 256 tokens.
+        bottleneck: The width through which patches are projected on their way in; 0 for none.
+        class_tokens: How many copies of the class's vector join the patches, after `class_tokens_after` blocks.
+    """
+
+    _supports_gradient_checkpointing = True
+    _keep_in_fp32_modules = ["embedding"]
+    _repeated_blocks = ["TransformerBlock"]
+    positions: Tensor
+    rotation: Tensor | None
+
+    @register_to_config
+    def __init__(
+        self,
+        arch: str = "dit",
+        size: str = "b",
+        sample_size: int | Sequence[int] = 32,
+        in_channels: int = 4,
+        num_classes: int = 0,
+        augment_dim: int = 0,
+        patch_size: int | None = None,
+        width: int | None = None,
+        depth: int | None = None,
+        heads: int | None = None,
+        mlp_ratio: float = 4.0,
+        dropout: float = 0.0,
+        rms_norm: bool | None = None,
+        qk_norm: bool | None = None,
+        swiglu: bool | None = None,
+        rotary: bool | None = None,
+        bottleneck: int | None = None,
+        class_tokens: int | None = None,
+        class_tokens_after: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.plan = plan = Plan.make(**self.config)
+        sides = (sample_size, sample_size) if isinstance(sample_size, int) else (sample_size[0], sample_size[1])
+        self.sample_shape, self.classes = (in_channels, *sides), num_classes
+        self.patch = patch_size or tokens.smallest_patch(*sides, max_tokens=256, at_least=2)
+        self.gradient_checkpointing = False
+        grid, values = tokens.patch_grid(*sides, self.patch), in_channels * self.patch**2
+        rotation = tokens.rotation_table(*grid, plan.width // plan.heads, plan.class_tokens)
+        self.register_buffer("positions", tokens.position_table(*grid, plan.width), persistent=False)
+        self.register_buffer("rotation", rotation if plan.rotary else None, persistent=False)
+
+        self.embedding = Condition(plan.width, num_classes, augment_dim)
+        self.squeeze = nn.Linear(values, plan.bottleneck, bias=False) if plan.bottleneck else nn.Identity()
+        self.stem = nn.Linear(plan.bottleneck or values, plan.width)
+        self.class_places = nn.Parameter(torch.empty(plan.class_tokens, plan.width)) if plan.class_tokens else None
+        self.blocks = nn.ModuleList(TransformerBlock(plan, mlp_ratio, dropout) for _ in range(plan.depth))
+        self.modulation, self.head = nn.Linear(plan.width, 2 * plan.width), nn.Linear(plan.width, values)
+        self._initialise()
+
+    def forward(
+        self,
+        sample: Tensor,
+        timestep: Tensor | float,
+        class_labels: Tensor | None = None,
+        augment_labels: Tensor | None = None,
+        return_dict: bool = True,
+    ) -> Transformer2DModelOutput | tuple[Tensor]:
+        """F(sample [N, C, H, W], time [N] or scalar, label rows [N, K] or ids [N], augmentation labels [N, A])."""
+        if sample.shape[1:] != self.sample_shape:
+            raise UserError(
+                f"This transformer takes samples of {list(self.sample_shape)}, not {list(sample.shape[1:])}."
+            )
+        dtype = self.stem.weight.dtype
+        label, condition = self.embedding(*conditioning(sample, timestep, class_labels, self.classes), augment_labels)
+        condition = condition.to(dtype)
+        x = self.stem(self.squeeze(tokens.to_patches(sample.to(dtype), self.patch))) + self.positions.to(dtype)
+        recomputes = self.gradient_checkpointing and torch.is_grad_enabled()
+        for index, block in enumerate(self.blocks):
+            if self.class_places is not None and index == self.plan.class_tokens_after:
+                x = torch.cat([label.to(dtype) + self.class_places, x], dim=1)
+            inputs = x, condition, self.rotation
+            x = self._gradient_checkpointing_func(block, *inputs) if recomputes else block(*inputs)
+        shift, scale = self.modulation(condition).chunk(2, dim=2)
+        patches = self.head(modulate(x[:, self.plan.class_tokens :], shift, scale, self.plan.rms_norm))
+        output = tokens.from_patches(patches, self.patch, *self.sample_shape[1:])
+        return Transformer2DModelOutput(sample=output) if return_dict else (output,)
+
+    @torch.no_grad()
+    def _initialise(self) -> None:
+        """Every block starts as the identity, and the output at zero."""
+        for path, layer in self.named_modules():
+            if not isinstance(layer, nn.Linear):
+                continue
+            if path.endswith(("modulation", "head", "augment")):
+                layer.weight.zero_()
+            elif path.startswith("embedding"):
+                layer.weight.normal_(std=0.02)
+            else:
+                nn.init.xavier_uniform_(layer.weight)
+            if layer.bias is not None:
+                layer.bias.zero_()
+        if self.class_places is not None:
+            self.class_places.normal_(std=0.02)

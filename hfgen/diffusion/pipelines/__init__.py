@@ -1,0 +1,1 @@
+"""Sampling from diffusion and flow models."""

@@ -1,0 +1,159 @@
+"""How a raw network F becomes a denoiser D, and how that denoiser is trained (EDM, table 1)."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hfgen.diffusion.schedulers.levels import iddpm_levels
+from hfgen.errors import UserError
+from hfgen.runtime.randomness import SampleRandom
+
+
+class Coefficients(NamedTuple):
+    c_skip: Tensor
+    c_out: Tensor
+    c_in: Tensor
+    c_noise: Tensor
+
+
+@dataclass(frozen=True)
+class Preconditioning(ABC):
+    name: ClassVar[str]
+
+    @abstractmethod
+    def coefficients(self, sigma: Tensor) -> Coefficients: ...
+
+    @abstractmethod
+    def draw_sigma(self, random: SampleRandom) -> Tensor:
+        """One training noise level for each sample."""
+
+    @property
+    @abstractmethod
+    def sigma_range(self) -> tuple[float, float]:
+        """The noise levels at which the trained denoiser can be used."""
+
+    def denoise(self, network: Callable[..., Any], x: Tensor, sigma: Tensor, *labels: Tensor | None) -> Tensor:
+        """D(x; σ) = c_skip·x + c_out·F(c_in·x, c_noise) (equation 7), in float32 whatever the precision of F."""
+        x = x.float()
+        c = self.coefficients(sigma.float().reshape(-1, 1, 1, 1))
+        output = network(c.c_in * x, c.c_noise.flatten(), *labels, return_dict=False)[0]
+        return c.c_skip * x + c.c_out * output.float()
+
+    def loss_weight(self, sigma: Tensor) -> Tensor:
+        """λ(σ) = 1 / c_out², which weighs the error of F equally at every noise level (equation 8)."""
+        return self.coefficients(sigma).c_out ** -2
+
+    def loss(
+        self, network: Callable[..., Any], clean: Tensor, noisy: Tensor, sigma: Tensor, *labels: Tensor | None
+    ) -> Tensor:
+        """λ(σ)·(D(noisy; σ) − clean)², for each element."""
+        weight = self.loss_weight(sigma).reshape(-1, 1, 1, 1)
+        return weight * (self.denoise(network, noisy, sigma, *labels) - clean).square()
+
+
+@dataclass(frozen=True)
+class VP(Preconditioning):
+    """Variance preserving: F predicts the noise, as in DDPM."""
+
+    name = "vp"
+    beta_d: float = 19.9
+    beta_min: float = 0.1
+    timesteps: int = 1000
+    t_min: float = 1e-5
+
+    def sigma(self, t: Tensor) -> Tensor:
+        return torch.expm1(self.beta_d * t**2 / 2 + self.beta_min * t).sqrt()
+
+    def time(self, sigma: Tensor) -> Tensor:
+        """The inverse of `sigma`, with the root moved to the denominator so that small σ keep their digits."""
+        area = torch.log1p(sigma**2)
+        return 2 * area / ((self.beta_min**2 + 2 * self.beta_d * area).sqrt() + self.beta_min)
+
+    def coefficients(self, sigma: Tensor) -> Coefficients:
+        c_noise = (self.timesteps - 1) * self.time(sigma)
+        return Coefficients(torch.ones_like(sigma), -sigma, (sigma**2 + 1).rsqrt(), c_noise)
+
+    def draw_sigma(self, random: SampleRandom) -> Tensor:
+        return self.sigma(self.t_min + (1 - self.t_min) * random.uniform())
+
+    @property
+    def sigma_range(self) -> tuple[float, float]:
+        low, high = self.sigma(torch.tensor([self.t_min, 1], dtype=torch.float64)).tolist()
+        return low, high
+
+
+@dataclass(frozen=True)
+class VE(Preconditioning):
+    """Variance exploding: F predicts the negative noise from the unscaled input, as in NCSN."""
+
+    name = "ve"
+    sigma_min: float = 0.02
+    sigma_max: float = 100.0
+
+    def coefficients(self, sigma: Tensor) -> Coefficients:
+        return Coefficients(torch.ones_like(sigma), sigma, torch.ones_like(sigma), (sigma / 2).log())
+
+    def draw_sigma(self, random: SampleRandom) -> Tensor:
+        return self.sigma_min * (self.sigma_max / self.sigma_min) ** random.uniform()
+
+    @property
+    def sigma_range(self) -> tuple[float, float]:
+        return self.sigma_min, self.sigma_max
+
+
+@dataclass(frozen=True)
+class EDM(Preconditioning):
+    """The input and the target of F both have unit variance at every noise level."""
+
+    name = "edm"
+    sigma_data: float = 0.5
+    p_mean: float = -1.2
+    p_std: float = 1.2
+
+    def coefficients(self, sigma: Tensor) -> Coefficients:
+        c_in = (sigma**2 + self.sigma_data**2).rsqrt()
+        return Coefficients((self.sigma_data * c_in) ** 2, sigma * self.sigma_data * c_in, c_in, sigma.log() / 4)
+
+    def draw_sigma(self, random: SampleRandom) -> Tensor:
+        return (self.p_mean + self.p_std * random.normal()).exp()
+
+    @property
+    def sigma_range(self) -> tuple[float, float]:
+        return 0.0, math.inf
+
+
+@dataclass(frozen=True)
+class IDDPM(Preconditioning):
+    """For networks trained on the discrete levels of improved DDPM. It can be sampled, but not trained."""
+
+    name = "iddpm"
+    timesteps: int = 1000
+    floor: float = 0.001
+    offset: float = 0.008
+
+    def coefficients(self, sigma: Tensor) -> Coefficients:
+        levels = iddpm_levels(self.timesteps, self.floor, self.offset).to(sigma.device)
+        c_noise = self.timesteps - 1.0 - (sigma[..., None] - levels).abs().argmin(-1)
+        return Coefficients(torch.ones_like(sigma), -sigma, (sigma**2 + 1).rsqrt(), c_noise)
+
+    def draw_sigma(self, random: SampleRandom) -> Tensor:
+        raise UserError("iDDPM's preconditioning has no training loss.")
+
+    @property
+    def sigma_range(self) -> tuple[float, float]:
+        levels = iddpm_levels(self.timesteps, self.floor, self.offset)
+        return levels[-2].item(), levels[0].item()
+
+
+KINDS: dict[str, type[VP | VE | EDM | IDDPM]] = {"vp": VP, "ve": VE, "edm": EDM, "iddpm": IDDPM}
+
+
+def preconditioning(name: str, **options: Any) -> Preconditioning:
+    if name not in KINDS:
+        raise UserError(f"Unknown preconditioning {name!r}. Choose one of {', '.join(KINDS)}.")
+    return KINDS[name](**options)

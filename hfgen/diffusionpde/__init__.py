@@ -1,0 +1,1 @@
+"""DiffusionPDE: diffusion priors over physical fields, and their posteriors."""

@@ -1,0 +1,155 @@
+"""The problems that a prior over fields is scored on: PosteriorBench's, or held-out fields under random sensors."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Annotated, NamedTuple
+
+import numpy as np
+import torch
+
+from hfgen.config.section import AnyCase, Names, NonNegative, PositiveCount, Section, Text
+from hfgen.data.dataset import Dataset
+from hfgen.data.records import Broken, read_block
+from hfgen.diffusionpde.data.cases import Reference, find_cases, read_cases
+from hfgen.diffusionpde.data.channels import UnknownField
+from hfgen.diffusionpde.data.opening import open_fields
+from hfgen.diffusionpde.data.settings import FieldDataSettings, Positives
+from hfgen.diffusionpde.data.units import per_field
+from hfgen.diffusionpde.pipeline import DiffusionPDEPipeline
+from hfgen.diffusionpde.posterior.observations import Boxes, Observation
+from hfgen.errors import UserError, listing
+from hfgen.runtime.randomness import derive_seed
+
+_WELLS = [0, 50]
+"""The columns that a case of PosteriorBench observes when it names no sensors."""
+
+
+class CaseSettings(Section):
+    alternatives = (("sensors", "columns", "block"),)
+
+    cases: PositiveCount = 50
+    """Score the first so many cases."""
+    observed: Names | None = None
+    """The fields that have sensors; by default the last, which makes it an inverse problem."""
+    sensors: PositiveCount | None = None
+    """Random point sensors in each observed field; by default on 3 % of the nodes, and at least 16."""
+    columns: PositiveCount | None = None
+    """Observe this many random columns instead."""
+    block: PositiveCount | None = None
+    """Observe the means of square blocks of this side instead."""
+    noise: Positives | None = None
+    """The noise in physical units, one or one for each observed field; by default 5 % of the field's spread."""
+    sampler: Annotated[Text, AnyCase] = "covariance"
+    """covariance, diffusionpde, fundps, daps or gaussian."""
+    pde_weight: NonNegative | None = None
+    """DiffusionPDE's ζ_pde."""
+    temperature: NonNegative | None = None
+    """DAPS's η."""
+
+
+class Case(NamedTuple):
+    truth: np.ndarray
+    """[C, H, W]"""
+    observations: list[Observation]
+    reference: Reference | None = None
+
+
+def open_cases(
+    pipeline: DiffusionPDEPipeline, data: FieldDataSettings, settings: CaseSettings, seed: int
+) -> tuple[Iterator[Case], Dataset | None]:
+    """The cases and, unless they are published ones, the dataset that they are from."""
+    config = pipeline.config
+    observed = settings.observed or pipeline.fields[-1:]
+    for name in set(observed) - set(pipeline.fields):
+        raise UserError(f"eval.observed: the model has no field {name}. It has {listing(pipeline.fields)}.")
+    usual = [config.field_std[pipeline.fields.index(name)] / 20 for name in observed]
+    noise = dict(zip(observed, per_field(settings.noise or usual, observed, "eval.noise"), strict=True))
+    dataset = None
+    if blocks := find_cases(data):
+        if settings.observed or settings.sensors or settings.columns or settings.block:
+            raise UserError("These cases bring their own sensors. Leave eval.observed, sensors, columns and block out.")
+        cases = (_published(reference, pipeline, noise[observed[0]]) for reference in read_cases(blocks))
+    else:
+        dataset = _open(pipeline, data)
+        cases = (
+            Case(
+                truth,
+                [
+                    _sense(truth[pipeline.fields.index(name)], name, level, settings, seed, number)
+                    for name, level in noise.items()
+                ],
+            )
+            for number, truth in enumerate(_fields(dataset.validation or dataset))
+        )
+    return islice(cases, settings.cases), dataset
+
+
+def _published(reference: Reference, pipeline: DiffusionPDEPipeline, noise: float) -> Case:
+    """The first channel of the solution is observed, and no noise is added."""
+    (channels, *grid), field = pipeline.sample_shape, pipeline.fields[-1]
+    shapes = [list(part.shape) for part in (reference.unknown, reference.solution[:1])]
+    if shapes != [[channels - 1, *grid], [1, *grid]]:
+        raise UserError(
+            f"{reference.name} has an unknown of {shapes[0]} and a solution of {shapes[1]}, but the model's samples "
+            f"are {[channels, *grid]}. Train it on the task's own fields, at their resolution."
+        )
+    solution = reference.solution[0]
+    if reference.coarse is not None:
+        coarse = np.reshape(reference.coarse, (-1, reference.coarse.shape[-1]))
+        observation = Observation.block_means(field, (grid[0] // len(coarse), grid[1] // len(coarse[0])), coarse, noise)
+    else:
+        rows, cols = (np.arange(grid[0])[:, None], _WELLS) if reference.sensors is None else reference.sensors.T
+        boxes = Boxes(field, rows, cols)
+        observation = Observation(boxes, _read(boxes, solution), noise)
+    return Case(np.concatenate([reference.unknown, solution[None]]), [observation], reference)
+
+
+def _sense(field: np.ndarray, name: str, noise: float, settings: CaseSettings, seed: int, case: int) -> Observation:
+    random, (height, width) = np.random.default_rng(derive_seed(seed, "sensors", case, name)), field.shape
+    count = settings.sensors or min(field.size, max(16, round(0.03 * field.size)))
+    if count > field.size or (settings.columns or 0) > width or (settings.block or 0) > min(height, width):
+        raise UserError(f"eval.sensors, eval.columns or eval.block asks for more than a {height}×{width} grid has.")
+    if side := settings.block:
+        rows, cols = side * np.indices((height // side, width // side))
+        boxes = Boxes(name, rows, cols, side, side)
+    elif settings.columns:
+        boxes = Boxes(name, np.arange(height)[:, None], random.choice(width, settings.columns, replace=False))
+    else:
+        boxes = Boxes(name, *np.divmod(random.choice(field.size, count, replace=False), width))
+    values = _read(boxes, field)
+    return Observation(boxes, values + noise * random.standard_normal(len(values)), noise)
+
+
+def _read(boxes: Boxes, field: np.ndarray) -> np.ndarray:
+    return boxes({boxes.field: torch.tensor(field[None], dtype=torch.float64)})[0].numpy()
+
+
+def _open(pipeline: DiffusionPDEPipeline, data: FieldDataSettings) -> Dataset:
+    """At the model's resolution, with its fields by name where the data has those names, and else by position."""
+    (_, *grid), names = pipeline.sample_shape, pipeline.fields
+    data = data.model_copy(update={"resolution": data.resolution or tuple(grid)})
+    try:
+        dataset = open_fields(data.model_copy(update={"fields": data.fields or names}), for_testing=True)
+    except UnknownField:
+        dataset = open_fields(data, for_testing=True)
+    if dataset.info.shape != pipeline.sample_shape:
+        raise UserError(
+            f"The model has the fields {listing(names)} on {grid[0]}×{grid[1]}, but the data is {dataset.describe()}. "
+            "Choose the matching ones with data.fields, and leave data.resolution out."
+        )
+    return dataset
+
+
+def _fields(dataset: Dataset) -> Iterator[np.ndarray]:
+    """In source order. Skipping a broken one would change what the scores are of."""
+    for part in dataset.parts:
+        block = read_block(dataset.source.blocks[part.block])
+        samples = (
+            [block]
+            if isinstance(block, Broken)
+            else (dataset.decoder(block[row]) for row in part.rows(len(block)).tolist())
+        )
+        for sample in samples:
+            if isinstance(sample, Broken):
+                raise UserError(f"Cannot score on {sample.name}: {sample.reason}. `hfgen data pack` leaves such out.")
+            yield sample

@@ -1,0 +1,1 @@
+"""Physical fields: named float channels on a rectangular grid, in physical units."""

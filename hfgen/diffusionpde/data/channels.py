@@ -1,0 +1,149 @@
+"""From a sample's named arrays to its channels: which axes are the grid, and which slices are wanted."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from hfgen.data.records import Broken
+from hfgen.diffusionpde.data.settings import MAX_FIELDS, FieldDataSettings
+from hfgen.diffusionpde.physics.random_fields import Grid
+from hfgen.errors import HfgenError, UserError, did_you_mean, first_line, listing
+
+Shapes = Mapping[str, tuple[int, ...]]
+"""Of one sample."""
+
+FEW = 4
+"""An axis up to this long is taken for channels."""
+_MOST_BY_DEFAULT = 8
+_MOST_SLICES, _MOST_VALUES = 2**16, 2**28
+
+_LAYOUTS = [
+    ({"thresh_a_data", "thresh_p_data"}, {"a": "thresh_a_data", "u": "thresh_p_data"}),  # DiffusionPDE
+    ({"f_data", "phi_data"}, {"f": "f_data", "u": "phi_data"}),
+    ({"f_data", "psi_data"}, {"f": "f_data", "u": "psi_data"}),
+    ({"a", "u_9", "t"}, {"w0": "a", "w1": "u_9"}),
+    ({"nu", "tensor"}, {"a": "nu", "u": "tensor"}),  # PDEBench
+    ({"metadata.json", "data_0", "data_1"}, {"a": "data_0", "u": "data_1"}),  # PosteriorBench and FunDPS
+    ({"metadata.json", "a_0", "a_1", "u_0"}, {"sigma_t1": "a_0", "sigma_t2": "a_1", "u": "u_0"}),
+]
+"""Published layouts: the names that mark one, and its fields."""
+
+
+class UnknownField(UserError):
+    pass
+
+
+class Channel(NamedTuple):
+    variable: str
+    axes: tuple[int, int]
+    """Those of the rows and of the columns."""
+    position: tuple[int, ...]
+    """Along the others."""
+
+
+@dataclass(frozen=True)
+class Channels:
+    chosen: dict[str, Channel]
+    shapes: Shapes
+    grid: Grid
+    usual: list[Channel]
+    """What would have been chosen without `data.fields`."""
+    notes: list[str]
+
+    @classmethod
+    def choose(cls, shapes: Shapes, settings: FieldDataSettings, where: str, marks: Sequence[str] = ()) -> Self:
+        """`marks` are further names that may tell a published layout."""
+        grids = {name: shape for name, shape in shapes.items() if sum(side > 1 for side in shape) >= 2}
+        held = listing((f"{name} {list(shape)}" for name, shape in shapes.items()), 12) or "no arrays"
+        if not grids:
+            raise UserError(f"{where} has no field on a grid. A sample there has {held}. data.axes names the axes.")
+        slices = {name: _slices(name, grids, settings.axes) for name in grids}
+        known = {name: channel for group in slices.values() for name, channel in group.items()}
+        layout = next((fields for needed, fields in _LAYOUTS if needed <= {*shapes, *known, *marks}), {})
+        layout = {name: stored for name, stored in layout.items() if stored in known}
+
+        chosen: dict[str, Channel] = {}
+        for name in settings.fields or layout or grids:
+            variable = name if name in grids else name.rstrip("_0123456789")
+            if (stored := layout.get(name, name)) in known:
+                group = {name: known[stored]}
+            elif variable in grids and not slices[variable]:
+                raise UserError(
+                    f"Cannot tell which axes of the field {variable} in {where} are its grid: a sample is "
+                    f"{list(grids[variable])}. Set data.axes, such as nchw or nhwc."
+                )
+            elif not (group := slices.get(name, {})):
+                hint = did_you_mean(name, [*layout, *known])
+                raise UnknownField(f"{where} has no field {name}.{hint} A sample there has {held}. Set data.fields.")
+            if set(group.values()) & set(chosen.values()):
+                raise UserError(f"data.fields names the field {name} twice. Keep one.")
+            chosen |= group
+        if len(chosen) > (MAX_FIELDS if settings.fields else _MOST_BY_DEFAULT):
+            raise UserError(f"{where} has {len(chosen)} channels: {listing(chosen)}. Choose some with data.fields.")
+
+        sizes = {name: (grids[key][rows], grids[key][columns]) for name, (key, (rows, columns), _) in chosen.items()}
+        if len(set(sizes.values())) > 1:
+            each = listing(f"{name} is {height}×{width}" for name, (height, width) in sizes.items())
+            raise UserError(f"The fields in {where} lie on different grids: {each}. Choose some with data.fields.")
+        used, grid = {key: grids[key] for key, _, _ in chosen.values()}, next(iter(sizes.values()))
+        notes = [
+            f"Taking {grid[0]}×{grid[1]} for the grid of {name}, of which a sample is {list(shape)}."
+            for name, shape in used.items()
+            if math.prod(shape) > FEW * math.prod(grid) and not settings.axes
+        ]
+        return cls(chosen, used, grid, [known[name] for name in layout.values() or known], notes)
+
+    def check(self, shapes: Shapes) -> None:
+        for variable, expected in self.shapes.items():
+            if (shape := shapes.get(variable)) != expected:
+                found = "is missing" if shape is None else f"is {list(shape)}"
+                raise ValueError(f"the field {variable} {found}, where earlier samples have {list(expected)}")
+
+    def stack(self, name: str, read: Callable[[str], Any]) -> np.ndarray | Broken:
+        """The sample called `name` as [C, H, W], given a way to read each of its variables."""
+        try:
+            arrays = {variable: np.asarray(read(variable)) for variable in self.shapes}
+            self.check({variable: array.shape for variable, array in arrays.items()})
+            for variable, array in arrays.items():
+                if array.dtype.kind not in "buif":
+                    raise ValueError(f"the field {variable} holds {array.dtype}, not real numbers")
+            return np.stack([np.moveaxis(arrays[key], axes, (-2, -1))[at] for key, axes, at in self.chosen.values()])
+        except (HfgenError, MemoryError):
+            raise
+        except Exception as error:
+            return Broken(name, first_line(error))
+
+
+def _slices(name: str, grids: Shapes, stated: str | None) -> dict[str, Channel]:
+    """A variable's channels by name; none if its axes are ambiguous."""
+    shape = grids[name]
+    if (axes := _grid_axes(shape, grids, (stated or "").replace("n", ""))) is None:
+        return {}
+    others = [side for axis, side in enumerate(shape) if axis not in axes]
+    if math.prod(others) > _MOST_SLICES or math.prod(shape) > _MOST_VALUES:
+        raise UserError(f"One sample of the field {name} is {list(shape)}, which is too large. Check data.axes.")
+    return {
+        name + "".join(f"_{i}" for i, side in zip(index, others, strict=True) if side > 1): Channel(name, axes, index)
+        for index in np.ndindex(*others)
+    }
+
+
+def _grid_axes(shape: tuple[int, ...], grids: Shapes, stated: str) -> tuple[int, int] | None:
+    """As stated; else the pair that has another field's grid; else two neighbours that are clearly the longest."""
+    if len(stated) == len(shape):
+        return stated.index("h"), stated.index("w")
+    long = [axis for axis, side in enumerate(shape) if side > 1]
+    if len(long) == 2:
+        return long[0], long[1]
+    plain = {tuple(side for side in other if side > 1) for other in grids.values()}
+    pairs = [(axis, axis + 1) for axis in range(len(shape) - 1)]
+    if len(matching := [pair for pair in pairs if (shape[pair[0]], shape[pair[1]]) in plain]) == 1:
+        return matching[0]
+    for rows, columns in pairs:
+        rest, shorter = max(shape[:rows] + shape[columns + 1 :]), min(shape[rows], shape[columns])
+        if rest < shorter and (rest <= max(FEW, shorter / 2) or shape[rows] == shape[columns]):
+            return rows, columns
+    return None

@@ -1,0 +1,1 @@
+"""Equations: solvers and residuals."""

@@ -1,0 +1,1 @@
+"""Observations, and the samplers of a posterior."""

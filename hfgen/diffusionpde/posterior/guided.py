@@ -1,0 +1,127 @@
+"""Covariance guidance, and the Gaussian process that it starts from.
+
+Given x, the clean sample is taken to be Gaussian about D(x; σ), with Tweedie's covariance σ²·J, J = ∂D/∂x. Then
+
+    D_y = D + σ²·Jᵀ·Aᵀ·v,    S·v = y − h(D),    S = A·V(σ)·Aᵀ + σ_y².
+
+Moment matching (Rozet et al., arXiv 2405.13712) has V = σ²·J, but a network's J need not be symmetric or positive.
+Here V(σ) = (C⁻¹ + σ⁻²)⁻¹ comes from the data's covariance C, so S is positive and the same for all samples.
+
+That alone diverges with a trained network: where the data hardly varies, as on a boundary, v is huge and J is only
+noise. So the shift is that of the data's Gaussian, V·Aᵀ·v, plus a bounded share of how the network's differs from it.
+For a Gaussian prior the two are equal, and the sampler stays exact.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from hfgen.diffusion.schedulers.edm import EDMScheduler
+from hfgen.diffusion.schedulers.preconditioning import EDM
+from hfgen.diffusionpde.covariance import precise
+from hfgen.diffusionpde.posterior.problem import Problem
+
+_NETWORK_ERROR = 0.01
+"""The noise in σ²·J, as a share of the error of denoising white data. The network is asked for nothing finer."""
+_MOST_STRETCH = 2.0
+"""A good denoiser errs less than the Gaussian does, so its shift falls short. It is lengthened up to this factor."""
+_MOST_DEPARTURE = 2.0
+"""How far the shift may lie from the Gaussian's, in multiples of the length of that. At the sensors, it may also differ
+by no more than the misfit itself, which rules out an overshoot that grows."""
+
+
+def gaussian_process(problem: Problem) -> Tensor:
+    """Draws of the data's Gaussian, moved to its posterior by Matheron's rule where the observations are linear."""
+    white = precise(problem.normal(len(problem.variances)))
+    z = problem.as_samples(problem.mean + problem.basis.synthesise(problem.variances.sqrt() * white))
+    if not problem.observations or problem.matrix is None:
+        return z
+    misfit = precise(problem.in_parts(problem.misfit, z)) + problem.noise * precise(problem.normal(len(problem.noise)))
+    gain = _Gain(problem, problem.basis.analyse(problem.matrix), problem.variances)
+    return z + problem.as_samples(gain.shift(gain.weights(misfit)))
+
+
+def covariance_guidance(problem: Problem, scheduler: EDMScheduler, steps: int) -> Tensor:
+    """Each network call of the scheduler costs one backward pass as well. Without observations, it costs none."""
+    scheduler.set_timesteps(steps, device=problem.device)
+    denoise = _Guided(problem) if problem.observations else problem.denoise
+    # Smooth fields have modes as strong as the highest noise level, so white noise alone would start too narrow.
+    x = gaussian_process(problem) + scheduler.init_noise_sigma * problem.normal(*problem.shape)
+    for timestep, sigma in zip(problem.progress(scheduler.timesteps), scheduler.sigmas.tolist(), strict=False):
+        denoised = problem.in_parts(partial(denoise, sigma=sigma), x)
+        c = EDM(scheduler.config.sigma_data).coefficients(torch.tensor(sigma))
+        x = scheduler.step((denoised - c.c_skip * x) / c.c_out, timestep, x, problem.generator, return_dict=False)[0]
+    return x
+
+
+class _Gain:
+    """V·Aᵀ·S⁻¹ for V = Tᵀ·diag(variances)·T, where `rows` is A·Tᵀ. A failure shows as NaN in the samples."""
+
+    def __init__(self, problem: Problem, rows: Tensor, variances: Tensor, floor: Tensor | float = 0) -> None:
+        """`floor` is a white variance that is added to V inside S."""
+        self.basis, self.rows, self.variances = problem.basis, rows, variances
+        system = (rows * (variances + floor)) @ rows.T + torch.diag(problem.noise**2)
+        self.factor = torch.linalg.cholesky_ex(system).L
+
+    def weights(self, misfit: Tensor) -> Tensor:
+        return torch.cholesky_solve(misfit.T, self.factor).T
+
+    def shift(self, weights: Tensor) -> Tensor:
+        if len(weights) > len(self.rows):  # the cheaper order of the same product
+            return weights @ self.basis.synthesise(self.rows * self.variances)
+        return self.basis.synthesise(weights @ self.rows * self.variances)
+
+
+class _Guided:
+    """D_y."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.rows = None if problem.matrix is None else problem.basis.analyse(problem.matrix)
+        self.latest: tuple[float, _Gain, _Gain] | None = None
+
+    def __call__(self, x: Tensor, sigma: float) -> Tensor:
+        problem = self.problem
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            output = problem.denoise(x, sigma)
+        denoised, parts, factors = output.detach(), [], []
+        misfit = precise(problem.misfit(denoised))
+        for some, matrix in problem.jacobians(denoised):
+            exact, cautious = self._gains(matrix, sigma)
+            weights = cautious.weights(misfit[some])
+            parts.append((exact.shift(exact.weights(misfit[some])), weights @ matrix, cautious.shift(weights)))
+            factors.append((some, cautious.factor))
+        gaussian, pull, expected = map(torch.cat, zip(*parts, strict=True))
+        shift = precise(torch.autograd.grad(output, x, problem.as_samples(sigma**2 * pull))[0].flatten(1))
+
+        def whitened(values: Tensor) -> Tensor:
+            return torch.cat([torch.linalg.solve_triangular(L, values[some].T, upper=False).T for some, L in factors])
+
+        stretch = (pull * expected).sum(1, keepdim=True) / (pull * shift).sum(1, keepdim=True)
+        departure = stretch.nan_to_num(1).clamp(1, _MOST_STRETCH) * shift - expected
+        departure *= _share(departure, within=_MOST_DEPARTURE * gaussian)
+        at_sensors = misfit - precise(problem.misfit(denoised + problem.as_samples(departure)))
+        departure *= _share(whitened(at_sensors), within=whitened(misfit))
+        return denoised + problem.as_samples(gaussian + departure)
+
+    def _gains(self, matrix: Tensor, sigma: float) -> tuple[_Gain, _Gain]:
+        """For a linear observation, they serve every sample and both calls at this noise level."""
+        if self.rows is None or self.latest is None or self.latest[0] != sigma:
+            problem = self.problem
+            rows = problem.basis.analyse(matrix) if self.rows is None else self.rows
+            remaining, white = (
+                1 / (1 / variance + sigma**-2) for variance in (problem.variances, problem.variances.mean())
+            )
+            self.latest = (
+                sigma,
+                _Gain(problem, rows, remaining),
+                _Gain(problem, rows, remaining, _NETWORK_ERROR * white),
+            )
+        return self.latest[1:]
+
+
+def _share(rows: Tensor, within: Tensor) -> Tensor:
+    """How much of each row is no longer than the same row of `within`."""
+    return (within.norm(dim=1, keepdim=True) / rows.norm(dim=1, keepdim=True)).nan_to_num(0).clamp(max=1)

@@ -1,5 +1,0 @@
-"""BeLFusion: Barquero et al. 2023, "Latent Diffusion for Behavior-Driven Human Motion Prediction", arXiv 2211.14304."""
-
-from hfgen.methods.belfusion.diffusion import BeLFusion
-
-__all__ = ["BeLFusion"]

@@ -1,1 +1,0 @@
-"""Equations: random inputs, solvers (NumPy and SciPy), residuals (PyTorch, differentiable) and symmetries."""

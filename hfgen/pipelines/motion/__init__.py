@@ -1,1 +1,0 @@
-"""Predicting motion from files, and showing it."""

@@ -1,1 +1,0 @@
-"""What the pipelines of StyleGAN2 and StyleNeRF are made of."""

@@ -1,0 +1,1 @@
+"""Devices, precision, processes, CUDA graphs and random streams."""

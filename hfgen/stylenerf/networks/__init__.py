@@ -1,0 +1,1 @@
+"""The generator: radiance fields, volume rendering and upsampling."""

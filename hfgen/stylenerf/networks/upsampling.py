@@ -1,0 +1,92 @@
+"""The 2-D stage: 1×1 layers, which cannot tie a texture to the screen, and a learned upsampler. Channels come last."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hfgen.errors import UserError
+from hfgen.stylegan2.networks.convolution import Filter
+from hfgen.stylegan2.networks.layers import Plan, activate
+from hfgen.stylegan2.networks.tally import Tally
+from hfgen.stylenerf.networks.fields import StyledLinear
+
+UPSAMPLERS = ("nn_cat", "pixelshuffle")
+
+
+def children(top_left: Tensor, top_right: Tensor, bottom_left: Tensor, bottom_right: Tensor) -> Tensor:
+    """Four [N, H, W, C] as one [N, 2H, 2W, C]."""
+    rows = [torch.stack(pair, dim=3) for pair in ((top_left, top_right), (bottom_left, bottom_right))]
+    return torch.stack(rows, dim=2).flatten(3, 4).flatten(1, 2)
+
+
+def neighbour_means(x: Tensor) -> Tensor:
+    """Twice the size: each child is the mean of the two neighbours on its sides of the parent."""
+    padded = F.pad(x / 2, (0, 0, 1, 1, 1, 1))
+    above, below, left, right = padded[:, :-2, 1:-1], padded[:, 2:, 1:-1], padded[:, 1:-1, :-2], padded[:, 1:-1, 2:]
+    return children(above + left, above + right, below + left, below + right)
+
+
+class Upsampler(nn.Module):
+    """blur(nearest(x) + a learned correction)"""
+
+    def __init__(self, channels: int, kind: str, plan: Plan) -> None:
+        super().__init__()
+        if kind not in UPSAMPLERS:
+            raise UserError(f"Unknown upsampler {kind!r}. Choose one of {', '.join(UPSAMPLERS)}.")
+        self.shuffles, self.filter, hidden = kind == "pixelshuffle", Filter(plan.taps), max(1, channels // 4)
+        inputs, outputs = (channels, 4 * channels) if self.shuffles else (2 * channels, channels)
+        self.weight0, self.bias0 = nn.Parameter(torch.randn(inputs, hidden)), nn.Parameter(torch.zeros(hidden))
+        self.weight1, self.bias1 = nn.Parameter(torch.randn(hidden, outputs)), nn.Parameter(torch.zeros(outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        first, second = ((weight / math.sqrt(len(weight))).to(x.dtype) for weight in (self.weight0, self.weight1))
+        if self.shuffles:
+            h = x @ first
+        else:  # the first layer is linear, so it can run before the enlargements, on a quarter of the pixels
+            own, around = (x @ half for half in first.chunk(2))
+            h = children(own, own, own, own) + neighbour_means(around)
+        correction = activate(h, self.bias0) @ second + self.bias1.to(x.dtype)
+        correction = children(*correction.unflatten(3, (-1, 4)).unbind(4)) if self.shuffles else correction
+        enlarged = (children(x, x, x, x) + correction).permute(0, 3, 1, 2)
+        return self.filter(enlarged, self.filter.size // 2, (self.filter.size - 1) // 2).permute(0, 2, 3, 1)
+
+
+class PixelLayer(nn.Module):
+    """It first divides its input by the root of `magnitude`, a running mean square."""
+
+    magnitude: Tensor
+
+    def __init__(self, inputs: int, outputs: int, w_dim: int, noise_side: int, clamp: float | None) -> None:
+        super().__init__()
+        self.clamp, self.linear, self.seen = clamp, StyledLinear(inputs, outputs, w_dim, True), Tally()
+        self.register_buffer("magnitude", torch.ones(()))
+        if noise_side:
+            self.noise_strength = nn.Parameter(torch.zeros(()))
+            self.register_buffer("noise_const", torch.randn(noise_side, noise_side))
+
+    def forward(self, x: Tensor, w: Tensor, noise: Tensor | None, enlarge: nn.Module | None = None) -> Tensor:
+        if self.training:
+            self.seen.add(torch.linalg.vector_norm(x.detach(), dtype=torch.float32).square() / x.numel())
+        x = self.linear(x * self.magnitude.rsqrt().to(x.dtype), w)
+        x = x if enlarge is None else enlarge(x)
+        x = x if noise is None else x + (self.noise_strength * noise[:, 0, :, :, None]).to(x.dtype)
+        return activate(x, self.linear.bias, clamp=self.clamp)
+
+
+class UpsamplingBlock(nn.Module):
+    def __init__(
+        self, inputs: int, side: int, plan: Plan, w_dim: int, channels: int, upsampler: str, noisy: bool
+    ) -> None:
+        super().__init__()
+        width, self.clamp = plan.channels(side), plan.clamp
+        self.layer0, self.layer1 = (PixelLayer(n, width, w_dim, side * noisy, plan.clamp) for n in (inputs, width))
+        self.upsampler = Upsampler(width, upsampler, plan)
+        self.colour = StyledLinear(width, channels, w_dim, False)
+
+    def forward(self, x: Tensor, ws: Tensor, noise: list[Tensor | None], enlarges: bool) -> tuple[Tensor, Tensor]:
+        """The features, and what they add to the image. Unless it `enlarges`, it is an MLP for each point."""
+        x = self.layer1(self.layer0(x, ws[:, 0], noise[0], self.upsampler if enlarges else None), ws[:, 1], noise[1])
+        colour = self.colour(x, ws[:, 2]).float() + self.colour.bias
+        return x, colour if self.clamp is None else F.hardtanh(colour, -self.clamp, self.clamp)
