@@ -77,6 +77,11 @@ class Section(BaseModel):
                 values = dict.fromkeys(group) | values
         return values
 
+    def ignored_keys(self) -> dict[str, str]:
+        """The keys that its other values make meaningless, each with the reason. Typing one is refused."""
+        inner = {name: getattr(self, name).ignored_keys() for name in self.sections()}
+        return {f"{name}.{key}": reason for name, keys in inner.items() for key, reason in keys.items()}
+
     @classmethod
     def sections(cls) -> dict[str, type["Section"]]:
         kinds = {name: field.annotation for name, field in cls.model_fields.items()}

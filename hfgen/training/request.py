@@ -135,6 +135,9 @@ class Request:
             sized["train.batch_size"] += -sized["train.batch_size"] % world.size
         found = {f"data.{key}": value for key, value in dump(dataset.settings).items()}
         settings = validate(schema, sized, given, found)
+        for key, reason in settings.ignored_keys().items():
+            if key in self.typed:
+                raise UserError(f"{key} would have no effect, since {reason}. Leave it out.")
         check_batch(settings, world.size)
         keys = self.recorded.sized if self.recorded else list(sized)
         record = Record(self.method.name, dump(settings), self.defining, keys, license, secrets.token_hex(6))

@@ -84,4 +84,4 @@ class Stages:
         known = dict(stage.method.schema.entries())
         shared = {key: value for key, value in dump(self.settings).items() if key.startswith(_SHARED) and key in known}
         stated = merge(stage.method.schema, shared, stage.settings)
-        return Request(stage.method, {}, stated, sizes_itself=False, typed=frozenset(stated))
+        return Request(stage.method, {}, stated, sizes_itself=False, typed=frozenset({"checkpoint.keep"}))
