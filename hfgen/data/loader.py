@@ -22,7 +22,7 @@ from hfgen.runtime.threads import in_background
 _NEARBY_ATTEMPTS, _ATTEMPTS = 8, 200
 
 
-class Share(NamedTuple):
+class LocalBatch(NamedTuple):
     """One process's part of one step's batch."""
 
     samples: np.ndarray
@@ -71,11 +71,11 @@ class Loader:
         """What has been found broken since this queue was last emptied."""
         self._cache = Cache(dataset, self.broken.put)
         self._workers = Workers(dataset.decoder, workers)
-        self._ready: queue.Queue[Share] = queue.Queue(maxsize=4)
+        self._ready: queue.Queue[LocalBatch] = queue.Queue(maxsize=4)
         self._closing = threading.Event()
         self._reader = in_background(self._read, step, cursors or {})
 
-    def poll(self, seconds: float) -> Share | None:
+    def poll(self, seconds: float) -> LocalBatch | None:
         """The next share, or None if it is not ready in time. An error of the reader is raised here."""
         try:
             return self._ready.get(timeout=seconds)
@@ -84,7 +84,7 @@ class Loader:
                 self._reader.result()
             return None
 
-    def __iter__(self) -> Iterator[Share]:
+    def __iter__(self) -> Iterator[LocalBatch]:
         while True:
             if share := self.poll(0.1):
                 yield share
@@ -121,7 +121,7 @@ class Loader:
         decoded = self._workers.submit([sample for sample in samples if isinstance(sample, Record)])
         return _Job(slots, samples, decoded, {index: lane.cursor for index, lane in lanes.items()})
 
-    def _finish(self, job: _Job) -> Share:
+    def _finish(self, job: _Job) -> LocalBatch:
         decoded = iter(job.decoded.result())
         arrays, labels = [], []
         for slot, sample in zip(job.slots, job.samples, strict=True):
@@ -134,7 +134,7 @@ class Loader:
             labels.append(sample[1])
         kind = np.float32 if self.dataset.source.label_dim else np.int64
         positions = np.array([slot.position for slot in job.slots])
-        return Share(np.stack(arrays), np.array(labels, kind), positions, job.cursors)
+        return LocalBatch(np.stack(arrays), np.array(labels, kind), positions, job.cursors)
 
     def _find(self, piece: Loaded, row: int) -> Sample | Broken | Record:
         return self._cache.samples[piece.part.block].get(row) or piece.records[row]

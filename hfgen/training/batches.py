@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hfgen.data.dataset import DataInfo, Dataset
-from hfgen.data.loader import Loader, Share
+from hfgen.data.loader import Loader, LocalBatch
 from hfgen.method import Batch
 from hfgen.pipelines.drawing import from_bytes
 from hfgen.runtime import crashes
@@ -70,7 +70,7 @@ class Batches:
             for share in islice(loader, steps):
                 yield self._batch(share)
 
-    def _batch(self, share: Share) -> Batch:
+    def _batch(self, share: LocalBatch) -> Batch:
         latents, noise = (
             SampleRandom(self.upload(SampleRandom.at(derive_seed(purpose), torch.from_numpy(share.positions)).keys))
             for purpose in ("latents", "noise")

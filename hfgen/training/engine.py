@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hfgen.config.settings import Settings
 from hfgen.data.dataset import Dataset
-from hfgen.data.loader import Share
+from hfgen.data.loader import LocalBatch
 from hfgen.errors import UserError
 from hfgen.method import Method, Optimizer, Phase, Progress
 from hfgen.pipelines.base import Pipeline
@@ -68,7 +68,7 @@ class Engine:
         self._seed_dropout(progress)
         self.method.before_step(progress)
 
-    def step(self, share: Share, progress: Progress) -> dict[str, Tensor | float]:
+    def step(self, share: LocalBatch, progress: Progress) -> dict[str, Tensor | float]:
         """Run the phases that are due and update the averages. The values to log come back on the device."""
         self._seed_dropout(progress)
         due = [phase for phase in self.phases if progress.step % phase.every == 0]
@@ -88,7 +88,7 @@ class Engine:
             average.update(power_decay(std, progress.step + 1))
         return metrics
 
-    def inputs(self, share: Share, progress: Progress, phases: Sequence[Phase]) -> dict[str, Inputs]:
+    def inputs(self, share: LocalBatch, progress: Progress, phases: Sequence[Phase]) -> dict[str, Inputs]:
         """For each phase, the same samples with noise of its own."""
         batches, slots = self.batches, torch.from_numpy(share.positions - progress.samples)
 

@@ -4,7 +4,7 @@ import logging
 import signal
 from collections.abc import Iterable
 
-from hfgen.data.loader import Loader, Share
+from hfgen.data.loader import Loader, LocalBatch
 from hfgen.data.records import Broken
 from hfgen.errors import Interrupted
 from hfgen.runtime.world import World
@@ -22,7 +22,7 @@ class Feed:
         """What any process has skipped."""
         self._count(loader.dataset.source.broken)
 
-    def next(self) -> Share:
+    def next(self) -> LocalBatch:
         """The next share. An error is raised on all processes alike."""
         share, failure = None, None
         while True:

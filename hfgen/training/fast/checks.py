@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hfgen.data.loader import Share
+from hfgen.data.loader import LocalBatch
 from hfgen.errors import HfgenError, first_line, is_out_of_memory, without_frames
 from hfgen.method import Progress
 from hfgen.runtime import crashes
@@ -73,7 +73,7 @@ class Checks:
                 path.drop("graphs", f"the method's attribute {name} keeps changing, and is no buffer")
         return bool(self.world.maxima(bool(path.unchecked))[0])
 
-    def run(self, share: Share, progress: Progress) -> None:
+    def run(self, share: LocalBatch, progress: Progress) -> None:
         path = self.path
         for failed, unchecked in self.world.gather((path.findings.failed, path.unchecked)):
             path.unchecked |= unchecked

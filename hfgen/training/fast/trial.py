@@ -11,7 +11,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from hfgen.data.loader import Share
+from hfgen.data.loader import LocalBatch
 from hfgen.errors import UserError
 from hfgen.method import Batch, Phase, Progress
 from hfgen.runtime import crashes, hardware
@@ -56,7 +56,7 @@ class Trial:
     Afterwards the weights, the buffers, the loss scales and PyTorch's generators are what they were.
     """
 
-    def __init__(self, engine: Engine, share: Share, progress: Progress) -> None:
+    def __init__(self, engine: Engine, share: LocalBatch, progress: Progress) -> None:
         self.engine, self.share, self.progress = engine, share, progress
         self.method, self.path, self.device = engine.method, engine.fast, engine.world.device
         self._buffers = {name: buffer.clone() for name, buffer in self.method.named_buffers()}
@@ -133,7 +133,7 @@ class Trial:
             if not pieces:  # tuning cuDNN for the plain path would take longer than the checks
                 undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
                 torch.backends.cudnn.benchmark = False
-            few = Share(share.samples[:size], share.labels[:size], share.positions[:size], {})
+            few = LocalBatch(share.samples[:size], share.labels[:size], share.positions[:size], {})
             inputs = engine.inputs(few, self.progress, engine.phases)
             if "graphs" in pieces:
                 # On other values than those that are compared, which shows up a graph that ignores its inputs.
