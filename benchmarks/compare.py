@@ -24,9 +24,8 @@ import hfgen
 from hfgen.config.settings import DataSettings
 from hfgen.config.text import Values, parse_overrides
 from hfgen.data.dataset import Dataset
-from hfgen.data.kinds import data_settings
 from hfgen.data.loader import Loader
-from hfgen.data.opening import open_dataset
+from hfgen.data.opening import data_settings, open_dataset
 from hfgen.evaluation.evaluator import Evaluator
 from hfgen.evaluation.features import load_features
 from hfgen.pipelines import sampling

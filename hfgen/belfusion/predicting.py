@@ -13,7 +13,7 @@ from hfgen.belfusion.data.settings import MotionDataSettings
 from hfgen.belfusion.data.windows import describe_gaps, relative
 from hfgen.belfusion.pipeline import BeLFusionPipeline
 from hfgen.config.text import Values
-from hfgen.data.kinds import data_settings
+from hfgen.data.opening import data_settings
 from hfgen.errors import UserError
 from hfgen.outputs import Outputs
 from hfgen.runtime.randomness import derive_seed

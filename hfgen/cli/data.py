@@ -12,7 +12,7 @@ from hfgen.errors import UserError
 from hfgen.registry import DATA_KINDS
 
 if TYPE_CHECKING:
-    from hfgen.data.kinds import Kind
+    from hfgen.data.opening import Kind
     from hfgen.data.scan import Scan
 
 
@@ -80,8 +80,7 @@ def run_pack(options: argparse.Namespace) -> None:
 def _scan(options: argparse.Namespace) -> "tuple[Scan, Kind | None]":
     from hfgen.config.settings import DataSettings
     from hfgen.config.text import parse_overrides
-    from hfgen.data.kinds import data_settings, find_kind
-    from hfgen.data.opening import open_dataset
+    from hfgen.data.opening import data_settings, find_kind, open_dataset
     from hfgen.data.scan import Scan
 
     stated = parse_overrides(options.settings) | {"data.source": options.source}

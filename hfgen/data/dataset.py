@@ -12,14 +12,14 @@ import numpy as np
 
 from hfgen import registry
 from hfgen.config.settings import DataSettings
-from hfgen.data import identity, selection
+from hfgen.data import selection
 from hfgen.data.formats.tars import SMALL_DOWNLOAD
 from hfgen.data.labels import class_ids, find_id
 from hfgen.data.pixels import Decoder
 from hfgen.data.records import Block, Broken, Decodes, Label, Record, Source
 from hfgen.data.selection import Part
 from hfgen.data.sources import list_source
-from hfgen.data.storage.local import LocalFile
+from hfgen.data.storage.files import LocalFile
 from hfgen.errors import UserError
 
 Sample = tuple[np.ndarray, Any]
@@ -85,13 +85,13 @@ class Dataset:
             return self.parts, [], settings
         if count >= total:
             raise UserError(f"data.validation={settings.validation} leaves none of the {total} samples to train on.")
-        rule = settings.select_by or ("position" if self.is_fixed else identity.choose_rule(self.source))
+        rule = settings.select_by or ("position" if self.is_fixed else selection.choose_rule(self.source))
         settings = settings.model_copy(update={"select_by": rule})
         if rule == "position":
             held_out, parts = selection.take(self.parts, count) if count else ([], self.parts)
             return selection.take(parts, settings.subset)[0] if settings.subset else parts, held_out, settings
 
-        keys, cutoff = identity.sample_keys(self.source, rule), -1
+        keys, cutoff = selection.sample_keys(self.source, rule), -1
         if count:
             cutoff = max(settings.validation_keys or [int(np.sort(keys)[count - 1])])
             settings = settings.model_copy(update={"validation_keys": [cutoff]})
@@ -174,7 +174,7 @@ class Dataset:
         """Text that changes with the samples' content or labels, and not when the data is copied or moved."""
         if self.is_fixed:
             return self.settings.revision or str(self.settings.source)
-        return identity.digest(self.source)
+        return selection.digest(self.source)
 
     def layout(self) -> int:
         """A checksum of the blocks' lengths, which is all that the positions of samples depend on."""

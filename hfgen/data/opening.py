@@ -1,18 +1,24 @@
-"""Opening a source of images: its size, its channels and its labels."""
+"""Opening a source of images, and telling which kind of data a source holds."""
 
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+from pydantic import create_model
 
 from hfgen import registry
+from hfgen.config.schema import validate
+from hfgen.config.section import Section
 from hfgen.config.settings import DataSettings
+from hfgen.config.text import Values
 from hfgen.data.dataset import Dataset, whole
 from hfgen.data.labels import apply_classes, note_unused
-from hfgen.data.latents import PackedLatents
 from hfgen.data.pixels import Decoder, natural_shape
-from hfgen.data.records import Broken, Record, Source, fetch, read_block
+from hfgen.data.records import Broken, PackedLatents, Record, Source, fetch, read_block
+from hfgen.data.scan import Scan
 from hfgen.data.sources import list_source, open_source
 from hfgen.errors import UserError, first_line, listing
 from hfgen.runtime.threads import thread_map
@@ -112,3 +118,28 @@ def _shape(record: Record) -> tuple[int, int, int] | Broken:
         return natural_shape(content)
     except Exception as error:
         return Broken(record.name, first_line(error))
+
+
+class Kind(NamedTuple):
+    settings: type[DataSettings]
+    recognises: Callable[[str], bool]
+    """Whether a source is plainly of this kind, told cheaply and without the network. It never raises."""
+    open: Callable[[Any], Dataset]
+    pack: Callable[[Scan, Path], None]
+
+
+def find_kind(stated: Values, name: str | None = None) -> Kind | None:
+    """The kind that is named, or whose own keys are stated, or that knows the source. None stands for images."""
+    kinds = {name: registry.load(kind) for name, kind in reversed(registry.DATA_KINDS.items())}
+    if name:
+        return kinds.get(name)
+    shared = dict(DataSettings.entries()).keys()
+    keys = {key.removeprefix("data.") for key in stated} - shared
+    by_keys = [kind for kind in kinds.values() if keys & dict(kind.settings.entries()).keys()]
+    by_source = [kind for kind in by_keys or kinds.values() if kind.recognises(stated["data.source"])]
+    return next(iter(by_source or by_keys), None)
+
+
+def data_settings(kind: type[DataSettings], *layers: Values) -> Any:
+    """The `data.*` keys of `layers`, checked as `kind`."""
+    return validate(create_model("DataOnly", __base__=Section, data=(kind, kind())), *layers).data  # type: ignore[attr-defined]

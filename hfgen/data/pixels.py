@@ -10,8 +10,7 @@ from functools import cache, lru_cache
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
-from hfgen.data.latents import PackedLatents
-from hfgen.data.records import Broken, Record
+from hfgen.data.records import Broken, PackedLatents, Record
 from hfgen.errors import first_line
 
 MAX_PIXELS = 2**28

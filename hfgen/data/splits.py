@@ -9,8 +9,7 @@ from typing import Any
 from unittest.mock import patch
 
 from hfgen.config.settings import DataSettings
-from hfgen.data.storage.files import File, shared_folder
-from hfgen.data.storage.local import LocalFile
+from hfgen.data.storage.files import File, LocalFile, shared_folder
 from hfgen.data.storage.remote import HubFile
 from hfgen.errors import UserError, did_you_mean, first_line, listing
 from hfgen.files import decode_text

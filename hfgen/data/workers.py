@@ -13,8 +13,7 @@ from typing import Self
 import numpy as np
 
 from hfgen.data.records import Broken, Decodes, Record, fetch
-from hfgen.data.storage.files import File
-from hfgen.data.storage.local import LocalFile
+from hfgen.data.storage.files import File, LocalFile
 from hfgen.errors import HfgenError
 from hfgen.runtime.threads import thread_map
 

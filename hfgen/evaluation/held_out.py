@@ -10,7 +10,7 @@ from hfgen.config.schema import show
 from hfgen.config.settings import DataSettings
 from hfgen.config.text import Values
 from hfgen.data.dataset import Dataset
-from hfgen.data.identity import checksum
+from hfgen.data.selection import checksum
 from hfgen.data.sources import canonical, list_source
 from hfgen.data.splits import usual_name
 from hfgen.errors import UserError, first_line

@@ -6,9 +6,8 @@ from typing import Any
 
 from hfgen.config.settings import DataSettings
 from hfgen.config.text import Values
-from hfgen.data import kinds
 from hfgen.data.dataset import Dataset
-from hfgen.data.opening import open_dataset
+from hfgen.data.opening import data_settings, open_dataset
 from hfgen.data.scan import Scan
 from hfgen.errors import UserError
 from hfgen.evaluation.evaluator import PAPER_COUNT, Evaluator, Result
@@ -65,7 +64,7 @@ def make_evaluator(
     selection = Selection.of(model, stated)
     check_metrics(chosen := metrics or DEFAULT_METRICS, IMAGE_METRICS)
     like_samples = {"data.channels": shape[0], "data.resolution": list(shape[1:])}
-    settings = kinds.data_settings(DataSettings, like_samples, selection.settings(DataSettings))
+    settings = data_settings(DataSettings, like_samples, selection.settings(DataSettings))
     if (settings.channels, *(settings.resolution or ())) != tuple(shape):
         raise UserError(f"The samples are {list(shape)}, so the data is read at that size. Leave its size out.")
     dataset = world.on_main(lambda: open_images(settings))

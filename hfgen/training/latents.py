@@ -11,11 +11,11 @@ from torch import Tensor
 
 from hfgen.config.settings import DataSettings
 from hfgen.data.dataset import DataInfo, Dataset
-from hfgen.data.latents import PackedLatents
 from hfgen.data.loader import Loader
-from hfgen.data.pack import pack
+from hfgen.data.records import PackedLatents
 from hfgen.data.scan import Scan
 from hfgen.data.sources import canonical
+from hfgen.data.writing import pack
 from hfgen.errors import UserError
 from hfgen.models.autoencoder import LatentSpace, downscale, encode, load_vae
 from hfgen.pipelines.drawing import from_bytes

@@ -10,7 +10,7 @@ from hfgen import HfgenError
 from hfgen.belfusion.data.dataset import open_motion
 from hfgen.config.schema import dump, validate
 from hfgen.config.settings import DataSettings, Settings
-from hfgen.data import identity
+from hfgen.data import selection
 from hfgen.data.opening import open_dataset
 from hfgen.data.scan import Scan
 from hfgen.diffusionpde.data.opening import open_fields
@@ -95,7 +95,7 @@ def test_identical_images_still_give_the_count_that_is_asked_for():
 
 
 def test_large_data_goes_by_path_or_else_by_position_and_then_refuses_a_change(monkeypatch):
-    monkeypatch.setattr(identity, "SMALL_ON_DISK", 0)
+    monkeypatch.setattr(selection, "SMALL_ON_DISK", 0)
     before = written(files, "data", range(1, 60), validation=20)
     after = written(files, "moved", range(60), like=before)
     assert before.settings.select_by == "path" and members(after.validation) - {0} == members(before.validation)
@@ -164,9 +164,9 @@ def test_the_digest_follows_labels_and_motion():
 
 
 def test_the_digest_reads_a_bounded_number_of_files_and_still_sees_every_size(monkeypatch):
-    monkeypatch.setattr(identity, "DIGEST_FILES", 10)
-    data, read, fetch = written(files, "data", range(100)), [], identity.fetch
-    monkeypatch.setattr(identity, "fetch", lambda record: read.append(record.name) or fetch(record))
+    monkeypatch.setattr(selection, "DIGEST_FILES", 10)
+    data, read, fetch = written(files, "data", range(100)), [], selection.fetch
+    monkeypatch.setattr(selection, "fetch", lambda record: read.append(record.name) or fetch(record))
     digest = data.digest()
     assert len(read) == 10 and "a/00002.png" not in read
     put("data/a/00002.png", encode(np.zeros((8, 8), np.uint8)))

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from hfgen import HfgenError
-from hfgen.data.formats.tar_blocks import TarBlock
-from hfgen.data.storage.local import LocalFile
+from hfgen.data.formats.tars import TarBlock
+from hfgen.data.storage.files import LocalFile
 from support.data import (
     NAMES,
     dataset,

@@ -13,7 +13,7 @@ from PIL import Image
 import hfgen
 from hfgen import AutoPipeline, HfgenError
 from hfgen.cli import main
-from hfgen.data.storage.local import LocalFile
+from hfgen.data.storage.files import LocalFile
 from hfgen.evaluation.evaluator import Evaluator, Result
 from hfgen.runtime.randomness import numbered_generators
 from support import forks, runs

@@ -16,8 +16,8 @@ from hfgen.belfusion.data.shelf import Shelf, nothing_usable
 from hfgen.belfusion.data.windows import Windows, relative
 from hfgen.data import selection
 from hfgen.data.dataset import DataInfo, Dataset, split_is_gone, whole
-from hfgen.data.identity import checksum
 from hfgen.data.records import Broken, Record, Source
+from hfgen.data.selection import checksum
 from hfgen.errors import UserError, listing
 
 _EXAMPLES = 3

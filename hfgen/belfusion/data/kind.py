@@ -10,7 +10,7 @@ from hfgen.belfusion.data import walkers
 from hfgen.belfusion.data.dataset import open_motion
 from hfgen.belfusion.data.pack import pack
 from hfgen.belfusion.data.settings import MotionDataSettings
-from hfgen.data.kinds import Kind
+from hfgen.data.opening import Kind
 
 _MARKS = {"parents", "joint_names", "clip_offsets", "positions", "positions_3d", "betas"}
 """Names of arrays and columns that only motion has."""

@@ -13,8 +13,8 @@ from hfgen.belfusion.data.settings import MotionDataSettings
 from hfgen.belfusion.data.subjects import named, of_subjects, with_origin
 from hfgen.belfusion.data.tables import read_table
 from hfgen.data import splits
-from hfgen.data.identity import checksum
 from hfgen.data.records import Broken
+from hfgen.data.selection import checksum
 from hfgen.data.sources import list_source
 from hfgen.data.storage import archives
 from hfgen.data.storage.files import File, shared_folder, suffix_of

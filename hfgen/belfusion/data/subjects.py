@@ -7,8 +7,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from hfgen.belfusion.data.clip import Clip
-from hfgen.data.identity import keys_of
-from hfgen.data.selection import shuffled
+from hfgen.data.selection import keys_of, shuffled
 from hfgen.data.splits import is_split_name
 from hfgen.errors import UserError, did_you_mean, listing
 

@@ -14,10 +14,8 @@ import numpy as np
 
 from hfgen.config.settings import DataSettings
 from hfgen.data.labels import LABEL_COLUMNS, as_label, classes_of, find_column, plain, same_classes
-from hfgen.data.latents import MARK, PackedLatents
-from hfgen.data.records import Label, LazyRecords, Record, Source
-from hfgen.data.storage.files import File, suffix_of
-from hfgen.data.storage.local import LocalFile
+from hfgen.data.records import MARK, Label, LazyRecords, PackedLatents, Record, Source
+from hfgen.data.storage.files import File, LocalFile, suffix_of
 from hfgen.data.unpickling import npy_header
 from hfgen.errors import HfgenError, UserError, first_line, listing
 

@@ -12,8 +12,7 @@ import pyarrow.compute as pc
 from hfgen.config.settings import DataSettings
 from hfgen.data.labels import as_label, choose_label_column, find_column
 from hfgen.data.records import Broken, LazyRecords, Record
-from hfgen.data.storage.files import File
-from hfgen.data.storage.local import LocalFile
+from hfgen.data.storage.files import File, LocalFile
 from hfgen.errors import UserError, listing
 
 

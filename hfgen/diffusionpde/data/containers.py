@@ -12,8 +12,7 @@ import scipy.io
 import torch
 
 from hfgen.data.formats.arrays import MAX_ARRAY_BYTES, load_array, npz_shapes
-from hfgen.data.storage.files import File, suffix_of
-from hfgen.data.storage.local import LocalFile
+from hfgen.data.storage.files import File, LocalFile, suffix_of
 from hfgen.errors import HfgenError, UserError, first_line
 
 SUFFIXES = ("npz", "npy", "mat", "h5", "hdf5", "hdf", "pt", "pth")

@@ -5,9 +5,8 @@ from pathlib import Path
 
 from hfgen.data import splits
 from hfgen.data.formats.arrays import npz_shapes
-from hfgen.data.kinds import Kind
-from hfgen.data.storage.files import suffix_of
-from hfgen.data.storage.local import LocalFile
+from hfgen.data.opening import Kind
+from hfgen.data.storage.files import LocalFile, suffix_of
 from hfgen.diffusionpde.data import generated
 from hfgen.diffusionpde.data.opening import open_fields
 from hfgen.diffusionpde.data.packing import pack
