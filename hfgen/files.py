@@ -1,6 +1,5 @@
-"""Reading text however it was saved, and writing so that a crash leaves the old version or the new one."""
+"""Reading text, and writing so that a crash leaves the old version or the new one."""
 
-import codecs
 import os
 import re
 import shutil
@@ -44,14 +43,11 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
         remove(draft)
 
 
-def decode_text(raw: bytes) -> str:
-    """UTF-8 with or without a BOM, UTF-16 with one, or else Windows-1252."""
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16", errors="replace")
+def decode_text(raw: bytes, name: Path | str) -> str:
     try:
         return raw.decode("utf-8-sig")
     except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")
+        raise UserError(f"{name} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet: CSV UTF-8).") from None
 
 
 def write_text(path: Path, text: str) -> None:

@@ -2,7 +2,6 @@
 
 import logging
 import re
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,6 +17,7 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
+from tenacity import RetryCallState, Retrying, retry_if_exception, stop_before_delay, wait_exponential
 
 from hfgen.errors import HfgenError, UserError, first_line
 
@@ -30,6 +30,7 @@ ANSWER_SECONDS = 8
 UPLOAD_RETRY_SECONDS = 120
 
 _LONGEST_WAIT = 30
+_WARN_AT_ATTEMPT = 4
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 
@@ -48,18 +49,19 @@ def is_transient(error: BaseException) -> bool:
 
 def persist(request: Callable[[], T], seconds: float, what: str | None = None) -> T:
     """Repeat `request` with exponential back-off while it fails in a way that can pass, for up to `seconds`."""
-    deadline, wait = time.monotonic() + seconds, 0.25
-    while True:
-        try:
-            return request()
-        except Exception as error:
-            remaining = deadline - time.monotonic()
-            if not is_transient(error) or remaining <= 0:
-                raise
-            if what and wait == 2:
-                log.warning(f"The Hub is failing on {what} ({first_line(error)}). Trying for {remaining:.0f} s more.")
-            time.sleep(min(wait, remaining))
-            wait = min(2 * wait, _LONGEST_WAIT)
+
+    def warn(state: RetryCallState) -> None:
+        if what and state.attempt_number == _WARN_AT_ATTEMPT and state.outcome:
+            reason = first_line(state.outcome.exception() or Exception())
+            log.warning(f"The Hub is failing on {what} ({reason}). Trying for up to {seconds:.0f} s in all.")
+
+    return Retrying(
+        retry=retry_if_exception(is_transient),
+        wait=wait_exponential(multiplier=0.25, max=_LONGEST_WAIT),
+        stop=stop_before_delay(seconds),
+        before_sleep=warn,
+        reraise=True,
+    )(request)
 
 
 @contextmanager

@@ -41,7 +41,7 @@ def find_config(config: str | Path, method: str) -> Path:
 def read_config(path: Path) -> Values:
     if path.stat().st_size > _MAX_BYTES:
         raise UserError(f"{path} is larger than 1 MiB, so it is not a config file.")
-    text = decode_text(path.read_bytes())
+    text = decode_text(path.read_bytes(), path)
     try:
         if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)):
             raise UserError(f"{path} uses a YAML alias. Write the value out, or quote a value that starts with *.")

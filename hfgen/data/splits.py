@@ -4,9 +4,10 @@ import json
 import posixpath
 import re
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from hfgen.config.settings import DataSettings
 from hfgen.data.storage.files import File, LocalFile, shared_folder
@@ -82,7 +83,7 @@ def are_left_to_datasets(files: list[File], is_sharded: bool) -> bool:
 def has_card_configs(files: list[File]) -> bool:
     """Whether a dataset card assigns the files to configurations and splits."""
     card = next((file for file in files if file.name == "README.md"), None)
-    return card is not None and re.search(r"(?ms)\A\s*---.*?^configs:", decode_text(card.read())) is not None
+    return card is not None and re.search(r"(?ms)\A\s*---.*?^configs:", decode_text(card.read(), card.name)) is not None
 
 
 def by_datasets(files: list[File], settings: DataSettings) -> tuple[Splits, dict[str, list[str]]]:
@@ -98,9 +99,7 @@ def by_datasets(files: list[File], settings: DataSettings) -> tuple[Splits, dict
         path, revision, root = str(first.root), None, f"{first.root.as_posix()}/"
 
     def resolve() -> Any:
-        # Left on, these two make it ask hosts other than the Hub.
-        quiet = patch.multiple(datasets.config, USE_PARQUET_EXPORT=False, HF_UPDATE_DOWNLOAD_COUNTS=False)
-        with quiet, tempfile.TemporaryDirectory() as scratch:
+        with _only_the_hub(), tempfile.TemporaryDirectory() as scratch:
             try:
                 return datasets.load_dataset_builder(path, settings.name, revision=revision, cache_dir=scratch)
             except (ValueError, FileNotFoundError, RuntimeError) as error:
@@ -115,6 +114,19 @@ def by_datasets(files: list[File], settings: DataSettings) -> tuple[Splits, dict
         splits[str(split)] = [file for file in files if file.name in names]
     features = builder.info.features or {}
     return splits, {name: kind.names for name, kind in features.items() if isinstance(kind, datasets.ClassLabel)}
+
+
+@contextmanager
+def _only_the_hub() -> Iterator[None]:
+    """Turn off the two options with which `datasets` contacts other hosts: its viewer and its download counter."""
+    from datasets import config
+
+    before = config.USE_PARQUET_EXPORT, config.HF_UPDATE_DOWNLOAD_COUNTS
+    config.USE_PARQUET_EXPORT = config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    try:
+        yield
+    finally:
+        config.USE_PARQUET_EXPORT, config.HF_UPDATE_DOWNLOAD_COUNTS = before
 
 
 def _saved_to_disk(files: list[File], companions: list[File]) -> Splits:

@@ -46,7 +46,7 @@ class Card:
         if not (folder / CARD).is_file():
             return None
         preview = (folder / PREVIEW).read_bytes() if (folder / PREVIEW).is_file() else None
-        return cls(decode_text((folder / CARD).read_bytes()), preview)
+        return cls(decode_text((folder / CARD).read_bytes(), folder / CARD), preview)
 
     def write(self, folder: Path) -> None:
         for name, content in ((CARD, self.text.encode(errors="replace")), (PREVIEW, self.preview)):

@@ -29,7 +29,7 @@ def test_any_rotation_orders_and_position_channels_give_scipys_positions(orders,
     "save",
     [
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
-        lambda text: text.replace("\n", "\r").encode("utf-16"),
+        lambda text: text.replace("\n", "\r").encode(),
         lambda text: text.replace(".", ",").encode(),
         lambda text: text.replace("\n{", " {").replace(" ", "\t").encode(),
         lambda text: text.replace("\n", " \n\n").replace("Frames: 12", "Frames : 13").encode(),

@@ -33,15 +33,20 @@ def test_one_duration_replaces_the_others():
     "content",
     [
         CLEAN.encode("utf-8-sig"),
-        CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n\r\n"),
         CLEAN.upper(),
-        f"# Größe\n---\n{CLEAN}log:\n".encode("cp1252"),
+        f"# Größe\n---\n{CLEAN}log:\n".encode(),
         "optim.lr: 0.001\nmodel: {arch: adm, channel-mult: '1,2'}\ntrain: {steps: 10_000, compile: off}",
     ],
 )
 def test_a_file_means_the_same_however_it_was_saved(content):
     assert load(content) == load(CLEAN)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_file_in_another_encoding_is_refused_by_name(encoding):
+    with pytest.raises(HfgenError, match=r"\.yaml is not UTF-8 text\. Save it as UTF-8"):
+        load(f"# Größe\n{CLEAN}".encode(encoding))
 
 
 @pytest.mark.parametrize(

@@ -106,6 +106,6 @@ def test_the_builtin_data_is_small_balanced_and_credited():
 @pytest.mark.skipif(not FASHION.exists(), reason="needs Debian's dataset-fashion-mnist")
 def test_the_builtin_data_comes_from_the_real_training_set():
     full, builtin = dataset(FASHION), dataset("builtin:fashion")
-    assert (full.info.count, full.info.class_names) == (60_000, builtin.info.class_names)
+    assert (full.info.count, full.info.class_names) == (60_000, tuple("0123456789"))
     real, ours = ({(x.tobytes(), y) for x, y in zip(*read_all(data)[:2], strict=True)} for data in (full, builtin))
     assert ours < real

@@ -1,3 +1,4 @@
+import csv
 import json
 import shutil
 import unicodedata
@@ -82,7 +83,7 @@ def test_split_folders():
     [
         ("metadata.csv", TABLE),
         ("metadata.csv", TABLE.encode("utf-8-sig")),
-        ("metadata.csv", TABLE.replace(",", "\t").encode("utf-16")),
+        ("metadata.csv", TABLE.replace(",", "\t")),
         ("metadata.csv", TABLE.replace("\n", "\r\n,\r\n\r\n")),
         ("metadata.csv", "sep=;\nMy images\n" + TABLE.replace(",", " ; ")),
         ("METADATA.CSV", TABLE.replace("file_name,label", "File Name,Label").replace("png", "PNG")),
@@ -99,9 +100,18 @@ def test_label_tables_as_people_save_them(name, content):
     assert labelled(dataset("data")) == BY_THREES
 
 
+def test_pythons_sniffer_misses_the_separator_below_a_title():
+    """Which is why the separator is taken from the header line."""
+    text = "Images, sorted\n" + TABLE.replace(",", ";")
+    with pytest.raises(csv.Error):
+        csv.Sniffer().sniff(text, ",;\t|")
+    put(flat() / "metadata.csv", text)
+    assert labelled(dataset("data")) == BY_THREES
+
+
 def test_table_names_match_in_either_unicode_form():
     put(Path("data", unicodedata.normalize("NFD", "é.png")), encode(image(0)))
-    put("data/metadata.csv", "file_name,label\né.png,café\n".encode("cp1252"))
+    put("data/metadata.csv", "file_name,label\né.png,café\n")
     assert labelled(dataset("data")) == {0: "café"}
 
 
@@ -130,6 +140,8 @@ def test_unlisted_and_missing_files_are_named():
     ("content", "message"),
     [
         ("file_name,label\n", "it has no rows"),
+        (TABLE.encode("utf-16"), r"metadata\.csv is not UTF-8 text\. Save it as UTF-8"),
+        (TABLE.replace("ant", "thé").encode("cp1252"), r"metadata\.csv is not UTF-8"),
         (TABLE.replace("ant", "0.25"), "not a class id"),
         (TABLE.replace("file_name", "id"), "no header line with a column file_name"),
         (TABLE + "00000.png,bee\n", "line 8: 00000.png has two labels"),

@@ -64,7 +64,7 @@ def test_every_format_streams_from_the_hub(hub, tmp_path, kind):
     assert set(run_order(data, 6, 20, processes=2, workers=1)[0]) == set(BY_THREES)
 
 
-def test_a_images_name_never_decides_its_split(hub):
+def test_an_images_name_never_decides_its_split(hub):
     names = ["train_0.png", "test_1.png", "val.png"]
     hub.add("datasets", "me/names", {name: encode(image(number)) for number, name in enumerate(names)})
     assert dataset("me/names").info.count == 3
@@ -132,7 +132,7 @@ def test_each_process_downloads_about_its_share(hub, tmp_path, monkeypatch, kind
 
     hub.sent.clear()
     with Loader(data, 0, 32, rank=1, processes=4) as loader:
-        assert len(np.concatenate([share.positions for share in islice(loader, count // 32)])) == count // 4
+        assert len(np.concatenate([batch.positions for batch in islice(loader, count // 32)])) == count // 4
     assert 0.2 * total < hub.sent.total() < 0.5 * total
 
 

@@ -25,7 +25,7 @@ def read(content, noise=0.1):
     [
         CLEAN,
         CLEAN.replace(",", ";").replace(".", ",").replace("\n", "\r\n").encode("utf-8-sig"),
-        CLEAN.replace(",", "\t").encode("utf-16"),
+        CLEAN.replace(",", "\t"),
         CLEAN.upper().replace("COL", " Column ").replace("\n", "\n\n,,,\n"),
         "sep=;\nWell readings\nvalue;Field;note;col;row\n2,5E-01;u;new;2,0;1\n1.200,5;a;;11;0\n−0,003; u ;;0;7\n",
         'field,row,col,value\nu,1.0,2.0,"0,25"\na,0,11,"1 200,5"\nu,7,0,"-0,003"',

@@ -115,9 +115,9 @@ def run_order(data, batch_size, steps, processes=1, seed=0, **options):
     by_position, cursors = {}, {}
     for rank in range(processes):
         with Loader(data, seed, batch_size, rank=rank, processes=processes, **options) as loader:
-            for share in islice(loader, steps):
-                assert len(share.samples) == batch_size // processes
-                by_position |= dict(zip(share.positions.tolist(), numbers(share.samples), strict=True))
-            cursors |= share.cursors
+            for batch in islice(loader, steps):
+                assert len(batch.samples) == batch_size // processes
+                by_position |= dict(zip(batch.positions.tolist(), numbers(batch.samples), strict=True))
+            cursors |= batch.cursors
     assert len(by_position) == batch_size * steps
     return [by_position[position] for position in sorted(by_position)], cursors

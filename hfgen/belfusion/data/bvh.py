@@ -28,7 +28,7 @@ class _Joint:
 
 def read_bvh(name: str, raw: bytes) -> Clip:
     """End sites become joints called `<parent>_End`. An opening T-pose is dropped."""
-    text = decode_text(raw)
+    text = decode_text(raw, name)
     if not (motion := _MOTION.search(text)):
         raise ValueError("it is not a whole BVH file: the lines MOTION, Frames: and Frame Time: are missing")
     joints = _hierarchy(text[: motion.start()])

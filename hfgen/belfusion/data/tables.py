@@ -38,7 +38,7 @@ def _load(file: File) -> pa.Table:
             return pq.ParquetFile(stream).read()
         content = stream.read()
     if suffix_of(file.name) == "jsonl":
-        lines = pa.BufferReader(decode_text(content).encode())
+        lines = pa.BufferReader(decode_text(content, file.name).encode())
         return pyarrow.json.read_json(lines, pyarrow.json.ReadOptions(block_size=2**28))
     table = (pa.ipc.open_file if content.startswith(b"ARROW1") else pa.ipc.open_stream)(content).read_all()
     table.validate(full=True)

@@ -22,9 +22,6 @@ from hfgen.errors import HfgenError, UserError, first_line, listing
 MAX_ARRAY_BYTES = 2**34
 """The limit on an array that must be loaded whole. A local `.npy` file is mapped instead, and has none."""
 
-FASHION_CLASSES = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot".split(",")
-_FASHION_FIRST_LABELS = ([9, 0, 0, 3, 0, 2, 7, 2, 5, 5], [9, 2, 1, 1, 6, 1, 4, 6, 5, 7])  # idx files hold no names
-
 _IDX_IMAGES = re.compile(r"images[-.]idx3[-.]ubyte(\.gz)?$")
 
 
@@ -87,8 +84,6 @@ def read(files: list[File], companions: list[File], settings: DataSettings) -> S
             raise UserError(f"Cannot read {file.name}: {first_line(error)}.") from None
         source.blocks.append(stack)
         labels += stack.labels
-    if _IDX_IMAGES.search(files[0].name) and labels[:10] in _FASHION_FIRST_LABELS:
-        source.classes = FASHION_CLASSES
     source.classes = source.classes or classes_of(labels)
     source.labels = set(labels)
     return source

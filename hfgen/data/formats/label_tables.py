@@ -32,7 +32,7 @@ def read_table(table: File, settings: DataSettings, guess: bool = True) -> dict[
     With `guess`, a sole other column whose values repeat is taken for the labels, whatever its name.
     """
     try:
-        text = decode_text(table.read())
+        text = decode_text(table.read(), table.name)
         reader = {"json": _nvidia_rows, "jsonl": _jsonl_rows}.get(table.name.rpartition(".")[2].lower(), _csv_rows)
         rows = list(reader(text))
         columns = list(dict.fromkeys(column for _, cells in rows for column in cells if column))

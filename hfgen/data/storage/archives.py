@@ -14,7 +14,7 @@ from functools import lru_cache
 from typing import IO, Any
 
 from hfgen.data.storage.files import File, is_litter, suffix_of
-from hfgen.errors import UserError, first_line
+from hfgen.errors import HfgenError, UserError, first_line
 
 MAX_UNPACKED_BYTES = 2**32
 """The limit on one compressed tar file, which is unpacked in memory."""
@@ -88,7 +88,9 @@ def members(archive: File) -> Iterator[File]:
     try:
         found = _tar_members(archive) if is_tar(archive) else _zip_members(archive)
         yield from (member for member in found if not is_litter(member.name))
-    except (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, OSError) as error:
+    except (HfgenError, Damaged):
+        raise
+    except (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, OSError, ValueError) as error:
         raise Damaged(f"it is not a whole archive ({first_line(error)})") from None
 
 

@@ -1,7 +1,6 @@
 """A file, wherever it lies; the files on disk; and which of them to leave out."""
 
 import glob
-import io
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -60,8 +59,7 @@ class File(ABC):
 
     def buffered(self, size: int) -> IO[bytes]:
         """A stream that reads `size` bytes ahead, where each read would otherwise be a request."""
-        stream = self.open()
-        return io.BufferedReader(stream, size) if isinstance(stream, io.RawIOBase) else stream
+        return self.open()
 
     def read(self) -> bytes:
         check_size(size := self.size)

@@ -1,11 +1,11 @@
 """Files of a Hub dataset, read by byte range at a pinned commit, with retries at the same position."""
 
-import io
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO, Any, TypeVar, cast
 
+from fsspec.spec import AbstractBufferedFile
 from huggingface_hub import HfApi, RepoFile, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
@@ -70,7 +70,10 @@ class HubFile(File):
         return self.length
 
     def open(self) -> IO[bytes]:
-        return cast(IO[bytes], _RangeStream(self))
+        return self.buffered(0)
+
+    def buffered(self, size: int) -> IO[bytes]:
+        return cast(IO[bytes], _RangeStream(self, size))
 
     def read_range(self, start: int, length: int) -> bytes:
         stop = min(start + length, self.length)
@@ -87,27 +90,11 @@ class HubFile(File):
         return content
 
 
-class _RangeStream(io.RawIOBase):
-    """Each read is one request."""
+class _RangeStream(AbstractBufferedFile):
+    def __init__(self, file: HubFile, read_ahead: int) -> None:
+        cache = "readahead" if read_ahead else "none"
+        super().__init__(None, file.name, block_size=read_ahead, cache_type=cache, size=file.size)
+        self.file = file
 
-    def __init__(self, file: HubFile) -> None:
-        self.file, self.position = file, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self.position = max(0, offset + (0, self.position, self.file.size)[whence])
-        return self.position
-
-    def readall(self) -> bytes:
-        return self.read(self.file.size - self.position)
-
-    def readinto(self, buffer: Any) -> int:
-        content = self.file.read_range(self.position, len(buffer))
-        buffer[: len(content)] = content
-        self.position += len(content)
-        return len(content)
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        return self.file.read_range(start, end - start)

@@ -34,7 +34,7 @@ class Statistics(NamedTuple):
 def published_moments(metadata: File, channels: Channels) -> Statistics | None:
     """What the `stats` of a `metadata.json` say of the chosen channels."""
     try:
-        content = json.loads(decode_text(metadata.read()))
+        content = json.loads(decode_text(metadata.read(), metadata.name))
         if not isinstance(content, dict) or "stats" not in content:
             return None
         mean, std = np.array([content["stats"]["mean"], content["stats"]["std"]], float).reshape(2, -1)

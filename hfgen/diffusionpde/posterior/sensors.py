@@ -36,7 +36,7 @@ def read_sensors(path: Path, fields: Sequence[str], grid: Sequence[int], noise: 
         noise = {_field(name, fields, "--noise"): level for name, level in noise.items()}
     try:
         check_size(path.stat().st_size)
-        found = read_rows(decode_text(path.read_bytes()), _is_header, f"the columns {listing(_REQUIRED)}")
+        found = read_rows(decode_text(path.read_bytes(), "it"), _is_header, f"the columns {listing(_REQUIRED)}")
         rows = [(line, {_column(name): cell for name, cell in cells.items()}) for line, cells in found]
     except (OSError, ValueError, csv.Error) as error:
         reason = "it is a workbook; save it as CSV" if path.suffix.lower() in (".xlsx", ".xls", ".ods") else None
