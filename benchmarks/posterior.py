@@ -15,7 +15,7 @@ import torch
 from memory import peak_gib
 
 import hfgen
-from hfgen.diffusionpde.physics.equations import EQUATIONS
+from hfgen.diffusionpde.physics import EQUATIONS
 
 QUIET = {"log.preview_every": 0, "log.trackers": []}
 SIDE, SENSORS = 128, 500

@@ -49,26 +49,26 @@ FAMILIES = (
     ),
     Family(
         methods={"stylegan2": ("stylegan2.method:StyleGAN2", "stylegan2.settings:StyleGAN2Settings")},
-        model_metrics={PATH_METRICS: "stylegan2.path_length:scores"},
+        model_metrics={PATH_METRICS: "stylegan2.metrics:scores"},
         converters={"Generator": ("stylegan2", "stylegan2.convert:convert_stylegan2")},
     ),
     Family(
         methods={"stylenerf": ("stylenerf.method:StyleNeRF", "stylenerf.settings:StyleNeRFSettings")},
         commands={"render": "stylenerf.commands:add_parser"},
-        image_sources={"builtin:objects": "stylenerf.objects:source"},
-        model_metrics={SHAPE_METRICS: "stylenerf.shapes:scores"},
+        image_sources={"builtin:objects": "stylenerf.data:source"},
+        model_metrics={SHAPE_METRICS: "stylenerf.metrics:scores"},
     ),
     Family(
         methods={"diffusionpde": ("diffusionpde.method:DiffusionPDE", "diffusionpde.method:DiffusionPDESettings")},
         commands={"solve": "diffusionpde.commands:add_parser"},
         data_kinds={"fields": "diffusionpde.data.kind:KIND"},
-        evaluators={"DiffusionPDEPipeline": "diffusionpde.evaluation:evaluate"},
+        evaluators={"DiffusionPDEPipeline": "diffusionpde.metrics:evaluate"},
     ),
     Family(
         methods={"belfusion": ("belfusion.method:BeLFusion", "belfusion.settings:BeLFusionSettings")},
         commands={"predict": "belfusion.commands:add_parser"},
         data_kinds={"motion": "belfusion.data.kind:KIND"},
-        evaluators={"BeLFusionPipeline": "belfusion.evaluation:evaluate"},
+        evaluators={"BeLFusionPipeline": "belfusion.metrics:evaluate"},
     ),
 )
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
-from hfgen.belfusion.data.format import MotionFormat
+from hfgen.belfusion.data.skeleton import MotionFormat
 from hfgen.belfusion.data.space import heading, turned
 
 _PANEL, _ZOOM = 168, 2

@@ -36,7 +36,7 @@ def run(options: argparse.Namespace) -> None:
         raise UserError("--behaviour gives one future and draws no noise, so leave --num and --steps out.")
 
     from hfgen.belfusion.pipeline import BeLFusionPipeline
-    from hfgen.belfusion.predicting import open_clip, predict, save_futures
+    from hfgen.belfusion.prediction import open_clip, predict, save_futures
     from hfgen.config.text import parse_overrides
     from hfgen.outputs import Outputs
     from hfgen.runtime.hardware import inference_world

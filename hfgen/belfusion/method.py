@@ -9,14 +9,12 @@ from diffusers import DiffusionPipeline
 from PIL import Image
 from torch import Tensor
 
-from hfgen.belfusion.base import MotionMethod
 from hfgen.belfusion.data.dataset import MotionInfo
 from hfgen.belfusion.metrics import displacement_errors
 from hfgen.belfusion.networks import BehaviourDenoiser, ObservationEncoder
-from hfgen.belfusion.pipeline import BeLFusionPipeline
-from hfgen.belfusion.scheduler import sqrt_scheduler
-from hfgen.belfusion.settings import BeLFusionSettings, suggest_settings
-from hfgen.belfusion.stages import draw_codes, earlier_stages
+from hfgen.belfusion.pipeline import BeLFusionPipeline, sqrt_scheduler
+from hfgen.belfusion.settings import BeLFusionSettings
+from hfgen.belfusion.stages import MotionMethod, draw_codes, earlier_stages
 from hfgen.config.text import Values
 from hfgen.data.dataset import DataInfo
 from hfgen.method import Batch, Loss, Optimizer, Phase, Stage, require_kind
@@ -156,8 +154,34 @@ class BeLFusion(MotionMethod):
 
     @classmethod
     def suggest(cls, data: DataInfo, gpu_memory: int | None, processes: int = 1) -> Values:
+        """Small networks, unless there is both a GPU and more than about two hours of motion."""
         assert isinstance(data, MotionInfo)
-        return suggest_settings(data, gpu_memory)
+        shared = {
+            "model.align_heading": bool(data.format.skeleton.sides),
+            "optim.schedule": "cosine",
+            "optim.warmup": 0.03,
+            "optim.betas": [0.9, 0.99],
+            "optim.amsgrad": False,
+            "optim.clip_norm": 100,
+        }
+        if gpu_memory and data.count > 200_000:
+            return shared | {"train.steps": 50_000, "behaviour.lr": 2e-3, "method.choose_by": "code"}
+        return shared | {
+            "model.arch": "mlp",
+            "model.latent_size": 24,
+            "model.hidden_size": 96,
+            "model.observation_size": 32,
+            "behaviour.lr": 1e-2,
+            "behaviour.kl_weight": 0.02,
+            "behaviour.adversary_weight": 0,
+            "observation.lr": 3e-3,
+            "observation.accumulate": False,
+            "method.guesses": 16,
+            "method.motion_weight": 0,
+            "optim.lr": 2e-3,
+            "train.batch_size": 128 if gpu_memory else 32,
+            "train.steps": 10_000 if gpu_memory else 3000,
+        }
 
     @classmethod
     def inherit(cls, pipeline: DiffusionPipeline) -> Values:

@@ -1,12 +1,36 @@
-"""Scores of predicted motion. Predictions are [N, samples, frames, joints, 3] and targets [N, frames, joints, 3].
+"""`hfgen eval` for motion: a model's scores on a dataset's windows, beside those of holding the last pose.
 
-A distance between two poses is the Euclidean norm over all their joints, not a mean over the joints.
+Predictions are [N, samples, frames, joints, 3] and targets [N, frames, joints, 3]. A distance between two poses is the
+Euclidean norm over all their joints, not a mean over the joints.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from tqdm import tqdm
+
+from hfgen.belfusion.data.dataset import MotionDataset, open_motion
+from hfgen.belfusion.data.settings import MotionDataSettings
+from hfgen.belfusion.data.space import PoseSpace
+from hfgen.belfusion.data.windows import similar_sets
+from hfgen.belfusion.pipeline import BeLFusionPipeline
+from hfgen.belfusion.settings import WindowSettings
+from hfgen.config.schema import validate
+from hfgen.config.section import Section
+from hfgen.config.text import Values
+from hfgen.errors import UserError
+from hfgen.evaluation.distributions import Moments, frechet_distance
+from hfgen.evaluation.evaluator import Result
+from hfgen.evaluation.held_out import Selection
+from hfgen.evaluation.names import check_metrics
+from hfgen.runtime.precision import full_precision
+from hfgen.runtime.randomness import derive_seed
+from hfgen.runtime.world import World
 
 _CHUNK = 512
 
@@ -69,3 +93,179 @@ def kinetic_features(motions: Tensor, fps: float) -> Tensor:
     squares = (fps * motions.diff(dim=1)).square().mean(1)
     horizontal, vertical = (squares[..., 0] + squares[..., 2]).sqrt(), squares[..., 1].sqrt()
     return torch.cat([motions[..., 1].mean(1), motions.norm(dim=-1).mean(1), horizontal, vertical], dim=1)
+
+
+LIMB_METRICS = ("stretch_mean", "stretch_rmse", "jitter_mean", "jitter_rmse")
+METRICS = ("ade", "fde", "mmade", "mmfde", "apd", "apde", "cmd", *LIMB_METRICS, "fd")
+BASELINE = "zero_velocity_"
+
+Features = Callable[[Tensor, Tensor], Tensor]
+"""From observed poses and their futures, both [N, frames, joints, 3] with y up, to [N, features]."""
+Predictor = Callable[[Tensor, np.ndarray], Tensor]
+"""From observed poses and their windows' numbers to [N, samples, frames, joints, 3]."""
+
+
+class _Settings(Section):
+    data: MotionDataSettings = MotionDataSettings()
+    eval: WindowSettings = WindowSettings()
+
+
+@dataclass
+class MotionResult(Result):
+    notes: Sequence[str] = ()
+    protocol: dict[str, Any] | None = None
+
+    @property
+    def caveat(self) -> str | None:
+        return "\n".join(self.notes) or None
+
+    def report(self) -> dict[str, Any]:
+        counts = {"count": self.count, "reference_count": self.reference_count, "features": self.features or None}
+        return self.scores | counts | (self.protocol or {}) | {"scored": self.scored, "note": self.caveat}
+
+
+def evaluate(
+    pipeline: BeLFusionPipeline,
+    settings: Values,
+    metrics: Sequence[str] | None = None,
+    features: Features | str | None = None,
+    *,
+    num: int | None = None,
+    seed: int = 0,
+    batch_size: int | None = None,
+    world: World,
+    **sampling: Any,
+) -> MotionResult:
+    """`num` is the number of futures for each window, and `batch_size` counts windows."""
+    pipeline.require("denoiser")
+    groups = {"stretch": LIMB_METRICS[:2], "jitter": LIMB_METRICS[2:]}
+    metrics = [name for wanted in metrics or METRICS for name in groups.get(wanted, [wanted])]
+    check_metrics(metrics, METRICS)
+    if refused := sampling.keys() - {"num_inference_steps", "solver"}:
+        raise UserError(f"A motion model is sampled without {refused.pop()}. Leave that option out.")
+    selection = Selection.of(pipeline, settings)
+    stated = validate(_Settings, pipeline.config.evaluation or {}, selection.settings(MotionDataSettings))
+    data = stated.data
+    stride = data.stride if "data.stride" in settings else stated.eval.stride or pipeline.format.observed_frames
+    name, extract = _features(features or "kinetic", pipeline) if "fd" in metrics else ("", None)
+    opened = world.on_main(lambda: open_motion(data, pipeline.format, stated.eval.first_frame, stride))
+    opened.check_broken(opened.source.broken)
+    dataset, futures = opened.validation or opened, num or stated.eval.futures
+
+    def predict(observed: Tensor, rows: np.ndarray) -> Tensor:
+        generators = [torch.Generator().manual_seed(derive_seed(seed, "window", row)) for row in rows.tolist()]
+        options = {"generator": generators, "up_axis": "y", "output_type": "pt", **sampling}
+        return pipeline(observed, futures, dataset.format.future_frames, **options).futures
+
+    batch_size = batch_size or max(1, (400 if pipeline.device.type == "cpu" else 3200) // futures)
+    scores = Scorer(dataset, metrics, extract, world).run(predict, batch_size)
+    count, form = dataset.info.count, dataset.format
+    notes = [*opened.source.notes, *(f"Skipping {entry.name}: {entry.reason}." for entry in opened.source.broken[:20])]
+    notes += [f"No {metric}: the data has too few windows or frames." for metric in metrics if metric not in scores]
+    protocol = {"futures": futures, "stride": stride, "multimodal_threshold": data.multimodal_threshold}
+    protocol |= {"observed_frames": form.observed_frames, "future_frames": form.future_frames, "fps": form.fps}
+    return MotionResult(
+        scores, count * futures, count, name, notes=notes, protocol=protocol, scored=selection.describe(opened)
+    )
+
+
+class Scorer:
+    """Every process makes one and calls it alike. It holds the predictions of one batch at a time."""
+
+    def __init__(self, dataset: MotionDataset, metrics: Sequence[str], features: Features | None, world: World) -> None:
+        self.windows, self.format, self.metrics = dataset.windows, dataset.format, metrics
+        self.threshold, self.features, self.world = dataset.settings.multimodal_threshold, features, world
+        self.rows = dataset.parts[0].rows(len(self.windows))
+        self.device = world.device if world.device.type == "cuda" else torch.device("cpu")  # it needs float64
+        self.values: defaultdict[str, list[np.ndarray]] = defaultdict(list)
+        self.moments: dict[str, Moments] = {}
+
+    def run(self, predict: Predictor, batch_size: int) -> dict[str, float]:
+        world, wants_sets = self.world, {"mmade", "mmfde", "apde"} & set(self.metrics)
+        mine = self.rows[world.rank :: world.size]
+        sets = similar_sets(self.windows.last_observed(), self.threshold, mine)
+        hidden = None if world.is_main else True
+        for start in tqdm(range(0, len(mine), batch_size), unit=" batches", disable=hidden, leave=False):
+            rows = mine[start : start + batch_size]
+            observed, targets = self._tensor(self.windows.observed(rows)), self._tensor(self.windows.futures(rows))
+            still = observed[:, None, -1:].expand(-1, -1, targets.shape[1], -1, -1)
+            predictions = {"": predict(observed.float(), rows).to(self.device).double(), BASELINE: still}
+            self._keep({"speed": speeds(targets), "class": torch.from_numpy(self.windows.labels[rows])}, "true_")
+            self._keep_features("true_", observed, targets[:, None])
+            for prefix, samples in predictions.items():
+                self._keep(self._per_window(samples, targets), prefix)
+                self._keep_features(prefix, observed, samples)
+            for index in range(len(rows) if wants_sets else 0):
+                self._keep_multimodal({prefix: samples[index] for prefix, samples in predictions.items()}, next(sets))
+        return self._totals()
+
+    def _per_window(self, samples: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        ade, fde = displacement_errors(samples, targets)
+        values = {"ade": ade, "fde": fde, "speed": speeds(samples).mean(1)}
+        if limbs := self.format.skeleton.limbs:
+            values |= limb_errors(samples, targets, limbs)
+        return values | {"apd": torch.stack([diversity(own) for own in samples])}
+
+    def _keep_multimodal(self, predictions: dict[str, Tensor], members: np.ndarray) -> None:
+        futures = self._tensor(self.windows.futures(members))
+        spread = diversity(futures) if "apde" in self.metrics else 0
+        for prefix, samples in predictions.items():
+            values = dict(zip(("mmade", "mmfde"), multimodal_errors(samples, futures), strict=True))
+            values |= {"apde": (diversity(samples) - spread).abs()} if spread > 0 else {}
+            self._keep({name: value[None] for name, value in values.items()}, prefix)
+
+    def _keep_features(self, prefix: str, observed: Tensor, samples: Tensor) -> None:
+        if self.features:
+            pasts = observed.repeat_interleave(samples.shape[1], dim=0)
+            with torch.no_grad(), full_precision(self.world.device):
+                moments = Moments.of(self.features(pasts.float(), samples.flatten(0, 1).float()))
+            self.moments[prefix] = self.moments[prefix] + moments if prefix in self.moments else moments
+
+    def _keep(self, values: dict[str, Tensor], prefix: str) -> None:
+        for name, value in values.items():
+            self.values[prefix + name].append(value.cpu().numpy())
+
+    def _tensor(self, poses: np.ndarray) -> Tensor:
+        return torch.from_numpy(poses).to(self.device, torch.float64)
+
+    def _totals(self) -> dict[str, float]:
+        pieces: defaultdict[str, list[np.ndarray]] = defaultdict(list)
+        moments = defaultdict(list)
+        for values, own_moments in self.world.gather((self.values, self.moments)):
+            for name, arrays in values.items():
+                pieces[name] += arrays
+            for prefix, one in own_moments.items():
+                moments[prefix].append(one)
+        series = {name: torch.from_numpy(np.concatenate(arrays)) for name, arrays in pieces.items()}
+        merged = {prefix: sum(parts[1:], parts[0]) for prefix, parts in moments.items()}
+        scores = {name: float(values.double().mean()) for name, values in series.items()}
+        for prefix in ("", BASELINE):
+            speeds = series[f"{prefix}speed"], series["true_speed"], series["true_class"]
+            scores[f"{prefix}cmd"] = float(cumulative_motion_distance(*speeds))
+            if merged and merged["true_"].count > 1 and merged[prefix].total.isfinite().all():
+                scores[f"{prefix}fd"] = frechet_distance(merged[prefix], merged["true_"])
+        wanted = [prefix + name for name in self.metrics for prefix in ("", BASELINE)]
+        return {name: scores[name] for name in wanted if np.isfinite(scores.get(name, np.nan))}
+
+
+def _features(features: Features | str, pipeline: BeLFusionPipeline) -> tuple[str, Features]:
+    """`kinetic`, `behaviour` for the model's own codes, another motion model for its codes, or a function."""
+    form = pipeline.format
+    if not isinstance(features, str):
+        return getattr(features, "__name__", type(features).__name__), features
+    if features == "kinetic":
+        return features, lambda observed, futures: kinetic_features(futures, form.fps)
+    try:
+        judge = pipeline if features == "behaviour" else BeLFusionPipeline.from_pretrained(features).to(pipeline.device)
+    except UserError as error:
+        raise UserError(f"--features should be kinetic, behaviour or a motion model. {error}") from None
+    judge.require("behaviour")
+    if (judge.format.parents, judge.format.fps) != (form.parents, form.fps):
+        raise UserError(f"The features {features} are for another skeleton or frame rate than the model's.")
+    space, context = PoseSpace(judge.format, judge.config.align_heading), judge.behaviour.config.context_frames
+
+    def codes(observed: Tensor, futures: Tensor) -> Tensor:
+        poses = torch.cat([observed[:, -context:], futures], dim=1).to(judge.device)
+        return judge.behaviour.encode(space.to(judge.device).encode(poses, context - 1)[0])[0]
+
+    return features, codes

@@ -1,8 +1,10 @@
 """Motion prediction with BeLFusion: many futures of one observation, longer roll-outs, and behaviour transfer."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +15,26 @@ from diffusers.utils import BaseOutput
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
-from hfgen.belfusion.data.clip import AXES, upright
-from hfgen.belfusion.data.format import MotionFormat
+from hfgen.belfusion.data.skeleton import AXES, MotionFormat, upright
 from hfgen.belfusion.data.space import PoseSpace
 from hfgen.belfusion.networks import BehaviourDenoiser, BehaviourModel, ObservationEncoder
 from hfgen.errors import UserError, listing
 from hfgen.pipelines.base import Pipeline
 from hfgen.pipelines.image import Generators
+
+
+def sqrt_scheduler(timesteps: int) -> DDIMScheduler:
+    """ᾱ(u) = 1 − √(u + 0.0001), for a network that predicts clean samples in [−1, 1]."""
+    levels = [max(0.0, 1 - math.sqrt(step / timesteps + 1e-4)) for step in range(timesteps + 1)]
+    return DDIMScheduler(
+        num_train_timesteps=timesteps,
+        trained_betas=[min(1 - after / before, 0.999) for before, after in pairwise(levels)],
+        prediction_type="sample",
+        clip_sample=True,
+        set_alpha_to_one=True,
+        timestep_spacing="trailing",  # so that a single step starts from pure noise
+    )
+
 
 Poses = Tensor | np.ndarray
 

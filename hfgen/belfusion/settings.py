@@ -4,16 +4,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from hfgen.belfusion.data.dataset import MotionInfo
 from hfgen.belfusion.data.settings import MotionDataSettings
-from hfgen.belfusion.evaluation import WindowSettings
-from hfgen.belfusion.networks.denoiser import GRID_COLUMNS
-from hfgen.config.section import AnyCase, Fraction, Listed, NonNegative, Positive, PositiveCount, Section, Words
+from hfgen.config.section import AnyCase, Count, Fraction, Listed, NonNegative, Positive, PositiveCount, Section, Words
 from hfgen.config.settings import DURATIONS, EvalSettings, LogSettings, OptimSettings, Settings, TrainSettings
-from hfgen.config.text import Values
 
 Width = Annotated[PositiveCount, Field(le=4096)]
 
+GRID_COLUMNS = 8
+"""The U-Net reads a code as an image of this width."""
 _MLP_DEFAULTS = {"channels": 128, "num_blocks": 2}
 
 
@@ -127,6 +125,15 @@ class MotionLog(LogSettings):
     """How many futures a preview shows beside each true one."""
 
 
+class WindowSettings(Section):
+    futures: PositiveCount = 50
+    """How many futures are drawn for each window that is scored."""
+    stride: PositiveCount | None = None
+    """Frames between the windows that `hfgen eval` scores; by default data.observed_frames."""
+    first_frame: Count = 0
+    """Where the first of them starts in each clip."""
+
+
 class MotionEval(WindowSettings, EvalSettings):
     omitted = ("features", "source")
 
@@ -167,33 +174,3 @@ class BeLFusionSettings(SharedSettings):
                 f"data.observed_frames should be at least model.context_frames={self.model.context_frames}"
             )
         return self
-
-
-def suggest_settings(data: MotionInfo, gpu_memory: int | None) -> Values:
-    """Small networks, unless there is both a GPU and more than about two hours of motion."""
-    shared = {
-        "model.align_heading": bool(data.format.skeleton.sides),
-        "optim.schedule": "cosine",
-        "optim.warmup": 0.03,
-        "optim.betas": [0.9, 0.99],
-        "optim.amsgrad": False,
-        "optim.clip_norm": 100,
-    }
-    if gpu_memory and data.count > 200_000:
-        return shared | {"train.steps": 50_000, "behaviour.lr": 2e-3, "method.choose_by": "code"}
-    return shared | {
-        "model.arch": "mlp",
-        "model.latent_size": 24,
-        "model.hidden_size": 96,
-        "model.observation_size": 32,
-        "behaviour.lr": 1e-2,
-        "behaviour.kl_weight": 0.02,
-        "behaviour.adversary_weight": 0,
-        "observation.lr": 3e-3,
-        "observation.accumulate": False,
-        "method.guesses": 16,
-        "method.motion_weight": 0,
-        "optim.lr": 2e-3,
-        "train.batch_size": 128 if gpu_memory else 32,
-        "train.steps": 10_000 if gpu_memory else 3000,
-    }

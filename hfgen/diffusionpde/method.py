@@ -19,10 +19,9 @@ from hfgen.diffusion.denoising import SamplerSettings
 from hfgen.diffusion.edm import EDM, EDMNoiseSettings, EDMSettings
 from hfgen.diffusion.pipelines.edm import EDMPipeline
 from hfgen.diffusionpde.covariance import FieldCovariance
-from hfgen.diffusionpde.data.opening import FieldDataset, FieldInfo, open_fields
+from hfgen.diffusionpde.data.dataset import FieldDataset, FieldInfo, open_fields
 from hfgen.diffusionpde.data.settings import FieldDataSettings
-from hfgen.diffusionpde.physics.equations import EQUATIONS
-from hfgen.diffusionpde.physics.symmetries import NEED_A_SQUARE, SYMMETRIES
+from hfgen.diffusionpde.physics import EQUATIONS, NEED_A_SQUARE, SYMMETRIES
 from hfgen.diffusionpde.pipeline import DiffusionPDEPipeline
 from hfgen.errors import UserError, did_you_mean, listing
 from hfgen.method import Batch, Loss, require_kind

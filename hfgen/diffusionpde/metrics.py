@@ -1,15 +1,32 @@
-"""PosteriorBench's five distances between two weighted ensembles of a field (Yao et al.), in float64."""
+"""`hfgen eval` for fields: PosteriorBench's five distances between ensembles (Yao et al.), error and coverage.
 
-from collections.abc import Sequence
+All are computed in float64. `<score>_floor` is what exact samples would score.
+"""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import torch
 from scipy import fft, stats
+from tqdm import tqdm
 
-from hfgen.diffusionpde.physics.random_fields import Grid, cosine_field
+from hfgen.config.schema import validate
+from hfgen.config.section import Section
+from hfgen.diffusionpde.cases import Case, CaseSettings, open_cases
+from hfgen.diffusionpde.data.settings import FieldDataSettings
+from hfgen.diffusionpde.physics import Grid, cosine_field
+from hfgen.diffusionpde.pipeline import DiffusionPDEPipeline, FieldPipelineOutput
+from hfgen.errors import UserError, listing
+from hfgen.evaluation.evaluator import Result
+from hfgen.evaluation.held_out import Selection
+from hfgen.evaluation.names import check_metrics
+from hfgen.runtime.world import World
 
-METRICS = ("mean_error", "std_error", "mmd", "swd", "spectral_error")
+ENSEMBLE_METRICS = ("mean_error", "std_error", "mmd", "swd", "spectral_error")
 
 _BANDWIDTHS = (0.2, 0.5, 1, 2, 5)
 _DIRECTIONS = 128
@@ -40,7 +57,7 @@ def compare(ours: Ensemble, reference: Ensemble, field_std: float = 1) -> dict[s
     """`field_std`, that of the training data, is the unit of `swd`."""
     errors = relative_error(ours.mean, reference.mean), relative_error(ours.std, reference.std)
     distances = mmd(ours, reference), sliced_wasserstein(ours, reference) / field_std, spectral_error(ours, reference)
-    return dict(zip(METRICS, errors + distances, strict=True))
+    return dict(zip(ENSEMBLE_METRICS, errors + distances, strict=True))
 
 
 def sampling_floor(reference: Ensemble, count: int, field_std: float, seed: int, rounds: int = 4) -> dict[str, float]:
@@ -51,7 +68,7 @@ def sampling_floor(reference: Ensemble, count: int, field_std: float, seed: int,
         exact, again = random.choice(size, count, p=reference.weights), random.choice(kept, len(kept))
         redrawn = Ensemble.of(reference.samples[again], reference.weights[again])
         scores.append(compare(Ensemble.of(reference.samples[exact]), redrawn, field_std))
-    return {name: float(np.mean([score[name] for score in scores])) for name in METRICS}
+    return {name: float(np.mean([score[name] for score in scores])) for name in ENSEMBLE_METRICS}
 
 
 def relative_error(ours: np.ndarray, reference: np.ndarray) -> float:
@@ -110,3 +127,146 @@ def _directions(grid: Grid) -> np.ndarray:
     random = np.random.default_rng(0)
     fields = np.stack([cosine_field(random, grid) for _ in range(_DIRECTIONS)])
     return fields / np.linalg.norm(fields, axis=(1, 2), keepdims=True)
+
+
+METRICS = (*ENSEMBLE_METRICS, "relative_error", "coverage", "sensor_misfit", "residual")
+PAPER_COUNT = 100
+INTERVAL = 1.645
+"""In standard deviations: the central 90 % of a Gaussian."""
+
+
+class ScoringSettings(Section):
+    data: FieldDataSettings = FieldDataSettings()
+    eval: CaseSettings = CaseSettings()
+
+
+@dataclass
+class FieldResult(Result):
+    """`count` samples for each of `reference_count` cases. Each score is a mean over the cases."""
+
+    spreads: dict[str, float] = field(default_factory=dict)
+    """Each score's sample standard deviation over the cases."""
+    facts: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def caveat(self) -> str:
+        sampler, noise = self.facts["sampler"], listing(f"{level:.3g}" for level in self.facts["noise"])
+        return (
+            f"Means over {self.reference_count} cases: sampler {sampler}, {self.facts['sensors']} observed values, "
+            f"noise {noise}. A floor is what exact samples would score."
+        )
+
+    def report(self) -> dict[str, Any]:
+        spreads = {f"{name}_spread": spread for name, spread in self.spreads.items() if not name.endswith("_floor")}
+        counts = {"count": self.count, "cases": self.reference_count, "scored": self.scored}
+        return self.scores | spreads | counts | self.facts
+
+
+def evaluate(
+    pipeline: DiffusionPDEPipeline,
+    settings: Mapping[str, Any],
+    metrics: Sequence[str] | None,
+    features: Any,
+    *,
+    num: int | None,
+    seed: int,
+    batch_size: int | None,
+    world: World,
+    **sampling: Any,
+) -> FieldResult:
+    """The processes take the cases in turn."""
+    check_metrics(metrics or (), METRICS)
+    for name in [*["features"] * bool(features), *sampling.keys() - inspect.signature(pipeline).parameters.keys()]:
+        raise UserError(f"Fields are scored without {name}. Leave that option out.")
+    if (count := num or PAPER_COUNT) < 3:
+        raise UserError("A spread needs at least 3 samples. Raise --num.")
+    selection = Selection.of(pipeline, dict(settings))
+    chosen = validate(ScoringSettings, selection.settings(FieldDataSettings))
+    sampling = chosen.eval.model_dump(include={"sampler", "pde_weight", "temperature"}) | sampling
+    pipeline.set_progress_bar_config(disable=True)
+    cases, dataset = open_cases(pipeline, chosen.data, chosen.eval, seed)
+    if dataset:
+        selection.check(dataset)
+    mine = {}
+    for number, case in tqdm(
+        enumerate(cases), total=chosen.eval.cases, unit=" cases", disable=world.rank > 0 or None, leave=False
+    ):
+        _check_available(metrics or (), pipeline, case)
+        if number % world.size == world.rank:
+            generators = pipeline.generators(count, seed, number)
+            posterior = pipeline(case.observations, generator=generators, micro_batch=batch_size, **sampling)
+            mine[number] = score_case(pipeline, case, posterior, number)
+    rows = [row for _, row in sorted(item for share in world.gather(mine) for item in share.items())]
+    series = {name: [row[name] for row in rows] for name in rows[0] if name.startswith(tuple(metrics or METRICS))}
+    facts = {
+        "sampler": sampling["sampler"],
+        "sensors": sum(len(observation.values) for observation in case.observations),
+        "noise": [observation.noise[0].item() for observation in case.observations],
+    }
+    scores = {name: float(np.mean(values)) for name, values in series.items()}
+    spreads = {name: float(np.std(values, ddof=1)) for name, values in series.items() if len(values) > 1}
+    scored = selection.describe(dataset) if dataset else f"{len(rows):,} cases with reference posteriors"
+    if dataset and len(rows) < (dataset.validation or dataset).info.count:
+        scored = f"the first {len(rows):,} of {scored}"
+    return FieldResult(scores, count, len(rows), "", spreads=spreads, facts=facts, scored=scored)
+
+
+def score_case(
+    pipeline: DiffusionPDEPipeline, case: Case, posterior: FieldPipelineOutput, seed: int
+) -> dict[str, float]:
+    scores: dict[str, float] = {}
+
+    def add(name: str, score: Any, floor: Any = None) -> None:
+        scores.update({name: float(score)} | ({} if floor is None else {f"{name}_floor": float(floor)}))
+
+    reference, samples = case.reference, posterior.samples.astype(float)
+    if reference:  # several layers of the unknown are scored as their mean
+        theirs = Ensemble.of(reference.samples.mean(1), reference.weights)
+        unit = float(np.mean(pipeline.config.field_std[:-1]))
+        floors = sampling_floor(theirs, len(samples), unit, seed)
+        for name, score in compare(Ensemble.of(samples[:, :-1].mean(1)), theirs, unit).items():
+            add(name, score, floors[name])
+    for channel, (name, truth) in enumerate(zip(posterior.fields, case.truth, strict=True)):
+        known = reference and channel < reference.samples.shape[1]
+        best = (
+            relative_error(Ensemble.of(reference.samples[:, channel], reference.weights).mean, truth)
+            if reference and known
+            else None
+        )
+        add(f"relative_error_{name}", relative_error(samples[:, channel].mean(0), truth), best)
+    for channel, (name, truth) in enumerate(zip(posterior.fields, case.truth, strict=True)):
+        add(f"coverage_{name}", coverage(samples[:, channel], truth), own_coverage(samples[:, channel]))
+
+    drawn, true = torch.from_numpy(samples), torch.from_numpy(case.truth[None].astype(float))
+    misfits = [_misfit(fields, posterior.fields, case) for fields in (drawn, true)]
+    add("sensor_misfit", misfits[0], None if reference else misfits[1])
+    residual, of_truth = pipeline.residual(drawn), pipeline.residual(true)
+    if residual is not None and of_truth is not None:
+        add("residual", residual.square().mean().sqrt(), of_truth.square().mean().sqrt())
+    return scores
+
+
+def coverage(samples: np.ndarray, truth: np.ndarray) -> float:
+    """The share of the true values within the mean ± 1.645 standard deviations."""
+    return float(np.mean(np.abs(samples.mean(0) - truth) <= INTERVAL * samples.std(0, ddof=1) + 1e-6 * np.abs(truth)))
+
+
+def own_coverage(samples: np.ndarray) -> float:
+    """The coverage of each sample by the others: near 0.9, but not for few samples or for two-valued fields."""
+    count, squares = len(samples), (samples - samples.mean(0)) ** 2
+    variances = (squares.sum(0) - squares * count / (count - 1)) / (count - 2)
+    return float(np.mean(squares * (count / (count - 1)) ** 2 <= INTERVAL**2 * variances + 1e-12 * samples**2))
+
+
+def _misfit(samples: torch.Tensor, names: Sequence[str], case: Case) -> float:
+    """The root mean square of (sampled − observed) / noise."""
+    fields = dict(zip(names, samples.unbind(1), strict=True))
+    parts = [(seen.operator(fields) - seen.values) / seen.noise for seen in case.observations]
+    return torch.cat(parts, dim=1).square().mean().sqrt().item()
+
+
+def _check_available(metrics: Sequence[str], pipeline: DiffusionPDEPipeline, case: Case) -> None:
+    if case.reference is None and (needy := [name for name in metrics if name in ENSEMBLE_METRICS]):
+        raise UserError(f"{listing(needy)} compare with reference posteriors. Give cases in PosteriorBench's layout.")
+    if "residual" in metrics and pipeline.residual(torch.tensor(case.truth[None])) is None:
+        raise UserError("This model has no residual. In training, data.equation gives it one.")

@@ -16,7 +16,7 @@ from torch import Tensor
 from hfgen.diffusion.schedulers.edm import EDMScheduler
 from hfgen.diffusion.schedulers.levels import noise_levels
 from hfgen.diffusion.schedulers.preconditioning import preconditioning
-from hfgen.diffusionpde.physics.equations import EQUATIONS
+from hfgen.diffusionpde.physics import EQUATIONS
 from hfgen.diffusionpde.posterior import guided, published
 from hfgen.diffusionpde.posterior.observations import Fields, Observation
 from hfgen.diffusionpde.posterior.problem import Problem

@@ -1,32 +1,21 @@
-"""The discriminator's augmentation (Karras et al. 2020, arXiv 2006.06676, appendix B). Gradients pass through it."""
+"""Adaptive discriminator augmentation (Karras et al. 2020, arXiv 2006.06676).
+
+The differentiable transforms of appendix B, and the controller of section 3 that adapts their probability.
+"""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import lru_cache, reduce
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hfgen.data.warp import rotation, warp
 from hfgen.runtime.randomness import SampleRandom
-
-GROUPS = {
-    "b": ("xflip", "rotate90", "xint"),
-    "g": ("scale", "rotate", "aniso", "xfrac"),
-    "c": ("brightness", "contrast", "lumaflip", "hue", "saturation"),
-    "f": ("imgfilter",),
-    "n": ("noise",),
-    "u": ("cutout",),
-}
-TRANSFORMS = tuple(name for group in GROUPS.values() for name in group)
-_LETTERS = {"blit": "b", "geom": "g", "color": "c", "filter": "f", "noise": "n", "cutout": "u", "bgcfnc": "bgcfnu"}
-PIPELINES = {
-    name: tuple(transform for letter in letters for transform in GROUPS[letter])
-    for name, letters in (_LETTERS | {name: name for name in ("bg", "bgc", "bgcf", "bgcfn")}).items()
-}
-PIPELINES["bgc0"] = tuple(name for name in PIPELINES["bgc"] if name not in ("xflip", "rotate90", "rotate"))
+from hfgen.stylegan2.layers import Tally
+from hfgen.stylegan2.settings import GROUPS, PIPELINES, TRANSFORMS, AdversarialSettings
 
 
 class Draw(NamedTuple):
@@ -150,3 +139,34 @@ def _band_matrices(side: int, device: torch.device) -> Tensor:
     padded = np.pad(np.eye(side), ((21, 21), (0, 0)), "reflect")
     windows = np.lib.stride_tricks.sliding_window_view(padded, 43, axis=0)
     return torch.tensor(np.einsum("ijt,bt->bij", windows, band_filters()), dtype=torch.float32, device=device)
+
+
+INTERVAL = 4
+"""Steps between two adjustments."""
+
+
+class AdaptiveAugmentation(nn.Module):
+    p: Tensor
+    overfitting: Tensor
+    """The sum, over the steps since the last adjustment, of the real images' mean sign of the logit."""
+
+    def __init__(self, settings: AdversarialSettings, batch_size: int) -> None:
+        super().__init__()
+        adapts = settings.augment == "ada"
+        self.transforms = PIPELINES[settings.transforms] if settings.augment else ()
+        self.target, self.signs = settings.ada_target, Tally()
+        self.stride = INTERVAL * batch_size / (1000 * settings.ada_kimg) if adapts else 0
+        self.register_buffer("p", torch.tensor(0.0 if adapts else float(settings.augment)))
+        self.register_buffer("overfitting", torch.zeros(()))
+
+    def forward(self, images: Tensor, random: SampleRandom) -> Tensor:
+        return (
+            Augmentation.draw(random, self.p, self.transforms, images.shape[1:])(images) if self.transforms else images
+        )
+
+    def adapt(self, step: int, mean_across_processes: Callable[[Tensor], Tensor]) -> None:
+        """p rises while the discriminator is surer of the real images than the target, and falls otherwise."""
+        self.overfitting += self.signs.take(mean_across_processes, torch.full_like(self.p, self.target))
+        if (step + 1) % INTERVAL == 0:
+            self.p.add_((self.overfitting / INTERVAL - self.target).sign(), alpha=self.stride).clamp_(0, 1)
+            self.overfitting.zero_()

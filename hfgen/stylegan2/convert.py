@@ -7,8 +7,7 @@ from diffusers import ModelMixin
 
 from hfgen.errors import UserError
 from hfgen.pipelines.snapshot import Stored
-from hfgen.stylegan2.networks.discriminator import StyleGAN2Discriminator
-from hfgen.stylegan2.networks.generator import StyleGAN2Generator
+from hfgen.stylegan2.networks import StyleGAN2Discriminator, StyleGAN2Generator
 from hfgen.stylegan2.pipeline import StyleGAN2Pipeline
 
 _GENERATOR_ORDER = "z_dim c_dim w_dim img_resolution img_channels mapping_kwargs synthesis_kwargs".split()

@@ -16,15 +16,12 @@ from hfgen.method import Batch, Loss, Method, Optimizer, Phase, Progress, requir
 from hfgen.pipelines.image import names_by_id
 from hfgen.registry import PATH_METRICS
 from hfgen.runtime.randomness import SampleRandom
-from hfgen.stylegan2.controller import AdaptiveAugmentation
-from hfgen.stylegan2.networks.convolution import slope
-from hfgen.stylegan2.networks.discriminator import StyleGAN2Discriminator
-from hfgen.stylegan2.networks.generator import StyleGAN2Generator
-from hfgen.stylegan2.networks.styled import StyledGenerator
-from hfgen.stylegan2.networks.tally import Tally
-from hfgen.stylegan2.pipeline import StyleGAN2Pipeline
+from hfgen.stylegan2.ada import AdaptiveAugmentation
+from hfgen.stylegan2.convolution import slope
+from hfgen.stylegan2.layers import Tally
+from hfgen.stylegan2.networks import StyledGenerator, StyleGAN2Discriminator, StyleGAN2Generator
+from hfgen.stylegan2.pipeline import StyledPipeline, StyleGAN2Pipeline
 from hfgen.stylegan2.settings import StyleGAN2Settings, paper_rate, sized_for_cpu, sized_for_gpus
-from hfgen.stylegan2.styles import StyledPipeline
 
 W_AVG_DECAY, PL_DECAY = 0.995, 0.99
 LABEL_POOL = 1000

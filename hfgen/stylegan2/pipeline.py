@@ -1,17 +1,130 @@
-"""Sampling from a StyleGAN2 generator, and moving about in its latent space."""
+"""Sampling from a style-based generator: styles, mixing, interpolation, and the projection of an image."""
 
+import contextlib
+import io
+import math
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from diffusers import ModelMixin
+from diffusers.utils.torch_utils import randn_tensor
 from PIL import Image
 from torch import Tensor
 
-from hfgen.pipelines.image import Generators, Labels
-from hfgen.stylegan2.search import Search, read_target
-from hfgen.stylegan2.styles import StyledPipeline
+from hfgen.data.pixels import Decoder
+from hfgen.data.records import Broken, Record
+from hfgen.errors import UserError, listing
+from hfgen.models.perceptual import Perceptual
+from hfgen.outputs import Outputs
+from hfgen.pipelines.drawing import from_bytes, save_animation
+from hfgen.pipelines.image import Generators, ImagePipeline, Labels
+from hfgen.pipelines.sampling import default_batch_size
+
+NOISE_MODES = ("const", "random", "none")
+
+
+class StyledPipeline(ImagePipeline):
+    """A subclass has the component `generator`, and can be called with `ws`."""
+
+    scoring_options = {"noise_mode": "random"}
+
+    @property
+    def num_classes(self) -> int:
+        return 0 if self.generator.config.label_pool else self.generator.config.label_dim
+
+    @property
+    def latent_shape(self) -> tuple[int, ...]:
+        return (self.generator.config.z_dim,)
+
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        config = self.generator.config
+        return config.out_channels, config.sample_size, config.sample_size
+
+    def label_rows(self, labels: Labels) -> Tensor:
+        if self.generator.labels is None:
+            return super().label_rows(labels)
+        width = self.generator.config.label_dim
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):
+            rows = torch.atleast_2d(torch.as_tensor(labels, dtype=torch.float32, device=self.device))
+            if rows.shape[1:] == (width,):
+                return rows
+        raise UserError(f"This model takes label vectors: class_labels should be rows of {width} numbers each.")
+
+    def prepare_inputs(
+        self, batch_size: int | None, labels: Labels | None, generator: Generators | None, latents: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """A model of label vectors that is given none draws from those that it kept of its training data."""
+        z, rows = super().prepare_inputs(batch_size, labels, generator, latents)
+        if rows is None and (pool := self.generator.labels) is not None:
+            rows = pool[randn_tensor((len(z), len(pool)), generator, self.device).argmax(1)]
+        return z, rows
+
+    @torch.no_grad()
+    def styles(
+        self,
+        batch_size: int | None = None,
+        class_labels: Labels | None = None,
+        truncation_psi: float = 1.0,
+        generator: Generators | None = None,
+        latents: Tensor | None = None,
+        truncation_cutoff: int | None = None,
+    ) -> Tensor:
+        """ws, [N, num_ws, w_dim]: a row for each layer, from coarse to fine. `pipe(ws=ws)` makes their images."""
+        z, rows = self.prepare_inputs(batch_size, class_labels, generator, latents)
+        return self.generator.styles(z, rows, truncation_psi, truncation_cutoff)
+
+    def mix(self, coarse: Tensor, fine: Tensor, cutoff: int) -> Tensor:
+        """Style mixing: the rows of `coarse` below `cutoff`, and those of `fine` from there on."""
+        if not 0 <= cutoff <= self.generator.num_ws:
+            raise UserError(f"The cutoff is a row of ws, from 0 to {self.generator.num_ws}, not {cutoff}.")
+        is_fine = torch.arange(self.generator.num_ws, device=self.device)[:, None] >= cutoff
+        return torch.where(is_fine, self.checked(fine), self.checked(coarse))
+
+    def animate(
+        self, ws: Tensor, path: str | Path | None = None, num_frames: int = 30, fps: float = 30, overwrite: bool = False
+    ) -> list[Image.Image]:
+        """A smooth loop through `ws`, with `num_frames` from each to the next. `path` ends in .gif, .webp or .png."""
+        file = None if path is None else Path(path).expanduser()
+        outputs = file and Outputs.beside([file], "animation", overwrite)
+        route = loop_through(self.checked(ws), num_frames)
+        images = [image for few in route.split(default_batch_size(self)) for image in self(ws=few).images]
+        if file and outputs:
+            save_animation(images, outputs, file.name, fps)
+        return images
+
+    def given_styles(
+        self,
+        ws: Tensor | None,
+        batch_size: int | None,
+        labels: Labels | None,
+        psi: float,
+        generator: Generators | None,
+        latents: Tensor | None,
+        cutoff: int | None,
+    ) -> Tensor:
+        if ws is None:
+            return self.styles(batch_size, labels, psi, generator, latents, cutoff)
+        if latents is not None or labels is not None or psi != 1:
+            raise UserError("ws are finished styles. Give latents, labels and truncation to pipe.styles instead.")
+        return self.checked(ws)
+
+    def noise(self, mode: str, count: int, generator: Generators | None) -> Tensor | None:
+        if mode not in NOISE_MODES:
+            raise UserError(f"Unknown noise_mode {mode!r}. Choose one of {listing(NOISE_MODES)}.")
+        if mode == "random" and (size := self.generator.noise_size):
+            return randn_tensor((count, size), generator, self.device, torch.float32)
+        return self.generator.const_noise() if mode == "const" else None
+
+    def checked(self, ws: Tensor) -> Tensor:
+        if ws.shape[1:] != (shape := (self.generator.num_ws, self.generator.config.w_dim)):
+            raise UserError(f"ws should be [N, {shape[0]}, {shape[1]}], not {list(ws.shape)}.")
+        return ws.to(self.device, torch.float32)
 
 
 class StyleGAN2Pipeline(StyledPipeline):
@@ -92,3 +205,65 @@ class StyleGAN2Pipeline(StyledPipeline):
         search = Search(cloud.mean(0), cloud, self.generator.num_ws, extended, random)
         draw = partial(self.generator, noise=self.generator.const_noise())
         return search.run(draw, target, features, self.progress_bar(range(steps)), steps)
+
+
+def loop_through(keys: Tensor, frames: int) -> Tensor:
+    """The closed cubic spline through `keys`, at `frames` points from each to the next."""
+    from scipy.interpolate import CubicSpline
+
+    if len(keys) < 2 or frames < 1:
+        raise UserError("An animation needs at least two ws, and at least one frame between them.")
+    spline = CubicSpline(range(len(keys) + 1), torch.cat([keys, keys[:1]]).cpu().numpy(), bc_type="periodic")
+    return torch.from_numpy(spline(np.arange(len(keys) * frames) / frames)).to(keys)
+
+
+def read_target(image: Image.Image | str | Path, shape: Sequence[int]) -> Tensor:
+    if isinstance(image, Image.Image):
+        image.save(buffer := io.BytesIO(), "tiff", exif=image.getexif())
+        name, content = "the image", buffer.getvalue()
+    else:
+        name, content = str(image), Path(image).expanduser().read_bytes()
+    channels, height, width = shape
+    pixels = Decoder(channels, height, width)(Record(name, content))
+    if isinstance(pixels, Broken):
+        raise UserError(f"Cannot read {name}: {pixels.reason}.")
+    return from_bytes(torch.tensor(pixels)[None])
+
+
+class Search(NamedTuple):
+    """For the ws of an image, from the w `start`. `cloud` is a sample of w, whose spread sets the stride."""
+
+    start: Tensor
+    cloud: Tensor
+    rows: int
+    extended: bool
+    random: torch.Generator
+
+    def run(
+        self,
+        draw: Callable[[Tensor], Tensor],
+        target: Tensor,
+        features: str,
+        steps: Iterable[int],
+        count: int,
+        others: Sequence[Tensor] = (),
+    ) -> Tensor:
+        """Noise that fades out keeps it from early minima. `others`, on which `draw` depends too, move more slowly."""
+        perceive, spread = Perceptual(features, target.shape[1:]).to(target.device), self.cloud.var(0).mean().sqrt()
+        offset = self.start.new_zeros(1, self.rows if self.extended else 1, len(self.start)).requires_grad_()
+        adam, wanted = torch.optim.Adam([{"params": [tensor]} for tensor in (offset, *others)]), perceive(target)
+
+        def styles(offset: Tensor) -> Tensor:
+            return (self.start + spread * offset).expand(-1, self.rows, -1)
+
+        for done in (step / count for step in steps):
+            for index, group in enumerate(adam.param_groups):
+                group["lr"] = (0.02 if index else 0.1) * min(1, 20 * done) * (1 + math.cos(math.pi * done)) / 2
+            jitter = 0.3 * max(0, 1 - done / 0.75) ** 2 * torch.randn(offset.shape, generator=self.random)
+            with torch.enable_grad():
+                image = draw(styles(offset + jitter.to(offset.device)))
+                loss = F.mse_loss(image, target) + (perceive(image) - wanted).square().sum()
+                loss.backward(inputs=[offset, *others])
+            adam.step()
+            adam.zero_grad()
+        return styles(offset.detach()).contiguous()

@@ -18,11 +18,26 @@ from hfgen.config.section import (
 from hfgen.config.settings import DataSettings, EMASettings, OptimSettings, Settings, TrainSettings
 from hfgen.config.text import Values
 from hfgen.errors import listing
-from hfgen.stylegan2.ada import PIPELINES
 
 Architecture = Annotated[Literal["orig", "skip", "resnet"], AnyCase]
 Width = Annotated[PositiveCount, Field(le=8192)]
 Depth = Annotated[Count, Field(le=64)]
+
+GROUPS = {
+    "b": ("xflip", "rotate90", "xint"),
+    "g": ("scale", "rotate", "aniso", "xfrac"),
+    "c": ("brightness", "contrast", "lumaflip", "hue", "saturation"),
+    "f": ("imgfilter",),
+    "n": ("noise",),
+    "u": ("cutout",),
+}
+TRANSFORMS = tuple(name for group in GROUPS.values() for name in group)
+_LETTERS = {"blit": "b", "geom": "g", "color": "c", "filter": "f", "noise": "n", "cutout": "u", "bgcfnc": "bgcfnu"}
+PIPELINES = {
+    name: tuple(transform for letter in letters for transform in GROUPS[letter])
+    for name, letters in (_LETTERS | {name: name for name in ("bg", "bgc", "bgcf", "bgcfn")}).items()
+}
+PIPELINES["bgc0"] = tuple(name for name in PIPELINES["bgc"] if name not in ("xflip", "rotate90", "rotate"))
 
 
 class GeneratorSettings(Section):

@@ -18,11 +18,11 @@ from hfgen.models.perceptual import Perceptual
 from hfgen.registry import SHAPE_METRICS
 from hfgen.runtime.randomness import SampleRandom
 from hfgen.stylegan2.method import StyleGAN2
-from hfgen.stylegan2.networks.discriminator import StyleGAN2Discriminator
-from hfgen.stylenerf.cameras import on_screen
-from hfgen.stylenerf.networks.generator import Growth, Scene, StyleNeRFGenerator, enlarged
-from hfgen.stylenerf.networks.upsampling import PixelLayer
+from hfgen.stylegan2.networks import StyleGAN2Discriminator
+from hfgen.stylenerf.layers import PixelLayer
+from hfgen.stylenerf.networks import Growth, Scene, StyleNeRFGenerator, enlarged
 from hfgen.stylenerf.pipeline import StyleNeRFPipeline, looking_at
+from hfgen.stylenerf.rendering import on_screen
 from hfgen.stylenerf.settings import StyleNeRFSettings
 from hfgen.stylenerf.views import contact_sheet
 

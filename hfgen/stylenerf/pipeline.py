@@ -15,11 +15,10 @@ from torch import Tensor
 from hfgen.errors import UserError
 from hfgen.pipelines.image import Generators, Labels
 from hfgen.registry import SHAPE_METRICS
-from hfgen.stylegan2.search import Search, read_target
-from hfgen.stylegan2.styles import StyledPipeline
-from hfgen.stylenerf import meshes
-from hfgen.stylenerf.cameras import MAX_PITCH, Cameras
-from hfgen.stylenerf.networks.generator import Scene, enlarged
+from hfgen.stylegan2.pipeline import Search, StyledPipeline, read_target
+from hfgen.stylenerf.networks import Scene, enlarged
+from hfgen.stylenerf.rendering import MAX_PITCH, Cameras
+from hfgen.stylenerf.views import extract_mesh
 
 PerImage = float | Sequence[float] | Tensor | None
 
@@ -121,7 +120,7 @@ class StyleNeRFPipeline(StyledPipeline):
 
     def mesh(self, ws: Tensor, resolution: int = 128, threshold: float | None = None) -> Any:
         """The first of `ws` as a `trimesh.Trimesh`: where the density, on a grid of that side, crosses `threshold`."""
-        return meshes.extract(self.generator, self.checked(ws), resolution, threshold)
+        return extract_mesh(self.generator, self.checked(ws), resolution, threshold)
 
     def scene(
         self,

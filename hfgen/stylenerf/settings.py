@@ -1,11 +1,13 @@
 """What StyleNeRF adds to StyleGAN2's settings."""
 
-from typing import Annotated, Literal, Self
+import math
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from hfgen.config.section import AnyCase, Listed, NonNegative, Positive, PositiveCount, Probability, Section, Text
 from hfgen.config.settings import EMASettings, TrainSettings
+from hfgen.errors import UserError
 from hfgen.stylegan2.settings import (
     AdversarialSettings,
     Depth,
@@ -14,7 +16,6 @@ from hfgen.stylegan2.settings import (
     StyleGAN2Settings,
     Width,
 )
-from hfgen.stylenerf.cameras import CameraPrior
 
 Interval = Annotated[tuple[float, float], Listed]
 SampleCount = Annotated[int, Field(ge=0, le=1024)]
@@ -36,8 +37,27 @@ class CameraSettings(Section):
 
     @model_validator(mode="after")
     def _can_work(self) -> Self:
-        CameraPrior(**self.model_dump())
+        check_camera_prior(self)
         return self
+
+
+def check_camera_prior(prior: Any) -> None:
+    """Refuse cameras that cannot show the object. `prior` is a `CameraSettings` or a `CameraPrior`."""
+    yaw, pitch, radius = prior.yaw, prior.pitch, prior.radius
+    for name, (low, high) in (("yaw", yaw), ("pitch", pitch), ("radius", radius)):
+        if low > high:
+            raise UserError(f"camera.{name} is an interval, so its lower end comes first")
+    half_widths = 3 if prior.distribution == "normal" else 1
+    if abs(sum(pitch) / 2) + half_widths * (pitch[1] - pitch[0]) / 2 > math.pi / 2 + 1e-3:
+        raise UserError("camera.pitch reaches past a pole. It is the height above the equator, in radians")
+    if yaw[1] - yaw[0] > 2 * math.pi + 0.01:
+        raise UserError("camera.yaw spans more than a full turn. It is in radians")
+    if yaw[0] == yaw[1] and pitch[0] == pitch[1]:
+        raise UserError("A camera that never turns cannot show a shape. Give camera.yaw or camera.pitch a width")
+    if radius[0] <= prior.extent:
+        raise UserError("The camera would be inside the object. Make camera.radius larger than camera.extent")
+    if not 0.1 < radius[0] * math.tan(math.radians(min(prior.fov, 179)) / 2) / prior.extent < 10:
+        raise UserError("The object would be tiny in the image, or far larger. Match camera.fov to camera.extent")
 
 
 class RadianceSettings(GeneratorSettings):

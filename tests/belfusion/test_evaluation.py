@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import hfgen
-from hfgen.belfusion.evaluation import METRICS, Scorer
+from hfgen.belfusion.metrics import METRICS, Scorer
 from hfgen.cli import main
 from hfgen.errors import UserError
 from hfgen.runtime.world import World

@@ -7,8 +7,8 @@ import datasets
 import numpy as np
 import pytest
 
-from hfgen.belfusion.data.clip import AXES, upright
 from hfgen.belfusion.data.kind import recognises
+from hfgen.belfusion.data.skeleton import AXES, upright
 from hfgen.cli import main
 from hfgen.errors import UserError
 from support.data import put

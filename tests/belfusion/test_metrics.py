@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from hfgen.belfusion import metrics as motion
+from hfgen.belfusion import metrics
 from hfgen.evaluation.distributions import Moments, frechet_distance
 from support.motion import reference
 
@@ -16,29 +16,29 @@ def assert_matches(ours, name):
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(motion, "_CHUNK", 2)
+    monkeypatch.setattr(metrics, "_CHUNK", 2)
 
 
 def test_accuracy_matches_the_reference_window_by_window():
-    ade, fde = motion.displacement_errors(PREDICTIONS, TARGET)
-    pairs = [motion.multimodal_errors(own, TARGET[members]) for own, members in zip(PREDICTIONS, SETS, strict=True)]
+    ade, fde = metrics.displacement_errors(PREDICTIONS, TARGET)
+    pairs = [metrics.multimodal_errors(own, TARGET[members]) for own, members in zip(PREDICTIONS, SETS, strict=True)]
     for name, values in zip(("ade", "fde", "mmade", "mmfde"), (ade, fde, *torch.tensor(pairs).T), strict=True):
         assert_matches(values, f"{name}_per_window")
 
 
 def test_diversity_matches_the_reference():
-    assert_matches([motion.diversity(own) for own in PREDICTIONS], "apd_per_window")
-    assert_matches([motion.diversity(TARGET[members]) for members in SETS], "gt_apd")
+    assert_matches([metrics.diversity(own) for own in PREDICTIONS], "apd_per_window")
+    assert_matches([metrics.diversity(TARGET[members]) for members in SETS], "gt_apd")
 
 
 def test_cmd_matches_the_reference_by_class_and_as_one():
-    speeds = motion.speeds(PREDICTIONS).mean(1), motion.speeds(TARGET)
-    assert_matches(motion.cumulative_motion_distance(*speeds, VALUES["classes"]), "cmd")
-    assert_matches(motion.cumulative_motion_distance(*speeds, torch.zeros(16)), "cmd_single_class")
+    speeds = metrics.speeds(PREDICTIONS).mean(1), metrics.speeds(TARGET)
+    assert_matches(metrics.cumulative_motion_distance(*speeds, VALUES["classes"]), "cmd")
+    assert_matches(metrics.cumulative_motion_distance(*speeds, torch.zeros(16)), "cmd_single_class")
 
 
 def test_limb_errors_match_the_reference():
-    for name, values in motion.limb_errors(PREDICTIONS, TARGET, VALUES["limbs"].tolist()).items():
+    for name, values in metrics.limb_errors(PREDICTIONS, TARGET, VALUES["limbs"].tolist()).items():
         assert_matches(values, f"{name}_per_window")
 
 
@@ -49,5 +49,5 @@ def test_the_frechet_distance_matches_the_reference():
 
 def test_kinetic_features_of_a_steady_glide():
     glide = torch.tensor([0.3, 0, 0.4]) * torch.tensor([-1.0, 0, 1])[:, None] + torch.tensor([0, 1.2, 0])
-    features = motion.kinetic_features(glide[None, :, None], fps=10)
+    features = metrics.kinetic_features(glide[None, :, None], fps=10)
     torch.testing.assert_close(features, torch.tensor([[1.2, (1.3 + 1.2 + 1.3) / 3, 5, 0]]))

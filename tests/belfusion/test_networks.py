@@ -2,9 +2,7 @@ import pytest
 import torch
 
 from hfgen import BehaviourDenoiser, BehaviourModel, ObservationEncoder
-from hfgen.belfusion.networks.denoiser import CodeRange
-from hfgen.belfusion.networks.observation import ObservationDecoder
-from hfgen.belfusion.networks.recurrent import Unroller
+from hfgen.belfusion.networks import CodeRange, ObservationDecoder, Unroller
 
 
 def count(*networks):

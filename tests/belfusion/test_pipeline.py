@@ -8,10 +8,10 @@ from diffusers import DDIMScheduler
 from PIL import Image, ImageSequence
 
 import hfgen
-from hfgen.belfusion.data.clip import upright
+from hfgen.belfusion.data.skeleton import upright
 from hfgen.belfusion.data.space import turned
 from hfgen.belfusion.data.windows import relative
-from hfgen.belfusion.scheduler import sqrt_scheduler
+from hfgen.belfusion.pipeline import sqrt_scheduler
 from hfgen.cli import main
 from hfgen.errors import UserError
 from support.motion import CMU, random_pipeline, reference, save, walk

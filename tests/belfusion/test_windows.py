@@ -6,9 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hfgen.belfusion.data import multimodal, subjects
-from hfgen.belfusion.data.clip import Clip
-from hfgen.belfusion.data.skeleton import SKELETONS, Skeleton
+from hfgen.belfusion.data import sources, windows
+from hfgen.belfusion.data.skeleton import SKELETONS, Clip, Skeleton
 from hfgen.belfusion.data.space import PoseSpace
 from hfgen.belfusion.data.windows import relative
 from hfgen.data.loader import Loader
@@ -61,13 +60,13 @@ def test_short_clips_gaps_and_other_skeletons_are_named():
     ],
 )
 def test_the_subject_is_told_from_the_path(path, subject):
-    assert subjects.with_origin(Clip(path, np.empty(0)), path).subject == subject
+    assert sources.with_origin(Clip(path, np.empty(0)), path).subject == subject
 
 
 @given(st.lists(st.tuples(st.integers(0, 6), st.integers(1, 500)), min_size=2, max_size=30), st.floats(0.01, 0.99))
 def test_a_subject_is_never_on_both_sides(sizes, share):
     clips = [Clip(str(index), np.empty(size), subject=str(who)) for index, (who, size) in enumerate(sizes)]
-    held = subjects.hold_out(clips, share)
+    held = sources.hold_out_subjects(clips, share)
     rest = [clip for clip in clips if clip not in held]
     assert held
     assert rest
@@ -157,8 +156,8 @@ def test_normalisation_fits_the_augmented_poses_and_is_undone(normalize):
 
 def test_multimodal_sets_match_the_reference_in_any_chunks(monkeypatch):
     values = reference()
-    monkeypatch.setattr(multimodal, "_PAIRS", 50)
-    sets = multimodal.similar_sets(values["observed"][:, -1], 0.5, np.arange(16))
+    monkeypatch.setattr(windows, "_PAIRS", 50)
+    sets = windows.similar_sets(values["observed"][:, -1], 0.5, np.arange(16))
     assert [members.tolist() for members in sets] == [np.flatnonzero(row).tolist() for row in values["mm_mask"]]
 
 

@@ -13,7 +13,7 @@ from hfgen.config.settings import DataSettings, Settings
 from hfgen.data import selection
 from hfgen.data.opening import open_dataset
 from hfgen.data.scan import Scan
-from hfgen.diffusionpde.data.opening import open_fields
+from hfgen.diffusionpde.data.dataset import open_fields
 from hfgen.diffusionpde.data.settings import FieldDataSettings
 from support.data import dataset, encode, image, numbers, put, table, webdataset, write_parquet, write_tar
 from support.motion import motion, save, walk

@@ -13,7 +13,7 @@ import torch
 from hfgen.data.loader import Loader
 from hfgen.data.scan import Scan, inspect
 from hfgen.diffusionpde.data.kind import KIND
-from hfgen.diffusionpde.physics.elliptic import solve_darcy
+from hfgen.diffusionpde.physics import solve_darcy
 from hfgen.errors import UserError
 from support.data import put, shared_data
 from support.fields import MEAN, PAIRS, STD, A, U, fields, normalised, samples, save_to_disk

@@ -5,9 +5,8 @@ import pytest
 import torch
 from numpy import cos, pi, sin
 
-from hfgen.diffusionpde.physics import elliptic, flows, random_fields
-from hfgen.diffusionpde.physics.equations import EQUATIONS
-from hfgen.diffusionpde.physics.symmetries import SYMMETRIES
+from hfgen.diffusionpde import physics
+from hfgen.diffusionpde.physics import EQUATIONS, SYMMETRIES
 
 
 def draw(name, grid, seed=0):
@@ -44,7 +43,7 @@ def test_poisson_and_helmholtz_converge_to_a_manufactured_solution(k):
     for cells in (8, 16, 32):
         x, y = nodes(cells + 1, 2 * cells + 1)
         u = sin(pi * x) * sin(2 * pi * y)
-        errors.append(np.abs(elliptic.solve_helmholtz((k**2 - 5 * pi**2) * u, k) - u).max())
+        errors.append(np.abs(physics.solve_helmholtz((k**2 - 5 * pi**2) * u, k) - u).max())
     assert_second_order(errors)
 
 
@@ -54,7 +53,7 @@ def test_darcy_converges_to_a_manufactured_solution():
         x, y = nodes(cells + 1, 2 * cells + 1)
         a, u = 1 + x + 3 * y**2, sin(pi * x) * sin(2 * pi * y)
         source = 5 * pi**2 * a * u - pi * cos(pi * x) * sin(2 * pi * y) - 12 * pi * y * sin(pi * x) * cos(2 * pi * y)
-        errors.append(np.abs(elliptic.solve_darcy(a, source) - u).max())
+        errors.append(np.abs(physics.solve_darcy(a, source) - u).max())
     assert_second_order(errors)
 
 
@@ -66,13 +65,13 @@ def cole_hopf(frames, size, viscosity=0.05):
 
 def test_burgers_converges_to_the_cole_hopf_solution():
     exact = [cole_hopf(9, size) for size in (16, 32, 64)]
-    errors = [np.abs(flows.solve_burgers(u[0], 9, viscosity=0.05) - u).max() for u in exact]
+    errors = [np.abs(physics.solve_burgers(u[0], 9, viscosity=0.05) - u).max() for u in exact]
     assert errors[0] > 10 * errors[1] > 100 * errors[2] and errors[2] < 1e-5
 
 
 def test_the_burgers_residual_is_truncation_error():
     exact = [(torch.tensor(cole_hopf(n + 1, n)), (1 / n, 1 / n)) for n in (64, 128, 256)]
-    assert_second_order([flows.burgers_residual(*u, viscosity=0.05).square().mean().sqrt().item() for u in exact])
+    assert_second_order([physics.burgers_residual(*u, viscosity=0.05).square().mean().sqrt().item() for u in exact])
     drawn = draw("burgers", (128, 128))
     assert residual("burgers", drawn[:, 8:], (128, 128)) < 0.02 * residual(
         "burgers", drawn[:, 8:, ::-1].copy(), (128, 128)
@@ -84,19 +83,19 @@ def test_navier_stokes_holds_a_manufactured_steady_flow():
     x, y = np.meshgrid(np.arange(24) / 24, np.arange(32) / 32, indexing="ij")
     w = 0.04 * pi**2 * (sin(2 * pi * x) + 4 * sin(4 * pi * y))
     advection = -0.0096 * pi**4 * cos(2 * pi * x) * cos(4 * pi * y)
-    diffusion = -0.16 * pi**4 * (sin(2 * pi * x) + 16 * sin(4 * pi * y)) * flows.FLOW_VISCOSITY
-    assert np.abs(flows.solve_navier_stokes(w, advection - diffusion) - w).max() < 1e-7
-    assert np.abs(flows.solve_navier_stokes(w, -advection - diffusion) - w).max() > 0.5
+    diffusion = -0.16 * pi**4 * (sin(2 * pi * x) + 16 * sin(4 * pi * y)) * physics.FLOW_VISCOSITY
+    assert np.abs(physics.solve_navier_stokes(w, advection - diffusion) - w).max() < 1e-7
+    assert np.abs(physics.solve_navier_stokes(w, -advection - diffusion) - w).max() > 0.5
 
 
 def test_navier_stokes_from_rest_follows_the_closed_form():
-    phase, rate = 2 * pi * np.add.outer(np.arange(16), np.arange(16)) / 16, 8 * pi**2 * flows.FLOW_VISCOSITY
+    phase, rate = 2 * pi * np.add.outer(np.arange(16), np.arange(16)) / 16, 8 * pi**2 * physics.FLOW_VISCOSITY
     expected = 0.1 * (sin(phase) + cos(phase)) * -np.expm1(-rate) / rate
-    np.testing.assert_allclose(flows.solve_navier_stokes(np.zeros((16, 16))), expected, atol=1e-10)
+    np.testing.assert_allclose(physics.solve_navier_stokes(np.zeros((16, 16))), expected, atol=1e-10)
 
 
 def test_the_random_field_has_the_published_spread():
-    assert np.sqrt(np.mean(random_fields.cosine_amplitudes((128, 128)) ** 2)) == pytest.approx(0.292, abs=5e-4)
+    assert np.sqrt(np.mean(physics.cosine_amplitudes((128, 128)) ** 2)) == pytest.approx(0.292, abs=5e-4)
 
 
 def changed(name, fields):
@@ -109,7 +108,7 @@ def test_an_equation_has_exactly_the_symmetries_that_it_lists(name):
 
     def misfit(fields):
         if name == "navier-stokes":
-            return np.abs(flows.solve_navier_stokes(fields[0]) - fields[1]).max()
+            return np.abs(physics.solve_navier_stokes(fields[0]) - fields[1]).max()
         return np.inf if name == "darcy" and fields[0].min() < 0 else residual(name, fields)
 
     kept = {symmetry for symmetry in SYMMETRIES if misfit(changed(symmetry, fields)) < misfit(fields) + 1e-8}

@@ -5,8 +5,7 @@ import pytest
 import torch
 
 import hfgen
-from hfgen.diffusionpde.evaluation import coverage, own_coverage
-from hfgen.diffusionpde.metrics import METRICS
+from hfgen.diffusionpde.metrics import ENSEMBLE_METRICS, coverage, own_coverage
 from hfgen.errors import UserError
 from support.fields import save_to_disk
 from support.known_answer import draw, exact_pipeline
@@ -58,7 +57,7 @@ def test_an_exact_prior_scores_at_the_floor_on_cases_in_posteriorbenchs_layout(p
     settings = {"data.name": "Poisson", "eval.noise": NOISE}
     report = hfgen.evaluate(pipe, "bench", overrides=settings).report()
     assert (report["cases"], report["count"]) == (2, 100)
-    for name in [*METRICS[:4], "relative_error_f", "coverage_f"]:
+    for name in [*ENSEMBLE_METRICS[:4], "relative_error_f", "coverage_f"]:
         assert report[name] == pytest.approx(report[f"{name}_floor"], rel=0.3), name
     vague = hfgen.evaluate(
         pipe, "bench", "mmd", overrides=settings | {"eval.noise": 0.1, "eval.sampler": "gaussian", "eval.cases": 1}

@@ -13,7 +13,7 @@ from hfgen.cli import main
 from hfgen.config.schema import validate
 from hfgen.config.text import read_config
 from hfgen.diffusionpde.method import DiffusionPDE
-from hfgen.diffusionpde.physics.equations import EQUATIONS
+from hfgen.diffusionpde.physics import EQUATIONS
 from hfgen.errors import UserError
 from hfgen.method import Batch
 from hfgen.runtime.randomness import SampleRandom

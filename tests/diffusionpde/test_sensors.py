@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hfgen.data.formats.delimited import decimal_mark, read_number
-from hfgen.diffusionpde.posterior.sensors import read_sensors
+from hfgen.diffusionpde.solving import read_sensors
 from hfgen.errors import UserError
 from support.data import put
 

@@ -5,7 +5,8 @@ from safetensors.torch import load_file
 
 from hfgen.data.warp import gather_bilinearly
 from hfgen.runtime.randomness import SampleRandom
-from hfgen.stylegan2.ada import PIPELINES, TRANSFORMS, Augmentation, Draw, band_filters
+from hfgen.stylegan2.ada import Augmentation, Draw, band_filters
+from hfgen.stylegan2.settings import PIPELINES, TRANSFORMS
 from support import reference
 
 V = load_file(reference.FOLDER.with_name("stylegan2") / "ada.safetensors")

@@ -12,7 +12,7 @@ import hfgen
 from hfgen.pipelines import convert as importing
 from hfgen.pipelines.snapshot import read_snapshot
 from hfgen.stylegan2.convert import convert_stylegan2
-from hfgen.stylegan2.networks.convolution import slope
+from hfgen.stylegan2.convolution import slope
 from support import reference, runs
 
 FOLDER = reference.FOLDER.with_name("stylegan2")

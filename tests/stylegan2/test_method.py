@@ -13,7 +13,7 @@ from hfgen.cli import main
 from hfgen.config.schema import validate
 from hfgen.config.text import find_config, read_config
 from hfgen.data.dataset import DataInfo
-from hfgen.stylegan2.controller import AdaptiveAugmentation
+from hfgen.stylegan2.ada import AdaptiveAugmentation
 from hfgen.stylegan2.method import StyleGAN2
 from hfgen.stylegan2.settings import AdversarialSettings
 from support import data, forks, reference, runs

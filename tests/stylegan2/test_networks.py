@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from hfgen import StyleGAN2Discriminator, StyleGAN2Generator
-from hfgen.stylegan2.networks.convolution import Filter, slope
+from hfgen.stylegan2.convolution import Filter, slope
 from support import reference
 
 SMALL = {"sample_size": 16, "label_dim": 3, "channel_max": 8, "mapping_layers": 1}

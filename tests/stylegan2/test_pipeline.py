@@ -8,7 +8,7 @@ from PIL import Image
 import hfgen
 from hfgen.pipelines.convert import convert
 from hfgen.runtime.world import World
-from hfgen.stylegan2.path_length import path_length, slerp
+from hfgen.stylegan2.metrics import path_length, slerp
 from support import reference
 
 

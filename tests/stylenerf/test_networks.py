@@ -3,11 +3,11 @@ import torch
 import torch.nn.functional as F
 
 from hfgen import StyleGAN2Discriminator, StyleNeRFGenerator, StyleNeRFPipeline
-from hfgen.stylegan2.networks.layers import Plan, activate
-from hfgen.stylenerf.cameras import pixel_grid
-from hfgen.stylenerf.networks import generator
-from hfgen.stylenerf.networks.generator import Growth, enlarged
-from hfgen.stylenerf.networks.upsampling import Upsampler
+from hfgen.stylegan2.layers import Plan, activate
+from hfgen.stylenerf import networks
+from hfgen.stylenerf.layers import Upsampler
+from hfgen.stylenerf.networks import Growth, enlarged
+from hfgen.stylenerf.rendering import pixel_grid
 
 SMALL = {"z_dim": 4, "w_dim": 4, "mapping_layers": 1, "render_size": 8, "frequencies": 4, "field_width": 8}
 SMALL |= {"field_layers": 2, "field_features": 6, "density_scale": 30, "channel_max": 8, "background_width": 8}
@@ -33,7 +33,7 @@ def test_without_blocks_early_aggregation_is_exact(background):
 def test_chunks_change_nothing(monkeypatch):
     network, scene = model()
     whole = network(scene, Growth(2)), network.geometry(scene, 9)
-    monkeypatch.setitem(generator.CHUNK_RAYS, "cpu", 14)
+    monkeypatch.setitem(networks.CHUNK_RAYS, "cpu", 14)
     torch.testing.assert_close((network(scene, Growth(2)), network.geometry(scene, 9)), whole, rtol=1e-4, atol=1e-4)
 
 

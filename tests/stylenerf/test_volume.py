@@ -4,11 +4,10 @@ import pytest
 import torch
 
 from hfgen.runtime.randomness import SampleRandom
-from hfgen.stylenerf.cameras import CameraPrior, Cameras, pixel_grid
-from hfgen.stylenerf.geometry import View, plane_residual, reproject
-from hfgen.stylenerf.meshes import surface
-from hfgen.stylenerf.networks.volume import encode, march, march_outside, resample, spaced
-from hfgen.stylenerf.objects import Shape, bear
+from hfgen.stylenerf.data import Shape, bear
+from hfgen.stylenerf.metrics import View, plane_residual, reproject
+from hfgen.stylenerf.rendering import CameraPrior, Cameras, encode, march, march_outside, pixel_grid, resample, spaced
+from hfgen.stylenerf.views import surface
 
 BALL = Shape(torch.zeros(1, 3), torch.full((1, 3), 0.08), torch.ones(1, 3), 100)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from hfgen.data.scan import Scan
-from hfgen.diffusionpde.data.opening import open_fields
+from hfgen.diffusionpde.data.dataset import open_fields
 from hfgen.diffusionpde.data.settings import FieldDataSettings
 
 random = np.random.default_rng(0)

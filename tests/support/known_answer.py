@@ -14,8 +14,7 @@ from scipy import fft
 from hfgen.diffusion.networks.unet import EDMUNet
 from hfgen.diffusion.schedulers.edm import EDMScheduler
 from hfgen.diffusionpde.covariance import FieldCovariance
-from hfgen.diffusionpde.physics.elliptic import solve_helmholtz
-from hfgen.diffusionpde.physics.random_fields import cosine_amplitudes
+from hfgen.diffusionpde.physics import cosine_amplitudes, solve_helmholtz
 from hfgen.diffusionpde.pipeline import DiffusionPDEPipeline
 from hfgen.diffusionpde.posterior.observations import Observation
 from hfgen.pipelines.image import names_by_id

@@ -13,7 +13,7 @@ from hfgen.belfusion.data import walkers
 from hfgen.belfusion.data.dataset import open_motion
 from hfgen.belfusion.data.settings import MotionDataSettings
 from hfgen.belfusion.data.skeleton import SKELETONS
-from hfgen.belfusion.scheduler import sqrt_scheduler
+from hfgen.belfusion.pipeline import sqrt_scheduler
 from support.runs import ROOT
 
 CMU = SKELETONS["cmu"]

@@ -1,4 +1,4 @@
-"""Joint positions in `.npy` and `.npz` files, and the fields that describe them there or in a table."""
+"""Clips as arrays of joint positions: in `.npy` and `.npz` files, or in the rows of parquet, Arrow or JSON Lines."""
 
 import re
 import zipfile
@@ -8,15 +8,19 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.json
+import pyarrow.parquet as pq
 
-from hfgen.belfusion.data.clip import AXES, MAX_BYTES, Clip
 from hfgen.belfusion.data.settings import MotionDataSettings, axis_name, metres
-from hfgen.belfusion.data.skeleton import SKELETONS, Skeleton, columns_of
+from hfgen.belfusion.data.skeleton import AXES, MAX_BYTES, SKELETONS, Clip, Skeleton, columns_of
+from hfgen.data.formats.columns import class_names, nested_array, nesting
 from hfgen.data.labels import find_column, plain
 from hfgen.data.records import Broken
 from hfgen.data.storage.files import File, suffix_of
 from hfgen.data.unpickling import read_npy
 from hfgen.errors import listing
+from hfgen.files import decode_text
 
 Fields = Mapping[str, Any]
 
@@ -41,7 +45,7 @@ RAW_AMASS = (
 
 
 def read_arrays(file: File, settings: MotionDataSettings) -> Iterator[Clip | Broken]:
-    content = _load(file)
+    content = _load_arrays(file)
     if "betas" in content and not set(map(plain, content)) & set(POSITIONS) and not settings.column:
         has_motion = "poses" in content or "pose_body" in content
         yield Broken(file.name, RAW_AMASS if has_motion else "it holds only a body's shape", int(has_motion))
@@ -109,7 +113,7 @@ def _text(value: Any) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
-def _load(file: File) -> dict[str, Any]:
+def _load_arrays(file: File) -> dict[str, Any]:
     with file.buffered(2**22) as stream:
         if suffix_of(file.name) == "npy":
             value = read_npy(stream)
@@ -155,3 +159,42 @@ def _by_subject_and_action(name: str, subjects: Fields, fields: Fields) -> Itera
                 skeleton, split = SKELETONS["h36m"], "test" if subject in ("S9", "S11") else "train"
                 kept = clip.positions[:, columns_of(skeleton, 32)]
                 yield replace(clip, positions=kept, skeleton=skeleton, fps=50.0, unit=1.0, up_axis="z", split=split)
+
+
+def read_table(file: File, settings: MotionDataSettings) -> Iterator[Clip | Broken]:
+    table = _load_table(file)
+    column = _positions_column(table.schema, settings, file.name)
+    columns = named_fields({name: name for name in table.column_names if name != column}, settings, file.name)
+    classes = class_names(table.schema)
+    for row in range(len(table)):
+        fields = {}
+        for field, source in columns.items():
+            value, names = table[source][row].as_py(), classes.get(source, [])
+            fields[field] = names[value] if isinstance(value, int) and 0 <= value < len(names) else value
+        name = f"{file.name}, {fields.get('name') or f'row {row}'}"
+        positions = nested_array(table[column], row)
+        yield Broken(name, "its frames differ in size") if positions is None else make_clip(name, positions, fields)
+
+
+def _load_table(file: File) -> pa.Table:
+    with file.buffered(2**22) as stream:
+        if suffix_of(file.name) == "parquet":
+            return pq.ParquetFile(stream).read()
+        content = stream.read()
+    if suffix_of(file.name) == "jsonl":
+        lines = pa.BufferReader(decode_text(content, file.name).encode())
+        return pyarrow.json.read_json(lines, pyarrow.json.ReadOptions(block_size=2**28))
+    table = (pa.ipc.open_file if content.startswith(b"ARROW1") else pa.ipc.open_stream)(content).read_all()
+    table.validate(full=True)
+    return table
+
+
+def _positions_column(schema: pa.Schema, settings: MotionDataSettings, where: str) -> str:
+    if settings.column:
+        return find_column(schema.names, settings.column, "data.column", where)
+    nested = [field.name for field in schema if nesting(field.type) >= 2]
+    chosen = [name for name in nested if plain(name) in POSITIONS] or nested
+    if len(chosen) != 1:
+        choices = listing(chosen or schema.names, 20)
+        raise ValueError(f"it should have one column of [frames, joints, 3]. Set data.column to one of {choices}")
+    return chosen[0]

@@ -5,8 +5,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from hfgen.belfusion.data.clip import Clip, forward_kinematics, nearest_axis, rotations_about, trunk_direction
-from hfgen.belfusion.data.skeleton import Skeleton
+from hfgen.belfusion.data.skeleton import (
+    Clip,
+    Skeleton,
+    forward_kinematics,
+    nearest_axis,
+    rotations_about,
+    trunk_direction,
+)
 from hfgen.files import decode_text
 
 _MOTION = re.compile(r"\bMOTION\s+Frames\s*:\s*(\d+)\s+Frame\s+Time\s*:\s*(\S+)", re.IGNORECASE)

@@ -7,13 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from hfgen.belfusion.data import multimodal, subjects
-from hfgen.belfusion.data.clip import Clip
-from hfgen.belfusion.data.conform import Conformer
-from hfgen.belfusion.data.format import MotionFormat
+from hfgen.belfusion.data.conversion import Conformer
 from hfgen.belfusion.data.settings import MotionDataSettings
-from hfgen.belfusion.data.shelf import Shelf, nothing_usable
-from hfgen.belfusion.data.windows import Windows, relative
+from hfgen.belfusion.data.skeleton import Clip, MotionFormat
+from hfgen.belfusion.data.sources import (
+    Shelf,
+    hold_out_subjects,
+    nothing_usable,
+    of_subjects,
+    recall_held_out,
+    record_held_out,
+)
+from hfgen.belfusion.data.windows import Windows, relative, similar_windows
 from hfgen.data import selection
 from hfgen.data.dataset import DataInfo, Dataset, split_is_gone, whole
 from hfgen.data.records import Broken, Record, Source
@@ -125,9 +130,7 @@ def open_motion(
             remedy = "Use longer clips, or lower data.observed_frames and data.future_frames."
             raise UserError(f"{nothing_usable(settings, shelf.broken[known:], role)}\n{remedy}")
         if futures:
-            windows.similar = multimodal.similar_windows(
-                windows.last_observed(), settings.multimodal_threshold, futures
-            )
+            windows.similar = similar_windows(windows.last_observed(), settings.multimodal_threshold, futures)
         return MotionDataset(
             settings=settings,
             source=Source(
@@ -166,16 +169,16 @@ def _hold_out(clips: list[Clip], shelf: Shelf, conform: Conformer) -> tuple[list
             shelf.notes.append(f"Not validating on the subjects {listing(shared)}, who are trained on too.")
         return clips, conform(unseen), None
     if settings.validation_subjects:
-        held_out = subjects.of_subjects(clips, settings.validation_subjects, "data.validation_subjects")
+        held_out = of_subjects(clips, settings.validation_subjects, "data.validation_subjects")
     elif wanted and settings.validation_keys:
         keys = settings.validation_keys
-        held_out = subjects.recall_held_out(clips, keys)
+        held_out = recall_held_out(clips, keys)
         if len(held_out) in (0, len(clips)):
             raise split_is_gone(settings)
     elif wanted:
         frames = sum(len(clip.positions) for clip in clips)
-        held_out = subjects.hold_out(clips, wanted if wanted < 1 else wanted * settings.stride / frames)
-        keys = subjects.record_held_out(clips, held_out)
+        held_out = hold_out_subjects(clips, wanted if wanted < 1 else wanted * settings.stride / frames)
+        keys = record_held_out(clips, held_out)
     else:
         return clips, [], None
     taken = set(held_out)

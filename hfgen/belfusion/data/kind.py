@@ -1,16 +1,19 @@
-"""Motion capture as data: files to clips, clips to one format, and windows of them to train on."""
+"""Motion in `hfgen data`: recognising a source of it, and packing it."""
 
 import zipfile
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hfgen.belfusion.data import walkers
-from hfgen.belfusion.data.dataset import open_motion
-from hfgen.belfusion.data.pack import pack
+from hfgen.belfusion.data.dataset import MotionDataset, open_motion
 from hfgen.belfusion.data.settings import MotionDataSettings
 from hfgen.data.opening import Kind
+from hfgen.data.scan import Scan
+from hfgen.data.writing import write_npz, write_shards
 
 _MARKS = {"parents", "joint_names", "clip_offsets", "positions", "positions_3d", "betas"}
 """Names of arrays and columns that only motion has."""
@@ -36,6 +39,33 @@ def _contents(path: Path) -> list[str]:
         return pq.read_schema(path).names
     with zipfile.ZipFile(path) as archive:
         return archive.namelist()
+
+
+_GROUP_CLIPS = 16
+
+
+def pack(scan: Scan, out: Path) -> None:
+    dataset = scan.dataset
+    assert isinstance(dataset, MotionDataset)
+    dataset.check_broken(dataset.source.broken)
+    clips, form = dataset.clips, dataset.format
+    shared = {"joint_names": form.joint_names, "parents": form.parents, "fps": form.fps, "unit": "m", "up_axis": "y"}
+    each = {
+        "clip_names": [clip.name.rpartition(", ")[2] for clip in clips],
+        "subjects": [clip.subject for clip in clips],
+        **({"labels": [clip.label or "" for clip in clips]} if any(clip.label for clip in clips) else {}),
+    }
+    offsets = np.cumsum([0, *dataset.lengths])
+    if out.suffix.lower() == ".npz":
+        arrays = {key: np.array(value) for key, value in (shared | each).items()}
+        write_npz([], out.resolve(), positions=dataset.windows.positions, clip_offsets=offsets, **arrays)
+    else:
+        points = pa.FixedSizeListArray.from_arrays(dataset.windows.positions.ravel(), 3)
+        frames = pa.FixedSizeListArray.from_arrays(points, len(form.joint_names))
+        repeated = {key: [value] * len(clips) for key, value in shared.items()}
+        table = pa.table({"positions": pa.LargeListArray.from_arrays(offsets, frames), **each, **repeated})
+        write_shards((table.slice(start, _GROUP_CLIPS) for start in range(0, len(clips), _GROUP_CLIPS)), out.resolve())
+    scan.count = dataset.info.count
 
 
 KIND = Kind(MotionDataSettings, recognises, open_motion, pack)

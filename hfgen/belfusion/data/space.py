@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from hfgen.belfusion.data.format import MotionFormat
+from hfgen.belfusion.data.skeleton import MotionFormat
 from hfgen.errors import UserError, listing
 from hfgen.runtime.randomness import SampleRandom
 

@@ -4,8 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from hfgen.belfusion.data.clip import Clip, forward_kinematics, rotations_about
-from hfgen.belfusion.data.skeleton import SKELETONS
+from hfgen.belfusion.data.skeleton import SKELETONS, Clip, forward_kinematics, rotations_about
 
 SOURCE = "builtin:walkers"
 

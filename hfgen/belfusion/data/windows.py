@@ -1,15 +1,18 @@
-"""The windows of some clips: every run of frames that is long enough and has no gap."""
+"""The windows of some clips: every run of frames that is long enough and has no gap.
 
-from collections.abc import Sequence
+A window's multimodal ground truth is the futures of all windows whose last observed pose is near its own.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import torch
 
-from hfgen.belfusion.data.clip import Clip
-from hfgen.belfusion.data.format import MotionFormat
+from hfgen.belfusion.data.skeleton import Clip, MotionFormat
 from hfgen.data.records import Broken, LazyRecords, Record
-from hfgen.errors import listing
+from hfgen.errors import UserError, listing
 
 
 def relative(positions: np.ndarray) -> np.ndarray:
@@ -88,3 +91,35 @@ class Windows:
 
     def _poses(self, rows: np.ndarray, offset: int, frames: int) -> np.ndarray:
         return relative(self.positions[self.starts[rows, None] + offset + np.arange(frames)])
+
+
+MAX_WINDOWS = 1_000_000
+"""The work grows with the square of their number."""
+_PAIRS = 2**24
+"""How many distances are held at once. The sets are never all in memory, as they could fill the whole square."""
+
+
+def similar_sets(poses: np.ndarray, threshold: float, rows: np.ndarray) -> Iterator[np.ndarray]:
+    """For each of `poses[rows]` in turn, the indices of those strictly closer than `threshold`, its own included."""
+    points = torch.from_numpy(poses).flatten(1).float()
+    points = points - points.mean(0)
+    squares, at_once = points.square().sum(1), max(1, _PAIRS // len(points))
+    distances = torch.empty(min(at_once, len(rows)), len(points))
+    for chunk in np.split(rows, range(at_once, len(rows), at_once)):
+        rests = torch.addmm(squares, points[chunk], points.T, alpha=-2, out=distances[: len(chunk)]).numpy()
+        for row, rest in zip(chunk.tolist(), rests, strict=True):
+            rest[row] = -np.inf
+            yield np.flatnonzero(rest < threshold**2 - float(squares[row]))
+
+
+def similar_windows(poses: np.ndarray, threshold: float, count: int) -> np.ndarray:
+    """[windows, count]: members spread evenly over each set, repeated where it is smaller."""
+    if len(poses) > MAX_WINDOWS:
+        raise UserError(
+            f"data.multimodal_futures compares all pairs of windows, and takes at most {MAX_WINDOWS:,}. "
+            f"There are {len(poses):,}, so raise data.stride."
+        )
+    table, places = np.empty((len(poses), count), np.int32), (np.arange(count) + 0.5) / count
+    for row, members in zip(table, similar_sets(poses, threshold, np.arange(len(poses))), strict=True):
+        row[:] = members[(places * len(members)).astype(int)]
+    return table

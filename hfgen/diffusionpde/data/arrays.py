@@ -126,7 +126,7 @@ def splits_in(file: File) -> list[str]:
         return [] if suffix_of(file.name) == "npy" else list(_by_split(containers.variables(file)))
 
 
-def read(files: list[File], settings: FieldDataSettings, marks: Sequence[str]) -> tuple[Source, Channels]:
+def read_arrays(files: list[File], settings: FieldDataSettings, marks: Sequence[str]) -> tuple[Source, Channels]:
     if settings.axes and not (settings.axes.count("h") == settings.axes.count("w") == 1 >= settings.axes.count("n")):
         raise UserError(f"data.axes={settings.axes} needs one h, one w and at most one n, as in nchw.")
     units = _units(files, splits.usual_name(settings.split or "train"))

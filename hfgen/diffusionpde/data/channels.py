@@ -9,7 +9,7 @@ import numpy as np
 
 from hfgen.data.records import Broken
 from hfgen.diffusionpde.data.settings import MAX_FIELDS, FieldDataSettings
-from hfgen.diffusionpde.physics.random_fields import Grid
+from hfgen.diffusionpde.physics import Grid
 from hfgen.errors import HfgenError, UserError, did_you_mean, first_line, listing
 
 Shapes = Mapping[str, tuple[int, ...]]

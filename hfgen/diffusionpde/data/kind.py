@@ -1,22 +1,26 @@
-"""Physical fields: named float channels on a rectangular grid, in physical units."""
+"""Fields in `hfgen data`: recognising a source of them, and packing it."""
 
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
+
 from hfgen.data import splits
 from hfgen.data.formats.arrays import npz_shapes
 from hfgen.data.opening import Kind
+from hfgen.data.scan import Scan
 from hfgen.data.storage.files import LocalFile, suffix_of
-from hfgen.diffusionpde.data import generated
-from hfgen.diffusionpde.data.opening import open_fields
-from hfgen.diffusionpde.data.packing import pack
+from hfgen.data.writing import write_npz, write_shards
+from hfgen.diffusionpde.data.dataset import FieldDataset, open_fields
 from hfgen.diffusionpde.data.settings import FieldDataSettings
+from hfgen.diffusionpde.data.sources import BUILTIN_SOURCES
 
 _OWN_SUFFIXES = ("mat", "h5", "hdf5", "pt")
 
 
 def recognises(source: str) -> bool:
-    if source in generated.SOURCES or suffix_of(source) in _OWN_SUFFIXES or "PDEFieldDataset" in source:
+    if source in BUILTIN_SOURCES or suffix_of(source) in _OWN_SUFFIXES or "PDEFieldDataset" in source:
         return True
     path = Path(source).expanduser()
     with suppress(Exception):
@@ -31,6 +35,21 @@ def recognises(source: str) -> bool:
             len(stacks) > 1 == len(set(stacks)) and "images" not in words and not any(map(splits.is_split_name, words))
         )
     return False
+
+
+def pack(scan: Scan, out: Path) -> None:
+    assert isinstance(scan.dataset, FieldDataset)
+    names = scan.dataset.info.fields
+    batches = (dict(zip(names, samples.swapaxes(0, 1), strict=True)) for samples, _ in scan.checked())
+    if out.suffix.lower() == ".npz":
+        write_npz(batches, out.resolve())
+    else:
+        write_shards((pa.table({name: _nested(batch[name]) for name in names}) for batch in batches), out.resolve())
+
+
+def _nested(fields: np.ndarray) -> pa.Array:
+    rows = pa.FixedSizeListArray.from_arrays(fields.ravel(), fields.shape[2])
+    return pa.FixedSizeListArray.from_arrays(rows, fields.shape[1])
 
 
 KIND = Kind(FieldDataSettings, recognises, open_fields, pack)

@@ -13,7 +13,7 @@ from torch import Tensor
 from hfgen.config.settings import DataSettings
 from hfgen.data.records import LazyRecords, Record, Source
 from hfgen.runtime.randomness import SampleRandom
-from hfgen.stylenerf.cameras import CameraPrior, Cameras, pixel_grid
+from hfgen.stylenerf.rendering import CameraPrior, Cameras, pixel_grid
 
 NAME, COUNT = "builtin:objects", 2000
 PRIOR = CameraPrior("uniform", yaw=(-0.9, 0.9), pitch=(-0.3, 0.3))

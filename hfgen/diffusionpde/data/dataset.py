@@ -1,5 +1,6 @@
-"""A dataset of fields. Its samples are float32 [C, H, W] in physical units."""
+"""A dataset of fields, and their units and statistics. Its samples are float32 [C, H, W] in physical units."""
 
+import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -12,14 +13,80 @@ from hfgen.data import splits
 from hfgen.data.dataset import DataInfo, Dataset, whole
 from hfgen.data.records import Broken, Record, Source, read_block
 from hfgen.data.sources import Listing, list_source
-from hfgen.diffusionpde.data import generated, units
+from hfgen.data.storage.files import File
+from hfgen.diffusionpde.data.arrays import read_arrays
 from hfgen.diffusionpde.data.channels import Channels
-from hfgen.diffusionpde.data.finding import find
 from hfgen.diffusionpde.data.settings import FieldDataSettings
-from hfgen.diffusionpde.data.units import Statistics
-from hfgen.diffusionpde.physics.equations import EQUATIONS
-from hfgen.diffusionpde.physics.random_fields import Grid
-from hfgen.errors import UserError, listing
+from hfgen.diffusionpde.data.sources import BUILTIN_COUNTS, Solver, find_files, generate, read_tables
+from hfgen.diffusionpde.physics import EQUATIONS, Grid
+from hfgen.errors import UserError, first_line, listing
+from hfgen.files import decode_text
+
+STORED_STD = 0.5
+"""The spread of the published datasets that are normalised on disk."""
+TOLERANCE = 1.5
+"""On the mean's error in standard deviations, plus the error of the logarithm of the standard deviation."""
+
+
+class Statistics(NamedTuple):
+    """One number for each field."""
+
+    mean: np.ndarray
+    std: np.ndarray
+
+    @classmethod
+    def of(cls, samples: np.ndarray) -> "Statistics":
+        return cls(samples.mean((0, 2, 3), np.float64), samples.std((0, 2, 3), np.float64))
+
+    def distance(self, other: "Statistics") -> float:
+        ratio = np.maximum(other.std / self.std, 1e-9)
+        return float(np.mean(np.abs(other.mean - self.mean) / self.std + np.abs(np.log(ratio))))
+
+
+def published_moments(metadata: File, channels: Channels) -> Statistics | None:
+    """What the `stats` of a `metadata.json` say of the chosen channels."""
+    try:
+        content = json.loads(decode_text(metadata.read(), metadata.name))
+        if not isinstance(content, dict) or "stats" not in content:
+            return None
+        mean, std = np.array([content["stats"]["mean"], content["stats"]["std"]], float).reshape(2, -1)
+    except (ValueError, TypeError, KeyError) as error:
+        raise UserError(
+            f"Cannot read the mean and std under `stats` in {metadata.name}: {first_line(error)}."
+        ) from None
+    if len(mean) < len(channels.usual) or not set(channels.chosen.values()) <= set(channels.usual):
+        return None
+    order = [channels.usual.index(channel) for channel in channels.chosen.values()]
+    for name, index in zip(channels.chosen, order, strict=True):
+        if not (np.isfinite(mean[index]) and 0 < std[index] < np.inf):
+            raise UserError(f"{metadata.name} gives the field {name} a std of {std[index]:g} about {mean[index]:g}.")
+    return Statistics(mean[order], std[order])
+
+
+def is_stored_normalised(stored: Statistics, published: Statistics, where: str) -> bool:
+    """The files do not say, so the values decide."""
+    normalised = Statistics(np.zeros_like(stored.mean), np.full_like(stored.std, STORED_STD))
+    as_physical, as_normalised = published.distance(stored), normalised.distance(stored)
+    if min(as_physical, as_normalised) > TOLERANCE:
+        measured, stated = (listing(f"{m:.3g} ± {s:.3g}" for m, s in zip(*x, strict=True)) for x in (stored, published))
+        raise UserError(
+            f"The fields are {measured}: neither the {stated} that {where} states, nor normalised. Set data.scale=1 "
+            "if they are in physical units, or else the data.scale and data.offset that lead there."
+        )
+    return as_normalised < as_physical
+
+
+def per_field(values: list[float], names: list[str], key: str) -> list[float]:
+    if len(values) not in (1, len(names)):
+        raise UserError(f"{key} has {len(values)} numbers. Give one for each of the fields {listing(names)}.")
+    return values * (len(names) // len(values))
+
+
+def two_values(field: np.ndarray) -> tuple[float, float] | None:
+    """Those of a field that takes no others, such as the permeability of two materials."""
+    low, high = field.min(), field.max()
+    return (float(low), float(high)) if low < high and ((field == low) | (field == high)).all() else None
+
 
 _PROBE_VALUES, _PROBE_BYTES = 2**22, 2**28
 
@@ -37,7 +104,7 @@ class FieldInfo(DataInfo):
 class FieldDecoder:
     names: tuple[str, ...]
     shape: tuple[int, int, int]
-    solver: generated.Solver | None = None
+    solver: Solver | None = None
     scale: tuple[float, ...] = (1.0,)
     offset: tuple[float, ...] = (0.0,)
 
@@ -89,7 +156,7 @@ class FieldDataset(Dataset):
 class _Opened(NamedTuple):
     source: Source
     channels: Channels
-    solver: generated.Solver | None = None
+    solver: Solver | None = None
     published: Statistics | None = None
 
 
@@ -97,7 +164,7 @@ def open_fields(settings: FieldDataSettings, for_testing: bool = False) -> Field
     """`for_testing` makes `test` or `validation` the default split, and accepts a constant field."""
     listed = None if (settings.source or "builtin:").startswith("builtin:") else list_source(settings)
     if for_testing and not (settings.split or settings.validation):
-        known = find(listed, settings).splits if listed else generated.COUNTS
+        known = find_files(listed, settings).splits if listed else BUILTIN_COUNTS
         settings = settings.model_copy(update={"split": next((n for n in ("test", "validation") if n in known), None)})
     source, channels, solver, published = _open_split(listed, settings)
     names = _names(settings, channels)
@@ -109,7 +176,7 @@ def open_fields(settings: FieldDataSettings, for_testing: bool = False) -> Field
     for name, mean, std in zip(names, *measured, strict=True):
         if std <= 1e-7 * abs(mean) and not (settings.field_std or for_testing):
             raise UserError(f"The field {name} is constant, at {mean:g}. Leave it out of data.fields.")
-    usual = published if published and published.distance(measured) < units.TOLERANCE else measured
+    usual = published if published and published.distance(measured) < TOLERANCE else measured
 
     found: dict[str, Any] = {
         "fields": list(channels.chosen),
@@ -117,13 +184,13 @@ def open_fields(settings: FieldDataSettings, for_testing: bool = False) -> Field
         "equation": _equation(settings, names, solver),
         "scale": list(decoder.scale),
         "offset": list(decoder.offset),
-        "field_mean": units.per_field(settings.field_mean or usual.mean.tolist(), names, "data.field_mean"),
-        "field_std": units.per_field(settings.field_std or usual.std.tolist(), names, "data.field_std"),
+        "field_mean": per_field(settings.field_mean or usual.mean.tolist(), names, "data.field_mean"),
+        "field_std": per_field(settings.field_std or usual.std.tolist(), names, "data.field_std"),
     }
     repository = listed.repository if listed else None
     settings = settings.model_copy(update=found | ({"revision": repository.commit} if repository else {}))
     hub_id = repository.id if repository else None
-    levels = tuple(units.two_values(probe[:, index]) for index in range(len(names)))
+    levels = tuple(two_values(probe[:, index]) for index in range(len(names)))
     dataset = FieldDataset(settings, source, whole(source.blocks), decoder, hub_id, None, channels.grid, levels)
 
     def open_other(split: str) -> Source:
@@ -137,17 +204,18 @@ def open_fields(settings: FieldDataSettings, for_testing: bool = False) -> Field
 
 def _open_split(listed: Listing | None, settings: FieldDataSettings) -> _Opened:
     if listed is None:
-        source, solver = generated.read(settings)
+        source, solver = generate(settings)
         return _Opened(source, solver.channels, solver)
-    found = find(listed, settings)
+    found = find_files(listed, settings)
     files = found.splits[split := splits.choose(found.splits, settings.split)]
     metadata = found.metadata(files[0])
-    source, channels = found.format.read(files, settings, ["metadata.json"] if metadata else [])
+    read = read_tables if found.is_table else read_arrays
+    source, channels = read(files, settings, ["metadata.json"] if metadata else [])
     source.notes += channels.notes
     if len(found.splits) > 1:
         source.split = split
         source.notes.append(f"Using the split {split}, of {listing(found.splits)}.")
-    return _Opened(source, channels, None, units.published_moments(metadata, channels) if metadata else None)
+    return _Opened(source, channels, None, published_moments(metadata, channels) if metadata else None)
 
 
 def _names(settings: FieldDataSettings, channels: Channels) -> list[str]:
@@ -168,7 +236,7 @@ def _resolution(stored: Grid, settings: FieldDataSettings) -> Grid:
     return height, width
 
 
-def _equation(settings: FieldDataSettings, names: list[str], solver: generated.Solver | None) -> str | None:
+def _equation(settings: FieldDataSettings, names: list[str], solver: Solver | None) -> str | None:
     if solver and tuple(solver.channels.chosen) == EQUATIONS[solver.equation].fields:
         return solver.equation
     if settings.equation and (solver or len(names) != len(EQUATIONS[settings.equation].fields)):
@@ -185,12 +253,12 @@ def _with_units(
     notes: list[str],
 ) -> FieldDecoder:
     names, scale, offset = list(decoder.names), settings.scale, settings.offset
-    if published and not (scale or offset) and units.is_stored_normalised(stored, published, "metadata.json"):
-        scale, offset = (published.std / units.STORED_STD).tolist(), published.mean.tolist()
+    if published and not (scale or offset) and is_stored_normalised(stored, published, "metadata.json"):
+        scale, offset = (published.std / STORED_STD).tolist(), published.mean.tolist()
         notes.append("The fields are stored normalised; metadata.json gives their physical units.")
     scale, offset = (
-        units.per_field(scale or [1.0], names, "data.scale"),
-        units.per_field(offset or [0.0], names, "data.offset"),
+        per_field(scale or [1.0], names, "data.scale"),
+        per_field(offset or [0.0], names, "data.offset"),
     )
     return replace(decoder, scale=tuple(scale), offset=tuple(offset))
 

@@ -1,7 +1,10 @@
-"""Layers with an equalised learning rate: weights are stored at unit variance and scaled when they are used."""
+"""The layers of style-based networks.
+
+They have an equalised learning rate: weights are stored at unit variance, and scaled when they are used.
+"""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
@@ -11,7 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hfgen.errors import UserError
-from hfgen.stylegan2.networks.convolution import Filter, convolve
+from hfgen.models.classes import ClassTable
+from hfgen.stylegan2.convolution import Filter, convolve
 
 ARCHITECTURES = ("orig", "skip", "resnet")
 SQRT_HALF = math.sqrt(0.5)
@@ -153,3 +157,56 @@ class ToImage(nn.Module):
         image = (x.flatten(2).transpose(1, 2) @ weights.to(x.dtype)).float() + self.bias
         image = image.transpose(1, 2).unflatten(2, x.shape[2:])
         return image if self.clamp is None else F.hardtanh(image, -self.clamp, self.clamp)
+
+
+def _normalised(x: Tensor) -> Tensor:
+    return x * (x.square().mean(1, keepdim=True) + 1e-8).rsqrt()
+
+
+class Mapping(nn.Module):
+    """`embed_dim` and `hidden_dim` default to `w_dim`."""
+
+    def __init__(
+        self,
+        z_dim: int,
+        label_dim: int,
+        w_dim: int,
+        layers: int,
+        rate: float,
+        embed_dim: int | None,
+        hidden_dim: int | None,
+    ) -> None:
+        super().__init__()
+        self.w_dim, self.label_dim = w_dim, label_dim
+        embed_dim = (embed_dim or w_dim) if label_dim else 0
+        self.embed = Dense(label_dim, embed_dim) if label_dim else None
+        self.class_tables = {"embed.weight": ClassTable(-0.5)} if label_dim else {}
+        widths = [z_dim + embed_dim, *[hidden_dim or w_dim] * (layers - 1), w_dim]
+        self.layers = nn.Sequential(
+            *(Dense(widths[i], widths[i + 1], activated=True, rate=rate) for i in range(layers))
+        )
+
+    def forward(self, z: Tensor | None, labels: Tensor | None) -> Tensor:
+        parts = [] if z is None else [z.float()]
+        parts += [] if self.embed is None else [self.embed(labels)]
+        return self.layers(torch.cat([_normalised(part) for part in parts], dim=1))
+
+
+class Tally(nn.Module):
+    """The mean of what a step's micro-batches report, over all processes. It is empty between steps."""
+
+    sums: Tensor
+
+    def __init__(self, size: int = 1) -> None:
+        super().__init__()
+        self.register_buffer("sums", torch.zeros(size + 1), persistent=False)
+
+    def add(self, value: Tensor) -> None:
+        if self.training and torch.is_grad_enabled():  # validation leaves no trace
+            row = torch.cat([value.detach().flatten(), self.sums.new_ones(1)])
+            self.sums.add_(torch.where(row.isfinite().all(), row, 0))
+
+    def take(self, mean_across_processes: Callable[[Tensor], Tensor], otherwise: Tensor) -> Tensor:
+        sums = mean_across_processes(self.sums.clone())
+        self.sums.zero_()
+        return torch.where(sums[-1] > 0, sums[:-1] / sums[-1], otherwise).reshape(otherwise.shape)

@@ -1,4 +1,4 @@
-"""Bringing clips to one skeleton and one frame rate, in metres with y up."""
+"""Converting clips to one skeleton and one frame rate, in metres with y up."""
 
 import math
 from collections import Counter
@@ -8,11 +8,17 @@ from typing import TypeVar
 
 import numpy as np
 
-from hfgen.belfusion.data.clip import Clip, nearest_axis, trunk_direction, upright
-from hfgen.belfusion.data.format import MotionFormat
 from hfgen.belfusion.data.settings import MotionDataSettings
-from hfgen.belfusion.data.shelf import nothing_usable
-from hfgen.belfusion.data.skeleton import Skeleton, columns_of
+from hfgen.belfusion.data.skeleton import (
+    Clip,
+    MotionFormat,
+    Skeleton,
+    columns_of,
+    nearest_axis,
+    trunk_direction,
+    upright,
+)
+from hfgen.belfusion.data.sources import nothing_usable
 from hfgen.data.records import Broken
 from hfgen.errors import UserError, listing
 

@@ -1,4 +1,4 @@
-"""A small map of features by volume rendering, enlarged to the image."""
+"""StyleNeRF's generator: it volume-renders a small map of features, and upsamples that to the image."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -12,14 +12,11 @@ from torch import Tensor, nn
 
 from hfgen.errors import UserError
 from hfgen.runtime.randomness import SampleRandom
-from hfgen.stylegan2.networks.convolution import Filter
-from hfgen.stylegan2.networks.layers import Plan, own_precision
-from hfgen.stylegan2.networks.mapping import Mapping
-from hfgen.stylegan2.networks.styled import StyledGenerator
-from hfgen.stylenerf.cameras import CameraPrior, Cameras, pixel_grid
-from hfgen.stylenerf.networks.fields import LatentField, StyledField
-from hfgen.stylenerf.networks.upsampling import UpsamplingBlock
-from hfgen.stylenerf.networks.volume import Samples, march, march_outside
+from hfgen.stylegan2.convolution import Filter
+from hfgen.stylegan2.layers import Mapping, Plan, own_precision
+from hfgen.stylegan2.networks import StyledGenerator
+from hfgen.stylenerf.layers import LatentField, StyledField, UpsamplingBlock
+from hfgen.stylenerf.rendering import CameraPrior, Cameras, Samples, march, march_outside, pixel_grid
 
 CHUNK_RAYS = {"cpu": 2**11, "mps": 2**13, "cuda": 2**15}
 """Outside training, about how many rays are in memory at once."""

@@ -1,9 +1,11 @@
-"""The scores of a 3-D model that catch a billboard, or a texture that sticks to the screen."""
+"""Scores of 3-D consistency. They catch a billboard, or a texture that sticks to the screen."""
 
 import math
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
@@ -13,8 +15,54 @@ from hfgen.pipelines.image import ImagePipeline
 from hfgen.runtime.precision import full_precision
 from hfgen.runtime.randomness import numbered_generators
 from hfgen.runtime.world import World
-from hfgen.stylenerf.geometry import Reprojection, View, plane_residual, reproject
 from hfgen.stylenerf.pipeline import StyleNeRFPipeline
+from hfgen.stylenerf.rendering import Cameras, pixel_grid
+
+SOLID = 0.95
+"""The opacity above which a pixel counts."""
+
+
+class View(NamedTuple):
+    images: Tensor
+    """[N, C, H, H] in [0, 1]. `depth` and `opacity` have one channel."""
+    depth: Tensor
+    opacity: Tensor
+    cameras: Cameras
+
+
+class Reprojection(NamedTuple):
+    """Sums over the pixels of the first view that the second sees too."""
+
+    error: Tensor
+    squared_error: Tensor
+    unwarped_error: Tensor
+    pixels: Tensor
+    solid_pixels: Tensor
+
+
+def reproject(first: View, second: View, tolerance: float) -> Reprojection:
+    """Lift the first view by its depth, and look its points up in the second, where the depths agree."""
+    side = first.depth.shape[2]
+    origins, directions = first.cameras.rays(pixel_grid(side, first.depth.device))
+    screen, depth = second.cameras.project(origins + first.depth.flatten(1)[..., None] * directions)
+    grid = torch.stack([screen[..., 0], -screen[..., 1]], dim=2).unflatten(1, (side, side))
+    found = F.grid_sample(torch.cat([second.depth, second.opacity, second.images], dim=1), grid, align_corners=False)
+    solid = first.opacity[:, 0] > SOLID
+    seen = solid & (found[:, 1] > SOLID) & ((found[:, 0] - depth.reshape(-1, side, side)).abs() < tolerance)
+    warped, unwarped = found[:, 2:] - first.images, second.images - first.images
+    sums = ((errors.mean(1) * seen).sum() for errors in (warped.abs(), warped.square(), unwarped.abs()))
+    return Reprojection(*sums, seen.sum(), solid.sum())  # type: ignore[call-arg]
+
+
+def plane_residual(view: View) -> Tensor:
+    """[N]: the RMS distance of the solid pixels' points from the plane that fits them best. 0 without such pixels."""
+    origins, directions = view.cameras.rays(pixel_grid(view.depth.shape[2], view.depth.device))
+    points = (origins + view.depth.flatten(1)[..., None] * directions).cpu().double()
+    solid = (view.opacity.flatten(1) > SOLID).cpu()[..., None]
+    share = solid / solid.sum(1, keepdim=True).clamp(min=1)
+    centred = points - (share * points).sum(1, keepdim=True)
+    return torch.linalg.eigvalsh((share * centred).mT @ centred)[:, 0].clamp(min=0).sqrt().float()
+
 
 IDENTITIES, TURN, MAX_SIDE = 256, 0.3, 128
 DEPTH_TOLERANCE = 0.02

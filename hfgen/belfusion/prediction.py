@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from hfgen.belfusion.animation import animate
-from hfgen.belfusion.data.clip import Clip, upright
 from hfgen.belfusion.data.dataset import read_clip
 from hfgen.belfusion.data.settings import MotionDataSettings
+from hfgen.belfusion.data.skeleton import Clip, upright
 from hfgen.belfusion.data.windows import describe_gaps, relative
 from hfgen.belfusion.pipeline import BeLFusionPipeline
 from hfgen.config.text import Values

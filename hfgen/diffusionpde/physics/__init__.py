@@ -1,1 +1,0 @@
-"""Equations: solvers and residuals."""

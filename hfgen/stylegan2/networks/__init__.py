@@ -1,1 +1,0 @@
-"""The generator, the discriminator and their layers."""

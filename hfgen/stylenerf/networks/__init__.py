@@ -1,1 +1,0 @@
-"""The generator: radiance fields, volume rendering and upsampling."""
