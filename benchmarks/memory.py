@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 import hfgen
-from hfgen.diffusion.schedulers.preconditioning import EDM
+from hfgen.diffusion.preconditioning import EDMPrecond
 from hfgen.training.posthoc import Profile, Snapshots
 
 METRICS = "fd,kid,precision,recall,density,coverage,is,memorization"
@@ -49,7 +49,7 @@ def scoring(root: Path) -> None:
 
 def sampling(root: Path) -> None:
     unet = hfgen.EDMUNet("adm", 64, channels=4, channel_mult=[1], num_blocks=0)
-    hfgen.EDMPipeline.assemble(unet, EDM()).save_pretrained(root / "small")
+    hfgen.EDMPipeline.assemble(unet, EDMPrecond()).save_pretrained(root / "small")
     for count in (500, 50_000):
         options = ["--out", root / "samples.npz", "--num", count, "--steps", 1, "--batch-size", 20]
         peak = peak_gib("-m", "hfgen", "sample", root / "small", *options, home=root)
@@ -57,7 +57,7 @@ def sampling(root: Path) -> None:
 
 
 def posthoc(root: Path) -> None:
-    pipeline = hfgen.EDMPipeline.assemble(hfgen.EDMUNet(), EDM())
+    pipeline = hfgen.EDMPipeline.assemble(hfgen.EDMUNet(), EDMPrecond())
     pipeline.save_pretrained(root / "run" / "pipeline")
     size = sum(parameter.nbytes for parameter in pipeline.unet.parameters()) / 2**30
     imports = peak_gib("-c", "import hfgen; hfgen.EDMPipeline, hfgen.train", home=root)

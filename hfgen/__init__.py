@@ -18,9 +18,8 @@ _PUBLIC = {
     "errors": ("HfgenError", "Interrupted", "UserError"),
     # Pipelines
     "pipelines.auto": ("AutoPipeline",),
-    "diffusion.pipelines.edm": ("EDMPipeline", "EDM2Pipeline"),
-    "diffusion.pipelines.flow": ("FlowPipeline",),
-    "diffusion.pipelines.tbsm": ("TBSMPipeline",),
+    "diffusion.pipelines": ("EDMPipeline", "EDM2Pipeline"),
+    "diffusion.flow_pipelines": ("FlowPipeline", "TBSMPipeline"),
     "stylegan2.pipeline": ("StyleGAN2Pipeline",),
     "stylenerf.pipeline": ("StyleNeRFPipeline",),
     "diffusionpde.pipeline": ("DiffusionPDEPipeline",),
@@ -34,8 +33,7 @@ _PUBLIC = {
     "stylenerf.networks": ("StyleNeRFGenerator",),
     "diffusionpde.covariance": ("FieldCovariance",),
     "belfusion.networks": ("BehaviourModel", "ObservationEncoder", "BehaviourDenoiser"),
-    "diffusion.schedulers.edm": ("EDMScheduler",),
-    "diffusion.schedulers.flow": ("FlowScheduler",),
+    "diffusion.schedulers": ("EDMScheduler", "FlowScheduler"),
     # The methods, to subclass
     "diffusion.edm": ("EDM",),
     "diffusion.edm2": ("EDM2",),

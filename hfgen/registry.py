@@ -34,10 +34,10 @@ SHAPE_METRICS = ("reprojection", "path_gap", "flatness")
 FAMILIES = (
     Family(
         methods={
-            "edm": ("diffusion.edm:EDM", "diffusion.edm:EDMSettings"),
-            "edm2": ("diffusion.edm2:EDM2", "diffusion.edm2:EDM2Settings"),
-            "flow": ("diffusion.flow:Flow", "diffusion.flow_settings:FlowSettings"),
-            "tbsm": ("diffusion.tbsm:TBSM", "diffusion.tbsm_settings:TBSMSettings"),
+            "edm": ("diffusion.edm:EDM", "diffusion.settings:EDMSettings"),
+            "edm2": ("diffusion.edm2:EDM2", "diffusion.settings:EDM2Settings"),
+            "flow": ("diffusion.flow:Flow", "diffusion.settings:FlowSettings"),
+            "tbsm": ("diffusion.tbsm:TBSM", "diffusion.settings:TBSMSettings"),
         },
         converters={
             "VPPrecond": ("edm", "diffusion.convert:convert_edm"),
@@ -59,7 +59,7 @@ FAMILIES = (
         model_metrics={SHAPE_METRICS: "stylenerf.metrics:scores"},
     ),
     Family(
-        methods={"diffusionpde": ("diffusionpde.method:DiffusionPDE", "diffusionpde.method:DiffusionPDESettings")},
+        methods={"diffusionpde": ("diffusionpde.method:DiffusionPDE", "diffusionpde.settings:DiffusionPDESettings")},
         commands={"solve": "diffusionpde.commands:add_parser"},
         data_kinds={"fields": "diffusionpde.data.kind:KIND"},
         evaluators={"DiffusionPDEPipeline": "diffusionpde.metrics:evaluate"},

@@ -1,4 +1,4 @@
-"""EDM's non-leaking augmentation (appendix F.2): the network is told what was done, and sampling asks for nothing."""
+"""EDM's non-leaking augmentation (appendix F.2). The transform is a condition, which sampling leaves at zero."""
 
 import math
 from typing import NamedTuple, Self

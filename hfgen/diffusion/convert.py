@@ -13,8 +13,8 @@ from torch import Tensor
 
 from hfgen.diffusion.networks.mp_unet import EDM2UNet
 from hfgen.diffusion.networks.unet import EDMUNet
-from hfgen.diffusion.pipelines.edm import EDM2Pipeline, EDMPipeline
-from hfgen.diffusion.schedulers.preconditioning import EDM, IDDPM, VE, VP, Preconditioning
+from hfgen.diffusion.pipelines import EDM2Pipeline, EDMPipeline
+from hfgen.diffusion.preconditioning import EDMPrecond, IDDPMPrecond, Preconditioning, VEPrecond, VPPrecond
 from hfgen.errors import UserError
 from hfgen.pipelines.snapshot import Stored
 
@@ -146,19 +146,19 @@ def convert_edm2(snapshot: dict[str, Any]) -> EDM2Pipeline:
     )
     layout.load_into(unet, [(r"\.attn_", ".")])
     space = _latent_space(snapshot.get("encoder"))
-    return EDM2Pipeline.assemble(unet, EDM(denoiser.state["sigma_data"]), guidable=False, latent_space=space)
+    return EDM2Pipeline.assemble(unet, EDMPrecond(denoiser.state["sigma_data"]), guidable=False, latent_space=space)
 
 
 def _preconditioning(denoiser: Stored) -> Preconditioning:
     state = denoiser.state
     match denoiser.class_name:
         case "VPPrecond":
-            return VP(state["beta_d"], state["beta_min"], state["M"], state["epsilon_t"])
+            return VPPrecond(state["beta_d"], state["beta_min"], state["M"], state["epsilon_t"])
         case "VEPrecond":
-            return VE(state["sigma_min"], state["sigma_max"])
+            return VEPrecond(state["sigma_min"], state["sigma_max"])
         case "iDDPMPrecond":
-            return IDDPM(state.get("M", 1000), state.get("C_1", 0.001), state.get("C_2", 0.008))
-    return EDM(state["sigma_data"])
+            return IDDPMPrecond(state.get("M", 1000), state.get("C_1", 0.001), state.get("C_2", 0.008))
+    return EDMPrecond(state["sigma_data"])
 
 
 def _latent_space(encoder: Stored | None) -> dict[str, Any] | None:

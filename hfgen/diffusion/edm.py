@@ -1,42 +1,76 @@
 """EDM: Karras et al. 2022, "Elucidating the Design Space of Diffusion-Based Generative Models", arXiv 2206.00364."""
 
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Any, ClassVar
 
 from diffusers import DiffusionPipeline
+from torch import Tensor
 
-from hfgen.config.section import AnyCase, Probability
-from hfgen.config.settings import OptimSettings, Settings
 from hfgen.config.text import Values
 from hfgen.data.dataset import DataInfo
 from hfgen.diffusion.augment import LABEL_DIM, Augmentation
-from hfgen.diffusion.backbones import BackboneSettings, build_backbone
-from hfgen.diffusion.denoising import Denoising, NoiseSettings, SamplerSettings
-from hfgen.diffusion.pipelines.edm import EDMPipeline
-from hfgen.diffusion.schedulers.preconditioning import preconditioning
+from hfgen.diffusion.denoiser import Denoiser
+from hfgen.diffusion.networks import build_backbone, describe_backbone, is_static
+from hfgen.diffusion.pipelines import EDMPipeline, EDMPipelineBase
+from hfgen.diffusion.preconditioning import Preconditioning, preconditioning
+from hfgen.diffusion.settings import EDMSettings
 from hfgen.diffusion.sizing import CPU_NOISE, suggest_transformer, suggest_unet
 from hfgen.errors import UserError
-from hfgen.method import Batch, Loss
+from hfgen.method import Batch, Loss, Method, Optimizer, Phase, require_kind
+from hfgen.runtime.randomness import SampleRandom
 
 
-class EDMNoiseSettings(NoiseSettings):
-    precond: Annotated[Literal["vp", "ve", "edm"], AnyCase] = "edm"
-    """The preconditioning and its loss: vp, ve or edm. Only edm uses sigma_data, p_mean and p_std."""
-    augment: Probability = 0.12
-    """The probability of each transform of the non-leaking augmentation; 0 is off."""
+class EDMBase(Method):
+    """What EDM and EDM2 share. Each builds `unet` and `precond`, and states its `loss`."""
+
+    averaged = ("unet",)
+    pipeline_class: ClassVar[type[EDMPipelineBase]]
+    precond: Preconditioning
+    unet: Any
+
+    @property
+    def denoiser(self) -> Denoiser:
+        return Denoiser(self.unet, self.precond)
+
+    def draw_sigma(self, random: SampleRandom) -> Tensor:
+        """[N]: each sample's noise level in training (table 1)."""
+        return self.precond.draw_sigma(random)
+
+    def loss_weight(self, sigma: Tensor) -> Tensor:
+        """λ(σ), in the shape of `sigma` (table 1)."""
+        return self.precond.loss_weight(sigma)
+
+    def loss(self, batch: Batch) -> Loss:
+        raise NotImplementedError
+
+    def phases(self) -> list[Phase]:
+        optimizer = Optimizer("unet", [self.unet], self.settings.optim)
+        return [Phase("denoise", self.loss, [optimizer], dense=True, static=is_static(self.unet))]
+
+    def pipeline(self, networks: dict[str, Any]) -> EDMPipelineBase:
+        sampler = self.settings.sampler
+        return self.pipeline_class.assemble(
+            networks["unet"],
+            self.precond,
+            self.data.class_names,
+            sampler.model_dump(exclude={"steps"}),
+            num_inference_steps=sampler.steps,
+            guidable=self.settings.method.label_dropout > 0,
+        )
+
+    @classmethod
+    def inherit(cls, pipeline: DiffusionPipeline) -> Values:
+        require_kind(pipeline, cls.pipeline_class)
+        architecture = describe_backbone(pipeline.unet, cls.schema.sections()["model"])
+        return architecture | {"method.sigma_data": pipeline.config.precond.get("sigma_data", 0.5)}
 
 
-class EDMSettings(Settings):
-    model: BackboneSettings = BackboneSettings()
-    method: EDMNoiseSettings = EDMNoiseSettings()
-    sampler: SamplerSettings = SamplerSettings()
-    optim: OptimSettings = OptimSettings(warmup_kimg=10_000)
+class EDM(EDMBase):
+    """A subclass may override `draw_sigma`, `loss_weight` or the whole `loss`."""
 
-
-class EDM(Denoising):
     name = "edm"
     schema = EDMSettings
-    exports = EDMPipeline
+    pipeline_class = EDMPipeline
     settings: EDMSettings
 
     def __init__(self, settings: EDMSettings, data: DataInfo) -> None:
@@ -44,16 +78,26 @@ class EDM(Denoising):
         method = settings.method
         constants = method.model_dump(include={"sigma_data", "p_mean", "p_std"}) if method.precond == "edm" else {}
         self.precond = preconditioning(method.precond, **constants)
-        self.unet = build_backbone(settings.model, data, LABEL_DIM if method.augment else 0)
+        self.unet = build_backbone(settings.model, data.shape, data.num_classes, LABEL_DIM if method.augment else 0)
 
     def loss(self, batch: Batch) -> Loss:
-        if probability := self.settings.method.augment:
-            augmentation = Augmentation.draw(batch.random, probability)
-            errors, _ = self.errors(replace(batch, samples=augmentation(batch.samples)), augmentation.labels)
-        else:
-            errors, _ = self.errors(batch)
-        # The paper's rates and Adam's epsilon assume a sum over the pixels. Their mean is the figure to read.
-        return errors.sum() / len(errors), {"loss": errors.mean()}
+        """λ(σ)·‖D(y + n; σ) − y‖² with n ~ N(0, σ²·I): equations 2 and 8, with the D of equation 7."""
+        batch = self.augment(batch).with_label_dropout(self.settings.method.label_dropout)
+        y, labels, random = batch
+        sigma = self.draw_sigma(random).reshape(-1, 1, 1, 1)
+        n = sigma * random.normal(*y.shape[1:])
+        denoised = self.denoiser(y + n, sigma, labels=labels, **batch.condition)
+        loss = self.loss_weight(sigma) * (denoised - y).square()
+        # The paper's learning rates and Adam's epsilon assume a sum over the pixels. The log shows their mean.
+        return loss.sum() / len(loss), {"loss": loss.mean()}
+
+    def augment(self, batch: Batch) -> Batch:
+        """Transform the images, and add the condition that tells the network how (appendix F.2)."""
+        if not self.settings.method.augment:
+            return batch
+        augmentation = Augmentation.draw(batch.random, self.settings.method.augment)
+        condition = {**batch.condition, "augment_labels": augmentation.labels}
+        return replace(batch, samples=augmentation(batch.samples), condition=condition)
 
     @classmethod
     def suggest(cls, data: DataInfo, gpu_memory: int | None, processes: int = 1) -> Values:

@@ -1,34 +1,42 @@
-"""The loss of flow matching, and what TBSM shares with it."""
+"""Flow matching, as in SiT (Ma et al., arXiv 2401.08740) and JiT (Li and He, 2025). Here t = 1 is pure noise."""
 
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
 from diffusers import DiffusionPipeline
+from torch import Tensor
 
 from hfgen.config.text import Values
 from hfgen.data.dataset import DataInfo
-from hfgen.diffusion.backbones import AnyBackboneSettings, build_backbone, describe_backbone, is_static
-from hfgen.diffusion.flow_settings import FlowSettings
-from hfgen.diffusion.networks.magnitude import force_weight_norm
-from hfgen.diffusion.pipelines.flow import FlowPipeline, PathPipeline
-from hfgen.diffusion.schedulers.convention import Convention, column
-from hfgen.diffusion.schedulers.flow import FlowScheduler
+from hfgen.diffusion.denoiser import Denoiser, FlowParameterisation
+from hfgen.diffusion.flow_pipelines import FlowPipeline, FlowPipelineBase
+from hfgen.diffusion.network_settings import AnyBackboneSettings
+from hfgen.diffusion.networks import build_backbone, describe_backbone, is_static
+from hfgen.diffusion.networks.mp_unet import force_weight_norm
+from hfgen.diffusion.schedulers import FlowScheduler
+from hfgen.diffusion.settings import FlowSettings
 from hfgen.diffusion.sizing import SHORT_RUN, suggest_transformer, suggest_unet
 from hfgen.errors import UserError
 from hfgen.method import Batch, Loss, Method, Optimizer, Phase, Progress
 from hfgen.pipelines.image import names_by_id
+from hfgen.runtime.randomness import SampleRandom
 
 
-class PathMethod(Method):
-    """What flow matching and TBSM share: any backbone, and the convention by which it is called."""
+class FlowBase(Method):
+    """What flow matching and TBSM share: any backbone, and its parameterisation."""
 
     averaged = ("unet",)
 
     def __init__(self, settings: Any, data: DataInfo) -> None:
         super().__init__(settings, data)
-        self.convention = Convention(**settings.method.model_dump(include=set(asdict(Convention()))))
-        self.unet = build_backbone(settings.model, data)
+        stated = settings.method.model_dump(include=set(asdict(FlowParameterisation())))
+        self.parameterisation = FlowParameterisation(**stated)
+        self.unet = build_backbone(settings.model, data.shape, data.num_classes)
+
+    @property
+    def denoiser(self) -> Denoiser:
+        return Denoiser(self.unet, self.parameterisation)
 
     def phase(self, name: str, loss: Callable[[Batch], Loss], *others: Optimizer) -> Phase:
         optimizers = [Optimizer("unet", [self.unet], self.settings.optim), *others]
@@ -39,16 +47,19 @@ class PathMethod(Method):
             force_weight_norm(self.unet)
 
     def pipeline_options(self) -> dict[str, Any]:
-        return {"convention": asdict(self.convention), "id2label": names_by_id(self.data.class_names)}
+        return {"convention": asdict(self.parameterisation), "id2label": names_by_id(self.data.class_names)}
 
     @classmethod
-    def inherit_path(cls, network: Any, convention: Convention) -> Values:
+    def inherit_network(cls, network: Any, parameterisation: FlowParameterisation) -> Values:
+        """The settings under which this network is built again and called in the same way."""
         known = cls.schema.sections()["method"].model_fields
-        stated = {f"method.{key}": value for key, value in asdict(convention).items() if key in known}
+        stated = {f"method.{key}": value for key, value in asdict(parameterisation).items() if key in known}
         return describe_backbone(network, AnyBackboneSettings) | stated
 
 
-class Flow(PathMethod):
+class Flow(FlowBase):
+    """A subclass may override `draw_time` or the whole `loss`."""
+
     name = "flow"
     schema = FlowSettings
     settings: FlowSettings
@@ -56,20 +67,24 @@ class Flow(PathMethod):
     def phases(self) -> list[Phase]:
         return [self.phase("match", self.loss)]
 
-    def loss(self, batch: Batch) -> Loss:
-        """The squared error of the velocity. That of a clean sample becomes one when it is divided by t."""
-        method, convention = self.settings.method, self.convention
-        clean, labels, random = batch.with_label_dropout(method.label_dropout)
+    def draw_time(self, random: SampleRandom) -> Tensor:
+        """[N]: each sample's t in training."""
+        method = self.settings.method
         if method.times == "uniform":
-            t = random.uniform()
-        else:
-            t = (method.p_mean + method.p_std * random.normal()).sigmoid()
-        noise = random.normal(*clean.shape[1:])
-        x = convention.mix(clean, noise, t)
+            return random.uniform()
+        return (method.p_mean + method.p_std * random.normal()).sigmoid()
+
+    def loss(self, batch: Batch) -> Loss:
+        """‖v(x_t, t) − (ε − x₀)‖² with x_t = (1 − t)·x₀ + t·ε. For a predicted x₀, that is its error over t."""
+        method = self.settings.method
+        x0, labels, random = batch.with_label_dropout(method.label_dropout)
+        t = self.draw_time(random).reshape(-1, 1, 1, 1)
+        noise = random.normal(*x0.shape[1:])
+        x_t = self.parameterisation.add_noise(x0, noise, t)
         if method.prediction_type == "velocity":
-            error = convention.velocity(self.unet, x, t, labels) - (method.noise_scale * noise - clean)
+            error = self.denoiser.velocity(x_t, t, labels=labels, **batch.condition) - (method.noise_scale * noise - x0)
         else:
-            error = (convention.clean(self.unet, x, t, labels) - clean) / column(t).clamp(min=method.t_min)
+            error = (self.denoiser(x_t, t, labels=labels, **batch.condition) - x0) / t.clamp(min=method.t_min)
         return error.square().mean()
 
     def pipeline(self, networks: dict[str, Any]) -> FlowPipeline:
@@ -93,6 +108,6 @@ class Flow(PathMethod):
 
     @classmethod
     def inherit(cls, pipeline: DiffusionPipeline) -> Values:
-        if not isinstance(pipeline, PathPipeline) or pipeline.convention.prediction_type == "edm":
+        if not isinstance(pipeline, FlowPipelineBase) or pipeline.parameterisation.prediction_type == "edm":
             raise UserError(f"run.init_from names a model that is no flow ({type(pipeline).__name__}). Name a flow's.")
-        return cls.inherit_path(pipeline.unet, pipeline.convention)
+        return cls.inherit_network(pipeline.unet, pipeline.parameterisation)

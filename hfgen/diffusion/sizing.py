@@ -4,7 +4,7 @@ import math
 
 from hfgen.config.text import Values
 from hfgen.data.dataset import DataInfo
-from hfgen.diffusion.networks.tokens import smallest_patch
+from hfgen.diffusion.networks.transformer import smallest_patch
 
 SHORT_RUN: Values = {
     "optim.betas": [0.9, 0.99],
@@ -12,7 +12,7 @@ SHORT_RUN: Values = {
     "optim.schedule": "cosine",
     "ema.halflife_kimg": 500,
 }
-"""A schedule and an average that suit a run of any length, as the papers' constant rate and fixed decay do not."""
+"""A learning-rate schedule and an EMA for runs of any length. The papers' own need long runs."""
 
 
 CPU_NOISE: Values = {"method.p_mean": -0.1}

@@ -1,12 +1,17 @@
-"""One step of TBSM: three bodies for each sample, scattered in each space."""
+"""TBSM: Sun et al., "Three-Body Scattering for Generative Modeling", arXiv 2607.18198.
+
+The three bodies are a generated projectile x_p, a real source x_r and a generated source x_s. In each feature space,
+the projectile is pulled towards x_r and pushed away from x_s.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from diffusers import DiffusionPipeline
 from torch import Tensor, nn
 
@@ -14,24 +19,74 @@ from hfgen.config.schema import dump
 from hfgen.config.settings import DURATIONS, OptimSettings
 from hfgen.config.text import Values
 from hfgen.data.dataset import DataInfo
-from hfgen.diffusion.flow import Flow, PathMethod
-from hfgen.diffusion.networks.tracker import Tracker
-from hfgen.diffusion.pipelines.denoiser import DenoiserPipeline
-from hfgen.diffusion.pipelines.flow import PathPipeline
-from hfgen.diffusion.pipelines.tbsm import TBSMPipeline
-from hfgen.diffusion.scattering import FeatureNorm, scatter, unit
-from hfgen.diffusion.schedulers.convention import PREDICTS_NOISE, Convention
+from hfgen.diffusion.denoiser import FlowParameterisation
+from hfgen.diffusion.flow import Flow, FlowBase
+from hfgen.diffusion.flow_pipelines import FlowPipelineBase, TBSMPipeline
+from hfgen.diffusion.networks.tracker import FeatureNorm, Tracker
+from hfgen.diffusion.pipelines import EDMPipelineBase
+from hfgen.diffusion.settings import PREDICTS_NOISE, TBSMSettings
 from hfgen.diffusion.sizing import SHORT_RUN
-from hfgen.diffusion.tbsm_settings import TBSMSettings
 from hfgen.errors import UserError, with_article
 from hfgen.evaluation.names import SAMPLE_METRICS
 from hfgen.files import safe_name
 from hfgen.method import Batch, Loss, Optimizer, Phase, Progress, Stage
 from hfgen.models.autoencoder import LatentDecoder, LatentSpace
 from hfgen.models.encoders import RANDOM, load_encoder
+from hfgen.runtime.randomness import SampleRandom
+
+_DISTANCE_EPS, _LEAST_LOSS = 1e-6, 1e-8
 
 
-class TBSM(PathMethod):
+def bearing(start: Tensor, goal: Tensor) -> Tensor:
+    """The direction from each sample of `start` to that of `goal`, with unit RMS; zero where they coincide."""
+    offset = (goal - start).flatten(1)
+    length = torch.linalg.vector_norm(offset, dim=1, keepdim=True)
+    return (offset * (math.sqrt(offset.shape[1]) / (length + _DISTANCE_EPS))).reshape(start.shape)
+
+
+def scattering_vector(projectile: Tensor, real: Tensor, source: Tensor | None, repulsion: float) -> Tensor:
+    """Y = b_r − λ·b_s. At λ = 1, its mean is √d times the velocity of the energy distance's gradient flow."""
+    towards = bearing(projectile, real)
+    return towards if source is None else towards - repulsion * bearing(projectile, source)
+
+
+class Losses(NamedTuple):
+    generator: Tensor
+    tracker: Tensor | None
+
+
+def scatter(
+    projectile: Tensor,
+    real: Tensor,
+    source: Tensor | None,
+    repulsion: float,
+    tracking: float = 0,
+    track: Callable[[Tensor], Tensor] | None = None,
+    along: Tensor | None = None,
+) -> Losses:
+    """ℓ, whose gradient moves the projectile along m = (1 − ρ)·Y + ρ·u, and τ, which trains `track` to give u ≈ Y.
+
+    The tracker is queried at the fraction α = (1 − λ)·`along` of the way from the projectile to the real source.
+    """
+    h_p = projectile.detach()
+    m = y = scattering_vector(h_p, real, source, repulsion).detach()
+    tracker_loss = None
+    if track is not None:
+        alpha = 0.0 if along is None else (1 - repulsion) * along.reshape(-1, *[1] * (h_p.ndim - 1))
+        u = track(h_p + alpha * (real.detach() - h_p)).float()
+        m, tracker_loss = y.lerp(u.detach(), tracking), F.mse_loss(u, y)
+    # This is (h_p − sg(h_p + m))², in an order in which a large h_p cannot round a small m away.
+    return Losses((projectile - h_p - m).square().mean(), tracker_loss)
+
+
+def self_normalised(loss: Tensor) -> Tensor:
+    """A loss divided by its own value, so that spaces count by their weights alone."""
+    return loss / loss.detach().clamp(min=_LEAST_LOSS)
+
+
+class TBSM(FlowBase):
+    """A subclass may override `draw_time` or the whole `loss`."""
+
     name = "tbsm"
     schema = TBSMSettings
     frozen = ("decoder", "encoders")
@@ -85,37 +140,48 @@ class TBSM(PathMethod):
         for tracker in self.trackers:
             tracker.refine()
 
+    def draw_time(self, random: SampleRandom) -> Tensor:
+        """[N]: the t from which each projectile is generated."""
+        return self.times[(random.uniform() * len(self.times)).long()] if len(self.times) else random.uniform()
+
     def bodies(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        """As images, the projectiles, and the real sources followed by the generated ones; and the times."""
-        (real, labels, random), convention = batch, self.convention
-        generate = partial(convention.clean, self.unet, labels=labels)
-        t = self.times[(random.uniform() * len(self.times)).long()] if len(self.times) else random.uniform()
-        projectile = self.images(generate(convention.mix(real, random.normal(*real.shape[1:]), t), t))
+        """The images x_p; the images x_r, followed by x_s if there is repulsion; and the times."""
+        real, labels, random = batch
+        generate: Callable[..., Tensor] = partial(self.denoiser, labels=labels, **batch.condition)
+        t = self.draw_time(random)
+        projectile = self.images(generate(self.parameterisation.add_noise(real, random.normal(*real.shape[1:]), t), t))
         with torch.no_grad():
             sources = [real]
             if self.settings.method.repulsion:
-                noise = convention.noise_scale * random.normal(*real.shape[1:])
+                noise = self.parameterisation.noise_scale * random.normal(*real.shape[1:])
                 self._switch_dropout(False)
                 sources.append(generate(noise, torch.ones_like(t)))
                 self._switch_dropout(self.training)
             return projectile, torch.cat([self.images(source) for source in sources]), t
 
+    def features(self, space: int, projectile: Tensor, sources: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """h_p, h_r and h_s in one space. The real features also go into its running moments."""
+        encoder, norm = self.encoders[space], self.norms[space]
+        h_p = norm(encoder(projectile).float())
+        with torch.no_grad():
+            features = encoder(sources).float()
+            norm.observe(features[: len(projectile)])
+            h_r, *h_s = norm(features).split(len(projectile))
+        return h_p, h_r, h_s[0] if h_s else None
+
     def loss(self, batch: Batch) -> Loss:
-        method, (projectile, sources, t) = self.settings.method, self.bodies(batch)
-        objective, logged, count = t.new_zeros(()), {"loss": t.new_zeros(())}, len(t)
-        for index, (name, weight) in enumerate(zip(self.space_names, self.weights, strict=True)):
-            encoder, norm = self.encoders[index], self.norms[index]
-            here = norm(encoder(projectile).float())
-            with torch.no_grad():
-                features = encoder(sources).float()
-                norm.observe(features[:count])
-                real, *generated = norm(features).split(count)
-            track = partial(self.trackers[index], labels=batch.labels, t=t) if self.trackers else None
-            source, along = generated[0] if generated else None, batch.random.uniform()
-            losses = scatter(here, real, source, method.repulsion, method.tracking, track, along)
+        """Σ_k w_k·(ℓ_k / sg(ℓ_k) + τ_k / sg(τ_k)) over the spaces k, with the ℓ and τ of `scatter`."""
+        method = self.settings.method
+        projectile, sources, t = self.bodies(batch)
+        objective, logged = t.new_zeros(()), {"loss": t.new_zeros(())}
+        for k, (name, weight) in enumerate(zip(self.space_names, self.weights, strict=True)):
+            h_p, h_r, h_s = self.features(k, projectile, sources)
+            track = partial(self.trackers[k], labels=batch.labels, t=t) if self.trackers else None
+            losses = scatter(h_p, h_r, h_s, method.repulsion, method.tracking, track, batch.random.uniform())
             for kind, value in (("space", losses.generator), ("tracker", losses.tracker)):
                 if value is not None:
-                    objective, logged[f"{kind}/{name}"] = objective + weight * unit(value), value
+                    objective = objective + weight * self_normalised(value)
+                    logged[f"{kind}/{name}"] = value
             logged["loss"] = logged["loss"] + weight / sum(self.weights) * losses.generator
         return objective, logged
 
@@ -132,7 +198,7 @@ class TBSM(PathMethod):
 
     @classmethod
     def check(cls, settings: TBSMSettings, data: DataInfo, micro_batch: int) -> None:
-        """A space that cannot be used must not come to light only after the flow has been trained."""
+        """Refuse a space that cannot be loaded now, and not after the flow stage has been trained."""
         assert settings.data.channels and settings.data.resolution
         with torch.device("meta"):
             for name, side in settings.method.sized_spaces():
@@ -140,12 +206,13 @@ class TBSM(PathMethod):
 
     @classmethod
     def stages(cls, settings: TBSMSettings) -> list[Stage]:
-        if not (ratio := settings.flow.duration):
+        ratio = settings.flow.duration
+        if not ratio:
             return []
         own, known = dump(settings), dict(Flow.schema.entries())
         values = {key: value for key, value in own.items() if key.startswith(("model.", "method.")) and key in known}
         values |= {f"method.{key}": value for key, value in settings.flow if f"method.{key}" in known}
-        key = next(key for name in DURATIONS if own[key := f"train.{name}"] is not None)
+        key = next(f"train.{name}" for name in DURATIONS if own[f"train.{name}"] is not None)
         values[key] = math.ceil(ratio * own[key]) if key == "train.steps" else ratio * own[key]
         sampler = {"sampler.steps": 10, "sampler.solver": "euler", "method.label_dropout": 0}
         return [Stage("flow", Flow, values | SHORT_RUN | sampler | {"optim.lr": settings.flow.lr})]
@@ -170,9 +237,9 @@ class TBSM(PathMethod):
 
     @classmethod
     def inherit(cls, pipeline: DiffusionPipeline) -> Values:
-        if isinstance(pipeline, PathPipeline):
-            convention = pipeline.convention
-        elif not isinstance(pipeline, DenoiserPipeline):
+        if isinstance(pipeline, FlowPipelineBase):
+            parameterisation = pipeline.parameterisation
+        elif not isinstance(pipeline, EDMPipelineBase):
             raise UserError(
                 f"TBSM starts from a flow, EDM, EDM2 or TBSM model, not from {with_article(type(pipeline).__name__)}."
             )
@@ -182,6 +249,6 @@ class TBSM(PathMethod):
                 "model with the preconditioning edm."
             )
         else:
-            convention = Convention("edm", sigma_data=pipeline.config.precond.get("sigma_data", 0.5))
-        latents = {"data.latent_mean": space.mean} if (space := pipeline.latent_space) else {}
-        return cls.inherit_path(pipeline.unet, convention) | latents
+            parameterisation = FlowParameterisation("edm", sigma_data=pipeline.config.precond.get("sigma_data", 0.5))
+        latents = {"data.latent_mean": pipeline.latent_space.mean} if pipeline.latent_space else {}
+        return cls.inherit_network(pipeline.unet, parameterisation) | latents

@@ -1,4 +1,4 @@
-"""The Gaussian with the training fields' mean and covariance, in a form that is never pixels by pixels."""
+"""The Gaussian with the training fields' mean and covariance, stored without a matrix of all pairs of values."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from hfgen.runtime.randomness import preserved_generators, seed_generators
 
 
 def precise(tensor: Tensor) -> Tensor:
-    """As float64, which an Apple GPU leaves to the host."""
+    """As float64. An Apple GPU has none, so its tensors move to the CPU."""
     return (tensor.cpu() if tensor.is_mps else tensor).double()
 
 
@@ -66,10 +66,10 @@ class FieldCovariance(StrictModel, ConfigMixin):
 
     @torch.no_grad()
     def fit(self, samples: Tensor) -> None:
-        """Components explain their own samples too well, so an eighth of these is kept back to measure the rest."""
+        """Components overfit their samples, so an eighth is held out to measure the variance that they leave."""
         rank, samples = len(self.components), samples.flatten(1).float()
         self.mean.copy_(samples.mean(0))
-        kept_back, fitted = (samples - self.mean).tensor_split([max(1, len(samples) // 8)])
+        held_out, fitted = (samples - self.mean).tensor_split([max(1, len(samples) // 8)])
         if rank:
             fitted = fitted.cpu() if fitted.is_mps else fitted  # in PyTorch 2.11, an Apple GPU has no QR decomposition
             with preserved_generators(fitted.device):
@@ -77,4 +77,4 @@ class FieldCovariance(StrictModel, ConfigMixin):
                 _, lengths, directions = torch.svd_lowrank(fitted, rank)
             self.components.copy_(directions.T)
             self.variances[:rank] = lengths**2 / len(fitted)
-        self.variances[rank:] = self.basis().analyse(precise(kept_back))[:, rank:].square().mean(0)
+        self.variances[rank:] = self.basis().analyse(precise(held_out))[:, rank:].square().mean(0)

@@ -3,26 +3,23 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Any
 
 import torch
 from diffusers import DiffusionPipeline
 from PIL import Image
-from pydantic import Field
 from torch import Tensor
 
-from hfgen.config.section import Count, Positive, PositiveCount, Probability, Words
-from hfgen.config.settings import EvalSettings
 from hfgen.config.text import Values
 from hfgen.data.dataset import DataInfo
-from hfgen.diffusion.denoising import SamplerSettings
-from hfgen.diffusion.edm import EDM, EDMNoiseSettings, EDMSettings
-from hfgen.diffusion.pipelines.edm import EDMPipeline
+from hfgen.diffusion.edm import EDM
+from hfgen.diffusion.pipelines import EDMPipeline
 from hfgen.diffusionpde.covariance import FieldCovariance
 from hfgen.diffusionpde.data.dataset import FieldDataset, FieldInfo, open_fields
 from hfgen.diffusionpde.data.settings import FieldDataSettings
 from hfgen.diffusionpde.physics import EQUATIONS, NEED_A_SQUARE, SYMMETRIES
 from hfgen.diffusionpde.pipeline import DiffusionPDEPipeline
+from hfgen.diffusionpde.settings import DiffusionPDESettings
 from hfgen.errors import UserError, did_you_mean, listing
 from hfgen.method import Batch, Loss, require_kind
 from hfgen.pipelines.image import names_by_id
@@ -31,43 +28,9 @@ _CALIBRATION_SAMPLES, _CALIBRATION_VALUES = 4096, 2**26
 _PREVIEW_SAMPLES = 6
 
 
-class FieldNoiseSettings(EDMNoiseSettings):
-    omitted = ("augment", "label_dropout")
-
-    augment: Probability = 0
-    p_mean: float = -0.4
-    """The mean of ln σ in training. Smooth fields take shape at higher noise levels than images do."""
-    p_std: Positive = 1.4
-    """The standard deviation of ln σ in training."""
-    normalization_scale: Positive = 0.5
-    """The standard deviation that each field is scaled to. It should equal sigma_data."""
-    symmetries: Words = []
-    """Augment with `all` those of data.equation, or with some of flip_rows, flip_columns, transpose, negate, reflect,
-    roll_rows, roll_columns and roll_diagonal."""
-    covariance_rank: Annotated[Count, Field(le=2048)] = 512
-    """How many principal components of the data are saved with the model, for its default sampler."""
-
-
-class FieldSamplerSettings(SamplerSettings):
-    steps: PositiveCount | None = None
-    """Sampling steps, in previews and as the exported pipeline's default; by default 32."""
-
-
-class FieldEvalSettings(EvalSettings):
-    omitted = ("features", "source")
-
-    metrics: Annotated[Words, Field(min_length=1)] = ["loss"]
-    """loss, on data.validation. `hfgen eval` scores posteriors."""
-
-
-class DiffusionPDESettings(EDMSettings):
-    data: FieldDataSettings = FieldDataSettings()
-    method: FieldNoiseSettings = FieldNoiseSettings()
-    sampler: FieldSamplerSettings = FieldSamplerSettings()
-    eval: FieldEvalSettings = FieldEvalSettings()
-
-
 class DiffusionPDE(EDM):
+    """A subclass may override what one of `EDM` may."""
+
     name = "diffusionpde"
     schema = DiffusionPDESettings
     metrics = ("loss",)
@@ -95,6 +58,7 @@ class DiffusionPDE(EDM):
         return (samples - self.field_mean) / self.field_unit
 
     def loss(self, batch: Batch) -> Loss:
+        """EDM's, on fields that are augmented by their symmetries and normalised."""
         return super().loss(replace(batch, samples=self.normalised(batch)))
 
     def calibrate(self, batches: Iterator[Batch]) -> None:
@@ -151,7 +115,7 @@ class DiffusionPDE(EDM):
 
 
 def _symmetries(settings: DiffusionPDESettings, data: FieldInfo) -> list[str]:
-    """Without an equation, the user vouches for them."""
+    """The symmetries to augment with. Without an equation, any that fit the grid are accepted unchecked."""
     wanted, equation, (_, height, width) = settings.method.symmetries, settings.data.equation, data.shape
     if equation:
         valid = list(EQUATIONS[equation].symmetries_on(data.stored, (height, width)))
@@ -159,11 +123,13 @@ def _symmetries(settings: DiffusionPDESettings, data: FieldInfo) -> list[str]:
         valid = [name for name in SYMMETRIES if height == width or name not in NEED_A_SQUARE]
     if wanted == ["all"] and not equation:
         raise UserError("method.symmetries=all needs data.equation. Set it, or name the symmetries that the data has.")
-    for name in wanted if wanted != ["all"] else ():
+    if wanted == ["all"]:
+        return valid
+    for name in wanted:
         if name not in valid:
             strided = ", without its far edges" if data.stored != (height, width) else ""
             raise UserError(
                 f"method.symmetries: {name} is not a symmetry of {equation or 'fields'} on {height}×{width}{strided}."
                 f"{'' if name in SYMMETRIES else did_you_mean(name, valid)} Valid here: {listing(valid) or 'none'}."
             )
-    return [name for name in valid if name in wanted or wanted == ["all"]]
+    return [name for name in valid if name in wanted]

@@ -13,9 +13,10 @@ from diffusers import ModelMixin, SchedulerMixin
 from diffusers.utils import BaseOutput
 from torch import Tensor
 
-from hfgen.diffusion.schedulers.edm import EDMScheduler
-from hfgen.diffusion.schedulers.levels import noise_levels
-from hfgen.diffusion.schedulers.preconditioning import preconditioning
+from hfgen.diffusion.denoiser import Denoiser
+from hfgen.diffusion.preconditioning import preconditioning
+from hfgen.diffusion.samplers import noise_levels
+from hfgen.diffusion.schedulers import EDMScheduler
 from hfgen.diffusionpde.physics import EQUATIONS
 from hfgen.diffusionpde.posterior import guided, published
 from hfgen.diffusionpde.posterior.observations import Fields, Observation
@@ -35,11 +36,11 @@ SAMPLERS = {
 }
 """Each with the options that it takes."""
 MAX_VALUES = 2**26
-"""In the samples of one call."""
+"""The most values that the samples of one call may hold together."""
 
 _PUBLISHED_STEPS = {"diffusionpde": 2000, "fundps": 500, "daps": 100}
 _DIVERGED = 1000
-"""In standard deviations of a field."""
+"""A sampler has diverged if a value lies this many standard deviations from its field's mean."""
 
 
 @dataclass
@@ -59,7 +60,7 @@ class DiffusionPDEPipeline(Pipeline):
     Args:
         covariance: The `FieldCovariance` of the training data.
         id2field: The channels' names by position. Diffusers' loader would take a list of texts for a component.
-        levels: For each field that takes only two values, those; for the others, None.
+        levels: For each field, its two values if it takes only two, and otherwise None.
         equation, spacing: What the fields obey, if that is known, and the distances between rows and between columns.
         precond: The preconditioning's `name` and its constants.
     """
@@ -127,8 +128,7 @@ class DiffusionPDEPipeline(Pipeline):
 
     def denoise(self, x: Tensor, sigma: Tensor | float) -> Tensor:
         """D(x; σ) in normalised units. Gradients flow through it."""
-        sigma = torch.as_tensor(sigma, dtype=torch.float32, device=x.device)
-        return preconditioning(**self.config.precond).denoise(self.unet, x, sigma)
+        return Denoiser(self.unet, preconditioning(**self.config.precond))(x, sigma)
 
     def to_fields(self, z: Tensor) -> Fields:
         """Normalised samples [N, C, H, W] as physical fields by name."""
@@ -137,7 +137,7 @@ class DiffusionPDEPipeline(Pipeline):
         return {name: mean + std / config.normalization_scale * channel for name, channel, mean, std in parts}
 
     def residual(self, samples: Tensor) -> Tensor | None:
-        """The equation's, on physical samples [N, C, H, W]; None where there is none."""
+        """The equation's residual on physical samples [N, C, H, W], or None for a model without one."""
         equation = EQUATIONS.get(self.config.equation)
         return equation.residual(*samples.unbind(1), self.config.spacing) if equation and equation.residual else None
 
@@ -229,7 +229,8 @@ class DiffusionPDEPipeline(Pipeline):
             if isinstance(value, Mapping) and (sampler != "diffusionpde" or value.keys() - set(self.fields)):
                 raise UserError(f"Only diffusionpde takes a {name} for each field, of {listing(self.fields)}.")
             numbers = value.values() if isinstance(value, Mapping) else [] if value is None else [value]
-            if not all((name == "num_inference_steps") <= number < math.inf for number in numbers):
+            lowest = 1 if name == "num_inference_steps" else 0
+            if not all(lowest <= number < math.inf for number in numbers):
                 raise UserError(f"{name}={value} is out of range.")
 
     def _count(self, batch_size: int | None, generator: Generators | None) -> int:
@@ -237,7 +238,8 @@ class DiffusionPDEPipeline(Pipeline):
         count = (generators or 1) if batch_size is None else batch_size
         if count < 1 or generators not in (None, count):
             raise UserError(f"The batch needs a size of at least 1, with one generator or as many; it has {count}.")
-        if count > (most := MAX_VALUES // math.prod(self.sample_shape)):
+        most = MAX_VALUES // math.prod(self.sample_shape)
+        if count > most:
             raise UserError(f"At most {most:,} samples of this size are drawn at once. Draw more with other seeds.")
         return count
 

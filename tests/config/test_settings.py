@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hfgen import HfgenError
 from hfgen.config.schema import describe, dump, validate
 from hfgen.config.text import find_config, parse_overrides, read_config, to_yaml
-from hfgen.diffusion.edm import EDMSettings
+from hfgen.diffusion.settings import EDMSettings
 from support.data import put
 
 CLEAN = "optim:\n  lr: 1e-3\nmodel:\n  arch: adm\n  channel_mult: [1, 2]\ntrain:\n  steps: 1e4\n  compile: false\n"

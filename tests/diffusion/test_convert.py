@@ -8,7 +8,7 @@ import hfgen
 from hfgen import AutoPipeline, EDM2UNet, EDMUNet, HfgenError
 from hfgen.cli import main
 from hfgen.diffusion.convert import convert_edm, convert_edm2
-from hfgen.diffusion.schedulers.levels import iddpm_levels
+from hfgen.diffusion.preconditioning import iddpm_levels
 from hfgen.pipelines.snapshot import Stored, read_snapshot
 from support import reference
 from support.data import put, write_folder

@@ -5,7 +5,8 @@ from hfgen import Batch
 from hfgen.config.schema import validate
 from hfgen.config.text import find_config, read_config
 from hfgen.data.dataset import DataInfo
-from hfgen.diffusion.edm import EDM, EDMSettings
+from hfgen.diffusion.edm import EDM
+from hfgen.diffusion.settings import EDMSettings
 from hfgen.runtime.randomness import SampleRandom
 from support import reference
 
@@ -50,9 +51,9 @@ def test_an_untrained_network_has_unit_loss(precond):
 def test_the_network_is_told_of_the_augmentation_and_sometimes_not_of_the_class():
     method = build((1, 4, 4), 3, SMALL, {"method.label_dropout": 0.25, "method.augment": 0.1})
     seen = []
-    method.unet.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs))
+    method.unet.register_forward_pre_hook(lambda _, __, keywords: seen.append(keywords), with_kwargs=True)
     method.loss(Batch(torch.zeros(4000, 1, 4, 4), torch.eye(3)[[1] * 4000], SampleRandom.at(0, torch.arange(4000))))
-    _, _, labels, augment_labels = seen
+    labels, augment_labels = seen[0]["class_labels"], seen[0]["augment_labels"]
     assert labels.mean(0).tolist() == pytest.approx([0, 0.75, 0], abs=0.02)
     assert set(labels.unique().tolist()) == {0, 1}
     assert (augment_labels != 0).float().mean(0)[[0, 2]].tolist() == pytest.approx([0.5, 0.1], abs=0.02)

@@ -8,8 +8,9 @@ from hfgen import AutoPipeline, Batch, EDM2Pipeline, EDM2UNet
 from hfgen.config.schema import validate
 from hfgen.config.text import find_config, read_config
 from hfgen.data.dataset import DataInfo
-from hfgen.diffusion.edm2 import EDM2, EDM2Settings
-from hfgen.diffusion.networks.magnitude import MPLayer
+from hfgen.diffusion.edm2 import EDM2
+from hfgen.diffusion.networks.mp_unet import MPLayer
+from hfgen.diffusion.settings import EDM2Settings
 from hfgen.method import Progress
 from hfgen.training.schedule import learning_rate
 from support import forks, reference, runs

@@ -4,7 +4,7 @@ import torch
 from diffusers import DDIMScheduler
 
 from hfgen import EDMPipeline, EDMScheduler, EDMUNet, HfgenError
-from hfgen.diffusion.schedulers.preconditioning import VE
+from hfgen.diffusion.preconditioning import VEPrecond
 from hfgen.pipelines.drawing import to_bytes
 from support import reference
 
@@ -83,7 +83,7 @@ def test_guidance_matches_the_reference():
 @pytest.mark.parametrize("classes", [0, 5], ids=["unconditional guide", "autoguidance"])
 def test_another_model_guides_with_its_own_preconditioning(pipe, classes):
     torch.manual_seed(0)
-    guide = EDMPipeline.assemble(EDMUNet("ncsnpp", 8, 3, classes, 0, 8, [1], 0), VE())
+    guide = EDMPipeline.assemble(EDMUNet("ncsnpp", 8, 3, classes, 0, 8, [1], 0), VEPrecond())
     guide.unet.head.weight.data.normal_()
     guide.save_pretrained("guide")
     noise = torch.randn(1, 3, 8, 8, generator=seeded())

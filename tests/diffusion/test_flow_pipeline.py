@@ -4,8 +4,8 @@ import torch
 from diffusers import EDMEulerScheduler, FlowMatchEulerDiscreteScheduler
 
 from hfgen import FlowPipeline, FlowScheduler, HfgenError, TBSMPipeline
-from hfgen.diffusion.schedulers.convention import Convention
-from hfgen.diffusion.schedulers.preconditioning import EDM
+from hfgen.diffusion.denoiser import Denoiser, FlowParameterisation
+from hfgen.diffusion.preconditioning import EDMPrecond
 from support.paths import Ideal, best_clean
 
 STD = 0.6
@@ -28,7 +28,7 @@ def draw(pipe, steps=None, **options):
 
 
 @pytest.mark.parametrize("convention", CONVENTIONS)
-def test_every_convention_gives_the_same_clean_sample_and_carries_noise_to_the_data(convention):
+def test_every_parameterisation_gives_the_same_clean_sample_and_carries_noise_to_the_data(convention):
     pipe, t = flow(convention=convention), torch.tensor([0.1, 0.5, 1.0])
     expected = best_clean(NOISE, t[:, None, None, None], STD, noise=convention.get("noise_scale", 1))
     torch.testing.assert_close(pipe.denoise(NOISE, t), expected)
@@ -38,15 +38,15 @@ def test_every_convention_gives_the_same_clean_sample_and_carries_noise_to_the_d
 def test_an_edm_denoiser_gives_it_too_and_is_asked_at_sigma_max_for_pure_noise():
     seen = []
 
-    def silent(x, c_noise, labels, return_dict):  # the best network for data N(0, σ_data²)
+    def silent(x, c_noise, class_labels, return_dict):  # the best network for data N(0, σ_data²)
         seen.append((x, (4 * c_noise).exp()))
         return (torch.zeros_like(x),)
 
     t = torch.tensor([0.1, 0.5, 1.0])
-    clean = Convention("edm", sigma_data=STD, sigma_max=80).clean(silent, NOISE, t, None)
+    clean = Denoiser(silent, FlowParameterisation("edm", sigma_data=STD, sigma_max=80))(NOISE, t)
     torch.testing.assert_close(clean[:2], best_clean(NOISE, t[:, None, None, None], STD)[:2])
     assert seen[0][1].tolist() == pytest.approx([1 / 9, 1, 80])
-    torch.testing.assert_close(seen[0][0][2], EDM(STD).coefficients(torch.tensor(80.0)).c_in * 80 * NOISE[2])
+    torch.testing.assert_close(seen[0][0][2], EDMPrecond(STD).coefficients(torch.tensor(80.0)).c_in * 80 * NOISE[2])
 
 
 @pytest.mark.parametrize(("solver", "order", "calls"), [("euler", 1, 16), ("heun", 2, 31)])

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hfgen import EDMUNet
-from hfgen.diffusion.kernels.group_norm import plan
+from hfgen.diffusion.networks.group_norm import plan
 from hfgen.diffusion.networks.normalization import GroupNorm
 from hfgen.runtime import kernels
 from support import reference, runs

@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 
-from hfgen.diffusion.kernels import group_norm_cpu
+from hfgen.diffusion.networks import group_norm
 from hfgen.diffusion.networks.layers import ADM, Block, Resample
 from hfgen.diffusion.networks.normalization import GroupNorm
 from hfgen.runtime import kernels
@@ -37,8 +37,8 @@ def test_the_form_by_channel_matches_the_plain_one_in_float64(shape, conditions,
 
 @pytest.mark.parametrize(("mode", "tolerance"), [("eager", 1e-5), ("bf16", 0.1), ("compiled", 1e-5)])
 def test_a_block_that_trains_by_channel_agrees_with_a_plain_one(mode, tolerance, monkeypatch):
-    monkeypatch.setattr(group_norm_cpu, "SUITS_THIS_CPU", True)
-    monkeypatch.setattr(group_norm_cpu, "_LARGE", 0)
+    monkeypatch.setattr(group_norm, "SUITS_THIS_CPU", True)
+    monkeypatch.setattr(group_norm, "_LARGE", 0)
     torch.manual_seed(0)
     block = Block(8, 16, embed_dim=4, style=ADM, dropout=0, resample=Resample("up", [1, 1]))
     inputs = torch.randn(2, 8, 3, 5), torch.randn(2, 4)
@@ -64,6 +64,6 @@ def test_a_block_that_trains_by_channel_agrees_with_a_plain_one(mode, tolerance,
     [(True, 64, True, True), (False, 64, True, False), (True, 8, True, False), (True, 64, False, False)],
 )
 def test_only_large_training_batches_on_a_suitable_cpu_go_by_channel(suits, side, training, by_channel, monkeypatch):
-    monkeypatch.setattr(group_norm_cpu, "SUITS_THIS_CPU", suits)
+    monkeypatch.setattr(group_norm, "SUITS_THIS_CPU", suits)
     output = GroupNorm(16, 1e-5).train(training)(torch.ones(2, 16, side, side))
     assert output.grad_fn.name().startswith("GroupNormByChannel" if by_channel else "NativeGroupNorm")

@@ -1,9 +1,12 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from hfgen.diffusion.schedulers.preconditioning import EDM, VE, VP, preconditioning
+from hfgen import EDM, Batch, DataInfo
+from hfgen.config.schema import validate
+from hfgen.diffusion.preconditioning import EDMPrecond, VEPrecond, VPPrecond, preconditioning
 from hfgen.runtime.randomness import SampleRandom
 from support import reference
 
@@ -21,23 +24,31 @@ def test_coefficients_and_weights_match_the_reference(name):
 
 def test_vp_time_inverts_sigma_down_to_the_smallest_level():
     t = torch.logspace(-5, 0, 20)
-    torch.testing.assert_close(VP().time(VP().sigma(t)), t, rtol=1e-5, atol=0)
-    assert VP().sigma_range == pytest.approx((0.0010005, 152.167), rel=1e-5)
+    torch.testing.assert_close(VPPrecond().time(VPPrecond().sigma(t)), t, rtol=1e-5, atol=0)
+    assert VPPrecond().sigma_range == pytest.approx((0.0010005, 152.167), rel=1e-5)
 
 
 @pytest.mark.parametrize("name", reference.NETWORKS[:4])
 def test_loss_matches_the_reference(name):
     pipe, v = reference.pipeline(name), reference.vectors(name)
-    inputs = v["loss_clean"], v["loss_noisy"], v["loss_sigma"], v.get("heun_class_labels")
-    assert reference.error(pipe.preconditioning.loss(pipe.unet, *inputs), v["loss"]) < 1e-4
+    shape, sigma = v["loss_clean"].shape[1:], v["loss_sigma"]
+    settings = validate(EDM.schema, {"method.augment": 0, "model.channels": 4, "model.num_blocks": 0})
+    method = EDM(settings, DataInfo(1, shape, ()))
+    method.unet, method.precond, method.draw_sigma = pipe.unet, pipe.preconditioning, lambda _: sigma
+    noise = SimpleNamespace(normal=lambda *_: (v["loss_noisy"] - v["loss_clean"]) / sigma[:, None, None, None])
+    objective, _ = method.loss(Batch(v["loss_clean"], v.get("heun_class_labels"), noise))
+    assert objective.item() == pytest.approx(v["loss"].sum().item() / len(sigma), rel=1e-4)
+    denoised = pipe.denoiser(v["loss_noisy"], sigma, labels=v.get("heun_class_labels"))
+    elements = method.loss_weight(sigma[:, None, None, None]) * (denoised - v["loss_clean"]).square()
+    assert reference.error(elements, v["loss"]) < 1e-4
 
 
 @pytest.mark.parametrize(
     ("precond", "transform", "mean", "std"),
     [
-        (EDM(), torch.log, -1.2, 1.2),
-        (VE(), torch.log, math.log(0.02 * 100) / 2, math.log(100 / 0.02) / 12**0.5),
-        (VP(), VP().time, 0.5, 1 / 12**0.5),
+        (EDMPrecond(), torch.log, -1.2, 1.2),
+        (VEPrecond(), torch.log, math.log(0.02 * 100) / 2, math.log(100 / 0.02) / 12**0.5),
+        (VPPrecond(), VPPrecond().time, 0.5, 1 / 12**0.5),
     ],
 )
 def test_training_noise_levels(precond, transform, mean, std):

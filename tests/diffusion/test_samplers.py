@@ -1,12 +1,13 @@
+import copy
 import math
 
 import pytest
 import torch
 from diffusers import EDMDPMSolverMultistepScheduler, EDMEulerScheduler
 
-from hfgen import EDMScheduler, HfgenError
-from hfgen.diffusion.schedulers.levels import DEFAULT_RANGES, noise_levels
-from hfgen.diffusion.schedulers.preconditioning import EDM
+from hfgen import EDMScheduler, FlowScheduler, HfgenError
+from hfgen.diffusion.preconditioning import EDMPrecond
+from hfgen.diffusion.samplers import DEFAULT_RANGES, euler, heun, noise_levels, sample
 from support import reference
 
 MEAN, STD = 0.3, 0.4
@@ -18,7 +19,7 @@ def sample_gaussian(scheduler, noise, steps):
     x, generator = noise * scheduler.init_noise_sigma, torch.Generator().manual_seed(0)
     for timestep in scheduler.timesteps:
         sigma = (4 * timestep).exp()
-        c = EDM().coefficients(sigma)
+        c = EDMPrecond().coefficients(sigma)
         torch.testing.assert_close(scheduler.scale_model_input(x, timestep), c.c_in * x)
         denoised = MEAN + (x - MEAN) * STD**2 / (STD**2 + sigma**2)
         x = scheduler.step((denoised - c.c_skip * x) / c.c_out, timestep, x, generator=generator).prev_sample
@@ -96,7 +97,7 @@ def test_heun_matches_the_reference(name):
 def test_churn_matches_the_reference(monkeypatch):
     pipe, v = reference.pipeline("ddpmpp_edm"), reference.vectors("ddpmpp_edm")
     draws = list(v["churn_noise"][1:5])  # the steps whose level lies between 0.05 and 50
-    monkeypatch.setattr("hfgen.diffusion.schedulers.edm.randn_tensor", lambda *_: draws.pop(0).float())
+    monkeypatch.setattr("hfgen.diffusion.schedulers.randn_tensor", lambda *_: draws.pop(0).float())
     pipe.scheduler = EDMScheduler(s_churn=2, s_min=0.05, s_max=50, s_noise=1.003)
     assert reference.error(sample_reference(pipe), v["churn_output"]) < 1e-4
     assert not draws
@@ -117,6 +118,21 @@ def test_diffusers_dpm_solver_swaps_in_and_reaches_the_same_image():
     heun = sample_reference(pipe, steps=64)
     pipe.scheduler = EDMDPMSolverMultistepScheduler.from_config(pipe.scheduler.config)
     assert reference.error(sample_reference(pipe, steps=128), heun) < 0.02
+
+
+@pytest.mark.parametrize(("solver", "expected"), [(euler, 5 / 8), (heun, 11 / 32)])
+def test_a_sampler_runs_with_any_denoiser(solver, expected):
+    """With D = x/2, dx/dσ = x/(2σ). From σ = 4 to 1, Euler multiplies x by 5/8, and Heun by 1 − 3·(1/8 + 5/16)/2."""
+    assert sample(lambda x, sigma: x / 2, solver(torch.ones(1), [4, 1])).item() == pytest.approx(expected)
+
+
+def test_a_scheduler_goes_on_from_the_sample_that_it_is_given_and_can_be_copied_afterwards():
+    scheduler, velocity = FlowScheduler("heun"), torch.ones(1)
+    scheduler.set_timesteps(2)
+    for t, x, expected in ((1, 0.0, -0.5), (0.5, -0.5, -0.5), (0.5, 7.0, 6.5)):
+        assert scheduler.step(velocity, t, torch.tensor([x])).prev_sample.item() == expected
+    with pytest.raises(HfgenError, match="Every step has been taken"):
+        copy.deepcopy(scheduler).step(velocity, 0, velocity)
 
 
 def test_bad_options_are_refused():

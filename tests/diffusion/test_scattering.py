@@ -7,8 +7,8 @@ import torch
 from scipy.stats import norm
 from torch import nn
 
-from hfgen.diffusion.networks.tracker import SpectralLinear, Tracker
-from hfgen.diffusion.scattering import FeatureNorm, bearing, scatter, scattering_vector, unit
+from hfgen.diffusion.networks.tracker import FeatureNorm, SpectralLinear, Tracker
+from hfgen.diffusion.tbsm import bearing, scatter, scattering_vector, self_normalised
 from support.paths import energy_distance
 
 N = 400_000
@@ -70,7 +70,7 @@ def test_the_loss_has_a_floor(count, dimensions, repulsion, floor):
 def test_coincident_bodies_give_no_direction():
     x = torch.randn(4, 3, requires_grad=True)
     assert not bearing(x, x).any()
-    unit(scatter(x, x, x, 1).generator).backward()
+    self_normalised(scatter(x, x, x, 1).generator).backward()
     assert torch.equal(x.grad, torch.zeros(4, 3))
 
 
@@ -159,7 +159,7 @@ def test_a_generator_learns_eight_gaussians():
     for _ in range(3000):
         with torch.no_grad():
             source = generate(1024)
-        unit(scatter(generate(1024), ring(1024), source, 1).generator).backward()
+        self_normalised(scatter(generate(1024), ring(1024), source, 1).generator).backward()
         adam.step()
         adam.zero_grad()
         torch._foreach_lerp_(average, [p.data for p in mlp.parameters()], 0.01)

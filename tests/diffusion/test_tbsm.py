@@ -27,7 +27,8 @@ def ready(**changes):
 def calls(method, images=IMAGES):
     seen = []
     method.unet.register_forward_pre_hook(
-        lambda net, inputs: seen.append((*inputs, net.training, torch.is_grad_enabled()))
+        lambda net, inputs, given: seen.append((*inputs, given["class_labels"], net.training, torch.is_grad_enabled())),
+        with_kwargs=True,
     )
     method.loss(batch(images))
     return seen

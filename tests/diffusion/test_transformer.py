@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hfgen import DiffusionTransformer, HfgenError
-from hfgen.diffusion.networks import tokens
+from hfgen.diffusion.networks import transformer
 from support.paths import shake
 
 SMALL = {"sample_size": 8, "in_channels": 3, "num_classes": 4, "width": 32, "depth": 3, "heads": 2, "patch_size": 2}
@@ -63,13 +63,13 @@ def test_dit_equals_that_of_diffusers():
 @given(st.integers(1, 9), st.integers(1, 9), st.integers(1, 4))
 def test_patches_go_back_together(height, width, patch):
     x = torch.arange(6.0 * height * width).reshape(2, 3, height, width)
-    assert torch.equal(tokens.from_patches(tokens.to_patches(x, patch), patch, height, width), x)
+    assert torch.equal(transformer.from_patches(transformer.to_patches(x, patch), patch, height, width), x)
 
 
 def test_rotated_products_depend_on_the_offset_alone_and_class_tokens_stay():
     query, key = torch.randn(2, 1, 1, 1, 16, generator=torch.Generator().manual_seed(0)).expand(-1, 1, 14, 1, 16)
-    table = tokens.rotation_table(3, 4, 16, unrotated=2)
-    turned = [tokens.rotate(x, table)[0, :, 0] for x in (query, key)]
+    table = transformer.rotation_table(3, 4, 16, unrotated=2)
+    turned = [transformer.rotate(x, table)[0, :, 0] for x in (query, key)]
     assert torch.equal(turned[0][:2], query[0, :2, 0])
     products = (turned[0][2:] @ turned[1][2:].T).reshape(3, 4, 3, 4)
     torch.testing.assert_close(products[1:, 2:, 1:, 2:], products[:2, :2, :2, :2])

@@ -80,7 +80,7 @@ def test_a_model_scores_as_its_saved_samples_do(model, capsys, monkeypatch):
 def test_classes_are_generated_in_the_datas_proportions():
     train(data__source=str(write_folder("data", 40, label=lambda number: "ab"[number < 10])))
     pipe, seen = AutoPipeline.from_pretrained("run"), []
-    pipe.unet.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[2]))
+    pipe.unet.register_forward_pre_hook(lambda _, __, keywords: seen.append(keywords["class_labels"]), with_kwargs=True)
     hfgen.evaluate(pipe, "data", "fd", "pixels", num=20, batch_size=20, num_inference_steps=1)
     assert seen[0].sum(0).tolist() == [15, 5]
     hfgen.evaluate(pipe, "data", "fd", "pixels", num=20, batch_size=20, overrides={"data.classes": "b,a"})
@@ -90,7 +90,7 @@ def test_classes_are_generated_in_the_datas_proportions():
 def test_a_number_means_the_same_class_in_python_and_in_commands():
     train(data__source=str(write_folder("data", 12, label=lambda number: str(1 + number % 3))))
     pipe, seen = AutoPipeline.from_pretrained("run"), []
-    pipe.unet.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[2]))
+    pipe.unet.register_forward_pre_hook(lambda _, __, keywords: seen.append(keywords["class_labels"]), with_kwargs=True)
     for labels in ([1, 3], ["1", "3"], torch.tensor([1, 3])):
         pipe(class_labels=labels)
         assert seen[-1].argmax(1).tolist() == [0, 2]

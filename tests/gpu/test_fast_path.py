@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from hfgen.diffusion.edm import EDM
-from hfgen.diffusion.kernels import group_norm
+from hfgen.diffusion.networks import group_norm
 from hfgen.diffusion.networks.normalization import GroupNorm
 from hfgen.errors import HfgenError
 from hfgen.training import loop

@@ -17,7 +17,7 @@ import triton
 from torch._subclasses import FakeTensorMode
 from triton.backends.compiler import GPUTarget
 
-from hfgen.diffusion.kernels import group_norm, group_norm_triton
+from hfgen.diffusion.networks import group_norm, group_norm_triton
 from hfgen.diffusion.networks.normalization import GroupNorm
 from hfgen.diffusion.networks.unet import EDMUNet
 

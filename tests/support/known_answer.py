@@ -12,7 +12,7 @@ import torch
 from scipy import fft
 
 from hfgen.diffusion.networks.unet import EDMUNet
-from hfgen.diffusion.schedulers.edm import EDMScheduler
+from hfgen.diffusion.schedulers import EDMScheduler
 from hfgen.diffusionpde.covariance import FieldCovariance
 from hfgen.diffusionpde.physics import cosine_amplitudes, solve_helmholtz
 from hfgen.diffusionpde.pipeline import DiffusionPDEPipeline

@@ -63,11 +63,11 @@ class Ideal(ModelMixin, ConfigMixin):
         self.means = torch.nn.Parameter(1.0 + torch.arange(num_classes))
         self.times = []
 
-    def forward(self, x, time, labels, return_dict):
+    def forward(self, x, time, class_labels, return_dict):
         config, time = self.config, time.reshape(-1, 1, 1, 1) / self.config.time_scale
         t = 1 - time if config.data_time else time
         self.times.append(round(t.flatten()[0].item(), 4))
-        mean = 0 if labels is None else (labels @ self.means)[:, None, None, None]
+        mean = 0 if class_labels is None else (class_labels @ self.means)[:, None, None, None]
         clean = best_clean(x, t, config.std, mean, config.noise_scale)
         noise = (x - (1 - t) * clean) / t
         return (clean if config.prediction_type == "sample" else clean - noise if config.data_time else noise - clean,)

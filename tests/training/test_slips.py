@@ -139,8 +139,8 @@ def test_other_images_at_the_same_count_are_noticed_and_a_finished_card_stays(ca
 
 @pytest.mark.parametrize(
     ("method", "changes"),
-    [("edm", {"model.arch": arch, "model.width": 16, "model.heads": 2}) for arch in ("ddpmpp", "adm", "dit")]
-    + [("edm2", {}), ("stylegan2", {})],
+    [("edm", {"model.arch": arch}) for arch in ("ddpmpp", "adm")]
+    + [("edm", {"model.arch": "dit", "model.width": 16, "model.heads": 2}), ("edm2", {}), ("stylegan2", {})],
     ids=["ddpmpp", "adm", "dit", "edm2", "stylegan2"],
 )
 def test_fine_tuning_carries_classes_over_by_name(method, changes):

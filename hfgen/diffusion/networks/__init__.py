@@ -1,1 +1,39 @@
-"""U-Nets and transformers."""
+"""U-Nets and transformers, and building the one that `model.arch` names."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+from hfgen.config.section import Section
+from hfgen.config.text import Values
+from hfgen.diffusion.network_settings import TRANSFORMERS, BackboneSettings
+from hfgen.diffusion.networks.mp_unet import EDM2UNet
+from hfgen.diffusion.networks.transformer import DiffusionTransformer
+from hfgen.diffusion.networks.unet import EDMUNet
+
+
+def build_backbone(model: BackboneSettings, shape: Sequence[int], num_classes: int, augment_dim: int = 0) -> Any:
+    """The network for samples of `shape`. It is given those of the settings that its class takes."""
+    kinds = {"edm2": EDM2UNet} | dict.fromkeys(TRANSFORMERS, DiffusionTransformer)
+    kind, values = kinds.get(model.arch, EDMUNet), model.model_dump()
+    values |= {"sample_size": list(shape[1:]), "in_channels": shape[0]}
+    values |= {"num_classes": num_classes, "augment_dim": augment_dim}
+    accepted = inspect.signature(kind.__init__).parameters
+    unset = {key for key in ("embed_mult", "resample_taps") if values[key] is None}
+    network = kind(**{key: values[key] for key in accepted if key in values and key not in unset})
+    if model.gradient_checkpointing:
+        network.enable_gradient_checkpointing()
+    if isinstance(network, EDM2UNet):
+        network.logvar_linear.requires_grad_(False)  # only EDM2's own loss trains it
+    return network
+
+
+def is_static(network: Any) -> bool:
+    """Whether its training can be a CUDA graph. Gradient checkpointing reads the random generator's state."""
+    return not network.is_gradient_checkpointing
+
+
+def describe_backbone(network: Any, section: type[Section]) -> Values:
+    """The keys of `section` under which the network is built again. Dropout is a choice of each run."""
+    config = {"arch": "edm2"} | dict(network.config)
+    return {f"model.{key}": config[key] for key in section.model_fields if key in config and key != "dropout"}

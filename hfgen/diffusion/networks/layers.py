@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from hfgen.diffusion.networks.normalization import GroupNorm
 from hfgen.errors import UserError
+from hfgen.models.classes import ClassTable
 
 Direction = Literal["up", "down"]
 
@@ -67,7 +68,7 @@ class Resample(nn.Module):
 
 
 class DoublingConv(nn.Conv2d):
-    """Repeat each pixel 2×2, and convolve 3×3. Taps that meet the same pixel are added first, which saves 5/9 of it."""
+    """Nearest-neighbour upsampling by 2 and a 3×3 convolution, as one transposed convolution with 4/9 of the work."""
 
     def forward(self, x: Tensor) -> Tensor:
         summed = F.avg_pool2d(F.pad(self.weight, (1, 1, 1, 1)), 2, stride=1, divisor_override=1)
@@ -120,9 +121,9 @@ class Block(nn.Module):
         self.attention = Attention(outputs, heads, style) if attention and heads else nn.Identity()
 
     def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
-        if self.repeats:  # so both convolutions can run on a quarter of the pixels
+        if self.repeats:  # upsampling last lets both convolutions read a quarter of the pixels
             h = self.conv0(self.norm0(x))
-            x = self.resample(self.skip(x)).to(h.dtype)  # a GPU's autocast enlarges in float32
+            x = self.resample(self.skip(x)).to(h.dtype)  # a GPU's autocast upsamples in float32
         else:
             h, x = self.conv0(self.resample(self.norm0(x))), self.skip(self.resample(x))
         condition = self.affine(embedding)
@@ -143,3 +144,46 @@ class SidePath(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = self.down(self.conv(x))
         return x + self.bias[:, None, None].to(x.dtype)
+
+
+class Embedding(nn.Module):
+    """The vector that holds the noise level, the class and the augmentation.
+
+    It is always computed in float32: under `vp` preconditioning the sinusoids' arguments reach 999.
+    """
+
+    frequencies: Tensor
+
+    def __init__(
+        self, features: int, width: int, num_classes: int, augment_dim: int, *, adm: bool, fourier: bool
+    ) -> None:
+        super().__init__()
+        self.adm = adm
+        half = features // 2
+        if fourier:
+            frequencies = 2 * math.pi * 16 * torch.randn(half)
+        else:
+            frequencies = 10_000 ** -(torch.arange(half) / (half if adm else half - 1))
+        self.register_buffer("frequencies", frequencies)
+        self.label = nn.Linear(num_classes, width if adm else features, bias=not adm) if num_classes else None
+        self.class_tables = {"label.weight": ClassTable(0 if adm else 0.5)} if num_classes else {}
+        self.augment = nn.Linear(augment_dim, features, bias=False) if augment_dim else None
+        self.layer0 = nn.Linear(features, width)
+        self.layer1 = nn.Linear(width, width)
+
+    def forward(self, c_noise: Tensor, labels: Tensor, augment_labels: Tensor | None) -> Tensor:
+        with torch.autocast(c_noise.device.type, enabled=False):
+            angles = torch.outer(c_noise.float(), self.frequencies.float())
+            halves = [angles.cos(), angles.sin()] if self.adm else [angles.sin(), angles.cos()]
+            z = torch.cat(halves, dim=1).to(self.layer0.weight.dtype)
+            if self.augment is not None and augment_labels is not None:
+                z = z + self.augment(augment_labels.to(z.dtype))
+            if self.label is None:
+                return F.silu(self._mlp(z))
+            classes, labels = self.label.in_features, labels.to(z.dtype)
+            if self.adm:
+                return F.silu(self._mlp(z) + self.label(labels))
+            return F.silu(self._mlp(z + self.label(math.sqrt(classes) * labels)))
+
+    def _mlp(self, z: Tensor) -> Tensor:
+        return self.layer1(F.silu(self.layer0(z)))

@@ -1,4 +1,4 @@
-"""The magnitude-preserving U-Net of EDM2 (Karras et al. 2024, arXiv 2312.02696)."""
+"""The magnitude-preserving U-Net of EDM2 (Karras et al. 2024, arXiv 2312.02696, appendix B)."""
 
 import math
 from collections.abc import Sequence
@@ -13,10 +13,70 @@ from torch import Tensor, nn
 
 from hfgen.diffusion.networks.dropout import Dropout
 from hfgen.diffusion.networks.layers import Resample, attend, count_heads
-from hfgen.diffusion.networks.magnitude import MPFourier, MPLayer, mp_cat, mp_silu, mp_sum, normalise
 from hfgen.diffusion.networks.unet import conditioning, plan_levels, run_decoder
 from hfgen.models.base import StrictModel
 from hfgen.models.classes import ClassTable
+
+
+def normalise(x: Tensor, dim: int | tuple[int, ...]) -> Tensor:
+    """x / (ε + RMS(x)) along `dim`, with the RMS taken in float32."""
+    norm = torch.linalg.vector_norm(x, dim=dim, keepdim=True, dtype=torch.float32)
+    return x / (1e-4 + norm * math.sqrt(norm.numel() / x.numel())).to(x.dtype)
+
+
+def mp_silu(x: Tensor) -> Tensor:
+    return F.silu(x) / 0.596
+
+
+def mp_sum(a: Tensor, b: Tensor, t: float) -> Tensor:
+    """A blend of two uncorrelated signals that keeps their magnitude."""
+    return a.lerp(b.to(a.dtype), t) / math.hypot(1 - t, t)
+
+
+def mp_cat(a: Tensor, b: Tensor, t: float) -> Tensor:
+    """A concatenation in which `b` has the share `t`, whatever the two channel counts."""
+    scale = math.sqrt(a.shape[1] + b.shape[1]) / math.hypot(1 - t, t)
+    return torch.cat([a * (scale * (1 - t) / math.sqrt(a.shape[1])), b * (scale * t / math.sqrt(b.shape[1]))], dim=1)
+
+
+class MPFourier(nn.Module):
+    freqs: Tensor
+    phases: Tensor
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        self.register_buffer("freqs", 2 * math.pi * torch.randn(features))
+        self.register_buffer("phases", 2 * math.pi * torch.rand(features))
+
+    def forward(self, c_noise: Tensor) -> Tensor:
+        return math.sqrt(2) * (c_noise.float()[:, None] * self.freqs.float() + self.phases.float()).cos()
+
+
+class MPLayer(nn.Module):
+    """A convolution, or with no `kernel` a linear layer, without bias. Each output's weights act with unit norm."""
+
+    def __init__(self, inputs: int, outputs: int, kernel: int | None = None) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(outputs, inputs, *(() if kernel is None else (kernel, kernel))))
+
+    def unit_weight(self) -> Tensor:
+        return normalise(self.weight.float(), tuple(range(1, self.weight.ndim)))
+
+    def forward(self, x: Tensor, gain: Tensor | float = 1.0) -> Tensor:
+        fan_in = self.weight.numel() // len(self.weight)
+        weight = (self.unit_weight() * (gain / math.sqrt(fan_in))).to(x.dtype)
+        return F.linear(x, weight) if weight.ndim == 2 else F.conv2d(x, weight, padding=weight.shape[2] // 2)
+
+
+@torch.no_grad()
+def force_weight_norm(network: nn.Module) -> None:
+    """Forced weight normalisation: with weights of a fixed norm, the learning rate alone sets their relative change.
+
+    Call it once before each step. The forward pass changes nothing, so it can be compiled and repeated freely.
+    """
+    for layer in network.modules():
+        if isinstance(layer, MPLayer):
+            layer.weight.copy_(layer.unit_weight())
 
 
 class MPBlock(nn.Module):
@@ -121,17 +181,20 @@ class EDM2UNet(StrictModel, ConfigMixin):
         self.class_tables = {"emb_label.weight": ClassTable(has_unit_rows=True)} if num_classes else {}
         self.logvar_fourier, self.logvar_linear = MPFourier(logvar_channels), MPLayer(logvar_channels, 1)
 
-        skips = [width := levels[0][0]]
+        width = levels[0][0]
+        skips = [width]
         self.stem = MPLayer(in_channels + 1, width, 3)
         self.encoder, self.downs = nn.ModuleList(), nn.ModuleList()
         for level, (level_width, attends) in enumerate(levels):
             if level > 0:
                 self.downs.append(block(width, width, encodes=True, resample=Resample("down", resample_taps)))
                 skips.append(width)
-            self.encoder.append(blocks := nn.ModuleList())
+            blocks = nn.ModuleList()
+            self.encoder.append(blocks)
             for _ in range(num_blocks):
                 blocks.append(block(width, level_width, encodes=True, attention=attends))
-                skips.append(width := level_width)
+                width = level_width
+                skips.append(width)
 
         self.middle = nn.ModuleList(block(width, width, encodes=False, attention=first) for first in (True, False))
 
@@ -139,7 +202,8 @@ class EDM2UNet(StrictModel, ConfigMixin):
         for depth, (level_width, attends) in enumerate(reversed(levels)):
             if depth > 0:
                 self.ups.append(block(width, width, encodes=False, resample=Resample("up", resample_taps)))
-            self.decoder.append(blocks := nn.ModuleList())
+            blocks = nn.ModuleList()
+            self.decoder.append(blocks)
             for _ in range(num_blocks + 1):
                 blocks.append(block(width + skips.pop(), level_width, encodes=False, attention=attends))
                 width = level_width
@@ -159,13 +223,17 @@ class EDM2UNet(StrictModel, ConfigMixin):
 
         height, width = sample.shape[2:]
         stride = 2 ** len(self.downs)
-        x = torch.cat([sample, torch.ones_like(sample[:, :1])], dim=1).to(self.stem.weight.dtype)  # in place of biases
-        skips = [x := self.stem(F.pad(x, (0, -width % stride, 0, -height % stride)))]
+        # The layers have no biases. A channel of ones stands in for them.
+        x = torch.cat([sample, torch.ones_like(sample[:, :1])], dim=1).to(self.stem.weight.dtype)
+        x = self.stem(F.pad(x, (0, -width % stride, 0, -height % stride)))
+        skips = [x]
         for level, blocks in enumerate(self.encoder):
             if level > 0:
-                skips.append(x := self.downs[level - 1](x, embedding))
+                x = self.downs[level - 1](x, embedding)
+                skips.append(x)
             for block in blocks.children():
-                skips.append(x := block(x, embedding))
+                x = block(x, embedding)
+                skips.append(x)
         x = run_decoder(self, skips, embedding, partial(mp_cat, t=self.concat_balance))
         output = self.head(x, self.out_gain)[:, :, :height, :width]
         return UNet2DOutput(sample=output) if return_dict else (output,)

@@ -7,9 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hfgen.diffusion.kernels.group_norm import fits, group_norm
-from hfgen.diffusion.kernels.group_norm_cpu import GroupNormByChannel, pays
 from hfgen.diffusion.networks.dropout import dropout
+from hfgen.diffusion.networks.group_norm import GroupNormByChannel, fits_kernel, group_norm, is_faster_by_channel
 from hfgen.runtime import kernels
 from hfgen.runtime.precision import difference
 
@@ -32,7 +31,10 @@ class GroupNorm(nn.GroupNorm, kernels.Fused):
     def forward(
         self, x: Tensor, offset: Tensor | None = None, scale: Tensor | None = None, shift: Tensor | None = None
     ) -> Tensor:
-        suits = fits(x, self.num_groups) if x.device.type in kernels.DEVICE_TYPES else self.training and pays(x)
+        if x.device.type in kernels.DEVICE_TYPES:
+            suits = fits_kernel(x, self.num_groups)
+        else:
+            suits = self.training and is_faster_by_channel(x)
         if suits and kernels.are_allowed(x.device):
             dtypes = tuple(None if t is None else t.dtype for t in (self.weight, x, offset, scale, shift))
             if _is_checked(x.device, tuple(x.shape), dtypes, self.eps, self.silu, self.rate, torch.is_grad_enabled()):

@@ -1,13 +1,22 @@
-"""TBSM's tracker: a small transformer that learns the mean scattering vector at a point of a feature space."""
+"""What TBSM keeps for each feature space: the features' normalisation, and the tracker."""
+
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hfgen.diffusion.networks import tokens
 from hfgen.diffusion.networks.layers import attend
+from hfgen.diffusion.networks.transformer import (
+    from_patches,
+    patch_grid,
+    position_table,
+    sinusoids,
+    smallest_patch,
+    to_patches,
+)
 
-_TIME_FEATURES = 128
+_TIME_FEATURES, _RMS_EPS, _LEAST_VARIANCE = 128, 1e-6, 1e-5
 
 
 def rms(x: Tensor) -> Tensor:
@@ -15,7 +24,7 @@ def rms(x: Tensor) -> Tensor:
 
 
 class SpectralLinear(nn.Linear):
-    """Divided by its largest singular value. Only `refine` changes that estimate, so calls leave no trace."""
+    """Divided by its largest singular value. Only `refine` updates that estimate; a forward pass does not."""
 
     direction: Tensor
 
@@ -49,7 +58,10 @@ class TrackerBlock(nn.Module):
 
 
 class Tracker(nn.Module):
-    """From a feature map of `shape` to another, at first zero. A map of over `max_tokens` places is cut in patches."""
+    """A small transformer that learns the mean scattering vector at a feature map of `shape`. It starts at zero.
+
+    A map of more than `max_tokens` positions is cut into patches.
+    """
 
     positions: Tensor
 
@@ -58,8 +70,8 @@ class Tracker(nn.Module):
     ) -> None:
         super().__init__()
         channels, rows, columns = shape
-        self.patch = tokens.smallest_patch(rows, columns, max_tokens)
-        positions = tokens.position_table(*tokens.patch_grid(rows, columns, self.patch), width)
+        self.patch = smallest_patch(rows, columns, max_tokens)
+        positions = position_table(*patch_grid(rows, columns, self.patch), width)
         self.register_buffer("positions", positions, persistent=False)
         self.classes = nn.Parameter(torch.randn(max(1, num_classes), width))
         self.time, self.condition = SpectralLinear(_TIME_FEATURES, width), SpectralLinear(2 * width, width)
@@ -75,7 +87,49 @@ class Tracker(nn.Module):
 
     def forward(self, query: Tensor, labels: Tensor | None, t: Tensor) -> Tensor:
         label = self.classes.expand(len(query), -1) if labels is None else labels @ self.classes
-        time = F.silu(rms(self.time(tokens.sinusoids(1000 * t, _TIME_FEATURES))))
+        time = F.silu(rms(self.time(sinusoids(1000 * t, _TIME_FEATURES))))
         condition = F.silu(rms(self.condition(torch.cat([label, time], dim=1))))
-        x = F.silu(rms(self.stem(tokens.to_patches(query, self.patch)))) + self.positions + condition[:, None]
-        return tokens.from_patches(self.head(self.blocks(x)), self.patch, *query.shape[2:])
+        x = F.silu(rms(self.stem(to_patches(query, self.patch)))) + self.positions + condition[:, None]
+        return from_patches(self.head(self.blocks(x)), self.patch, *query.shape[2:])
+
+
+class FeatureNorm(nn.Module):
+    """Standardises each channel of [N, C, H, W] by running moments of the real features, and each token by its RMS.
+
+    The moments change between steps only, so that a step does not depend on how its batch is split.
+    """
+
+    moments: Tensor
+    """Each channel's mean and mean square."""
+    seen: Tensor
+    """The sum of the same over the batches that have been observed since the last update."""
+    count: Tensor
+
+    def __init__(self, channels: int, kinds: list[str]) -> None:
+        super().__init__()
+        self.kinds = kinds
+        self.register_buffer("moments", torch.stack([torch.zeros(channels), torch.ones(channels)]))
+        self.register_buffer("seen", torch.zeros(2, channels), persistent=False)
+        self.register_buffer("count", torch.zeros(()), persistent=False)
+
+    @torch.no_grad()
+    def observe(self, real: Tensor) -> None:
+        self.seen.add_(len(real) * torch.stack([real.mean((0, 2, 3)), real.square().mean((0, 2, 3))]))
+        self.count.add_(len(real))
+
+    def update(self, decay: float, across_processes: Callable[[Tensor], Tensor] = lambda mean: mean) -> None:
+        """Moments that are not finite are skipped, like the optimiser step of the same batch."""
+        fresh = across_processes(self.seen / self.count)
+        self.moments.copy_(torch.where(fresh.isfinite().all(), fresh.lerp(self.moments, decay), self.moments))
+        self.seen.zero_()
+        self.count.zero_()
+
+    def forward(self, h: Tensor) -> Tensor:
+        mean, square = self.moments[:, :, None, None]
+        if "mu" in self.kinds:
+            h = h - mean
+        if "std" in self.kinds:
+            h = h * (square - mean.square()).clamp(min=_LEAST_VARIANCE).rsqrt()
+        if "rms" in self.kinds:
+            h = h * (h.square().mean(1, keepdim=True) + _RMS_EPS**2).rsqrt()
+        return h

@@ -1,67 +1,71 @@
 """One diffusion transformer for DiT and SiT (arXiv 2212.09748, 2401.08740), UCGM's variant of them, and JiT."""
 
+import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from diffusers import ConfigMixin, ModelMixin  # noqa: F401  (the stock loader looks for ModelMixin in this module)
 from diffusers.configuration_utils import register_to_config
+from diffusers.models.embeddings import get_timestep_embedding
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor, nn
 
-from hfgen.diffusion.networks import tokens
+from hfgen.diffusion.network_settings import TransformerPlan
 from hfgen.diffusion.networks.dropout import Dropout
 from hfgen.diffusion.networks.unet import conditioning
-from hfgen.errors import UserError, listing
+from hfgen.errors import UserError
 from hfgen.models.base import StrictModel
 from hfgen.models.classes import ClassTable
-
-ARCHITECTURES = ("dit", "ucgm", "jit")
-SIZES = {
-    "xs": (128, 4, 4),
-    "s": (384, 12, 6),
-    "b": (768, 12, 12),
-    "l": (1024, 24, 16),
-    "xl": (1152, 28, 16),
-    "h": (1280, 32, 16),
-}
-"""Width, depth and heads. All but `xs` are published sizes."""
 
 _EPS, _TIME_FEATURES = 1e-6, 256
 
 
-class Plan(NamedTuple):
-    """What an architecture and a size stand for. Each of these can be set by itself, too."""
+def sinusoids(values: Tensor, features: int, cos_first: bool = False) -> Tensor:
+    """[N] to [N, features]: sines and cosines at frequencies that fall from 1 towards 1/10,000."""
+    return get_timestep_embedding(values, features, flip_sin_to_cos=cos_first, downscale_freq_shift=0)
 
-    width: int
-    depth: int
-    heads: int
-    rms_norm: bool
-    qk_norm: bool
-    swiglu: bool
-    rotary: bool
-    bottleneck: int
-    class_tokens: int
-    class_tokens_after: int
 
-    @classmethod
-    def make(cls, arch: str, size: str, **stated: Any) -> "Plan":
-        for word, choices in ((arch, ARCHITECTURES), (size, SIZES)):
-            if word not in choices:
-                raise UserError(
-                    f"A transformer has no architecture or size {word!r}. Choose one of {listing(choices)}."
-                )
-        stated = {key: stated[key] for key in cls._fields if stated.get(key) is not None}
-        modern, jit = arch != "dit", arch == "jit"
-        extras = (256 if size == "h" else 128, 32) if jit else (0, 0)
-        after = stated.get("depth", SIZES[size][1]) // 3
-        plan = cls(*SIZES[size], modern, modern, modern, modern, *extras, after)._replace(**stated)
-        if plan.width % (4 * plan.heads):
-            raise UserError(f"a width of {plan.width} is not a multiple of 4 times its {plan.heads} heads")
-        if plan.class_tokens_after >= plan.depth:
-            raise UserError(f"class tokens cannot enter after {plan.class_tokens_after} of {plan.depth} blocks")
-        return plan
+def patch_grid(height: int, width: int, patch: int) -> tuple[int, int]:
+    return -(-height // patch), -(-width // patch)
+
+
+def smallest_patch(height: int, width: int, max_tokens: int, at_least: int = 1) -> int:
+    """The first of at_least·2ⁿ that cuts an image into at most `max_tokens` patches."""
+    rows, columns = patch_grid(height, width, at_least)
+    return at_least if rows * columns <= max_tokens else smallest_patch(height, width, max_tokens, 2 * at_least)
+
+
+def to_patches(x: Tensor, patch: int) -> Tensor:
+    """[N, C, H, W] to [N, patches, patch·patch·C], row by row. Sides that `patch` does not divide are padded."""
+    x = F.pad(x, (0, -x.shape[3] % patch, 0, -x.shape[2] % patch))
+    blocks = x.unflatten(3, (-1, patch)).unflatten(2, (-1, patch))
+    return blocks.permute(0, 2, 4, 3, 5, 1).flatten(3).flatten(1, 2)
+
+
+def from_patches(tokens: Tensor, patch: int, height: int, width: int) -> Tensor:
+    blocks = tokens.unflatten(2, (patch, patch, -1)).unflatten(1, patch_grid(height, width, patch))
+    return blocks.transpose(2, 3).flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)[:, :, :height, :width]
+
+
+def position_table(rows: int, columns: int, width: int) -> Tensor:
+    """[rows·columns, width]: the sinusoids of each token's column, then those of its row."""
+    index = torch.arange(rows * columns)
+    return torch.cat([sinusoids(index % columns, width // 2), sinusoids(index // columns, width // 2)], dim=1)
+
+
+def rotation_table(rows: int, columns: int, head_width: int, unrotated: int = 0) -> Tensor:
+    """[2, unrotated + rows·columns, head_width / 2]: the sines and cosines by which `rotate` turns each token."""
+    index = F.pad(torch.arange(rows * columns), (unrotated, 0))
+    axes = [sinusoids(place, head_width // 2).unflatten(1, (2, -1)) for place in (index // columns, index % columns)]
+    return torch.cat(axes, dim=2).transpose(0, 1).contiguous()
+
+
+def rotate(x: Tensor, table: Tensor) -> Tensor:
+    """Rotary positions for [N, tokens, heads, part]: dot products then depend on two tokens' offset alone."""
+    sin, cos = table[:, -x.shape[1] :, None]
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1)
 
 
 def modulate(x: Tensor, shift: Tensor, scale: Tensor, rms: bool) -> Tensor:
@@ -82,7 +86,7 @@ class Condition(nn.Module):
     def forward(self, time: Tensor, labels: Tensor, augment_labels: Tensor | None) -> tuple[Tensor, Tensor]:
         dtype = self.layer0.weight.dtype
         with torch.autocast(time.device.type, enabled=False):
-            z = self.layer1(F.silu(self.layer0(tokens.sinusoids(time, _TIME_FEATURES, cos_first=True).to(dtype))))
+            z = self.layer1(F.silu(self.layer0(sinusoids(time, _TIME_FEATURES, cos_first=True).to(dtype))))
             if self.augment is not None and augment_labels is not None:
                 z = z + self.augment(augment_labels.to(dtype))
             label = torch.zeros_like(z) if self.label is None else self.label(labels.to(dtype))
@@ -92,10 +96,11 @@ class Condition(nn.Module):
 class TransformerBlock(nn.Module):
     """Attention and an MLP. The condition shifts and scales what enters each, and gates what leaves (adaLN-Zero)."""
 
-    def __init__(self, plan: Plan, mlp_ratio: float, dropout: float) -> None:
+    def __init__(self, plan: TransformerPlan, mlp_ratio: float, dropout: float) -> None:
         super().__init__()
         self.plan, width = plan, plan.width
-        hidden = 16 * -int(-width * mlp_ratio * (2 / 3 if plan.swiglu else 1) // 16)  # what tensor cores are fast on
+        # Rounded up to a multiple of 16, on which tensor cores are fast.
+        hidden = 16 * math.ceil(width * mlp_ratio * (2 / 3 if plan.swiglu else 1) / 16)
         self.modulation = nn.Linear(width, 6 * width)
         self.qkv, self.proj = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.qk_gains = nn.Parameter(torch.ones(2, width // plan.heads)) if plan.qk_norm else None
@@ -112,7 +117,7 @@ class TransformerBlock(nn.Module):
         if self.qk_gains is not None:
             pair = [gain * F.rms_norm(h, h.shape[-1:], eps=_EPS) for h, gain in zip(pair, self.qk_gains, strict=True)]
         if rotation is not None:
-            pair = [tokens.rotate(h, rotation) for h in pair]
+            pair = [rotate(h, rotation) for h in pair]
         query, key, value = (h.to(value.dtype).transpose(1, 2) for h in (*pair, value))
         return self.proj(F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
 
@@ -166,14 +171,14 @@ class DiffusionTransformer(StrictModel, ConfigMixin):
         class_tokens_after: int | None = None,
     ) -> None:
         super().__init__()
-        self.plan = plan = Plan.make(**self.config)
+        self.plan = plan = TransformerPlan.make(**self.config)
         sides = (sample_size, sample_size) if isinstance(sample_size, int) else (sample_size[0], sample_size[1])
         self.sample_shape, self.classes = (in_channels, *sides), num_classes
-        self.patch = patch_size or tokens.smallest_patch(*sides, max_tokens=256, at_least=2)
+        self.patch = patch_size or smallest_patch(*sides, max_tokens=256, at_least=2)
         self.gradient_checkpointing = False
-        grid, values = tokens.patch_grid(*sides, self.patch), in_channels * self.patch**2
-        rotation = tokens.rotation_table(*grid, plan.width // plan.heads, plan.class_tokens)
-        self.register_buffer("positions", tokens.position_table(*grid, plan.width), persistent=False)
+        grid, values = patch_grid(*sides, self.patch), in_channels * self.patch**2
+        rotation = rotation_table(*grid, plan.width // plan.heads, plan.class_tokens)
+        self.register_buffer("positions", position_table(*grid, plan.width), persistent=False)
         self.register_buffer("rotation", rotation if plan.rotary else None, persistent=False)
 
         self.embedding = Condition(plan.width, num_classes, augment_dim)
@@ -200,7 +205,7 @@ class DiffusionTransformer(StrictModel, ConfigMixin):
         dtype = self.stem.weight.dtype
         label, condition = self.embedding(*conditioning(sample, timestep, class_labels, self.classes), augment_labels)
         condition = condition.to(dtype)
-        x = self.stem(self.squeeze(tokens.to_patches(sample.to(dtype), self.patch))) + self.positions.to(dtype)
+        x = self.stem(self.squeeze(to_patches(sample.to(dtype), self.patch))) + self.positions.to(dtype)
         recomputes = self.gradient_checkpointing and torch.is_grad_enabled()
         for index, block in enumerate(self.blocks):
             if self.class_places is not None and index == self.plan.class_tokens_after:
@@ -209,7 +214,7 @@ class DiffusionTransformer(StrictModel, ConfigMixin):
             x = self._gradient_checkpointing_func(block, *inputs) if recomputes else block(*inputs)
         shift, scale = self.modulation(condition).chunk(2, dim=2)
         patches = self.head(modulate(x[:, self.plan.class_tokens :], shift, scale, self.plan.rms_norm))
-        output = tokens.from_patches(patches, self.patch, *self.sample_shape[1:])
+        output = from_patches(patches, self.patch, *self.sample_shape[1:])
         return Transformer2DModelOutput(sample=output) if return_dict else (output,)
 
     @torch.no_grad()

@@ -12,13 +12,11 @@ from diffusers.configuration_utils import register_to_config
 from diffusers.models.unets.unet_2d import UNet2DOutput
 from torch import Tensor, nn
 
-from hfgen.diffusion.networks.embedding import Embedding
-from hfgen.diffusion.networks.layers import ADM, SONG, Block, Resample, SidePath
+from hfgen.diffusion.network_settings import UNETS
+from hfgen.diffusion.networks.layers import ADM, SONG, Block, Embedding, Resample, SidePath
 from hfgen.diffusion.networks.normalization import GroupNorm
 from hfgen.errors import UserError
 from hfgen.models.base import StrictModel
-
-ARCHITECTURES = ("ddpmpp", "ncsnpp", "adm")
 
 
 def plan_levels(
@@ -89,8 +87,8 @@ class EDMUNet(StrictModel, ConfigMixin):
         resample_taps: Sequence[float] | None = None,
     ) -> None:
         super().__init__()
-        if arch not in ARCHITECTURES:
-            raise UserError(f"Unknown architecture {arch!r}. Choose one of {', '.join(ARCHITECTURES)}.")
+        if arch not in UNETS:
+            raise UserError(f"Unknown architecture {arch!r}. Choose one of {', '.join(UNETS)}.")
         adm, ncsn = arch == "adm", arch == "ncsnpp"
         fourier = ncsn if fourier is None else fourier
         side_path = ncsn if side_path is None else side_path
@@ -115,10 +113,12 @@ class EDMUNet(StrictModel, ConfigMixin):
                 if side_path:
                     self.side_paths.append(SidePath(side_width, width, taps))
                     side_width = width
-            self.encoder.append(blocks := nn.ModuleList())
+            blocks = nn.ModuleList()
+            self.encoder.append(blocks)
             for _ in range(num_blocks):
                 blocks.append(block(width, level_width, attention=attends))
-                skips.append(width := level_width)
+                width = level_width
+                skips.append(width)
 
         self.middle = nn.ModuleList([block(width, width, attention=True), block(width, width)])
 
@@ -126,7 +126,8 @@ class EDMUNet(StrictModel, ConfigMixin):
         for depth, (level_width, attends) in enumerate(reversed(levels)):
             if depth > 0:
                 self.ups.append(block(width, width, resample=Resample("up", taps)))
-            self.decoder.append(blocks := nn.ModuleList())
+            blocks = nn.ModuleList()
+            self.decoder.append(blocks)
             for index in range(num_blocks + 1):
                 blocks.append(
                     block(width + skips.pop(), level_width, attention=attends and (adm or index == num_blocks))
@@ -152,7 +153,8 @@ class EDMUNet(StrictModel, ConfigMixin):
         height, width = sample.shape[2:]
         stride = 2 ** len(self.downs)
         side = F.pad(sample.to(embedding.dtype), (0, -width % stride, 0, -height % stride))
-        skips = [x := self.stem(side)]
+        x = self.stem(side)
+        skips = [x]
         for level, blocks in enumerate(self.encoder):
             if level > 0:
                 x = self.downs[level - 1](x, embedding)
@@ -160,7 +162,8 @@ class EDMUNet(StrictModel, ConfigMixin):
                     x = side = (x + self.side_paths[level - 1](side)) * math.sqrt(0.5)
                 skips.append(x)
             for block in blocks.children():
-                skips.append(x := block(x, embedding))
+                x = block(x, embedding)
+                skips.append(x)
         x = run_decoder(self, skips, embedding, lambda x, skip: torch.cat([x, skip], dim=1))
         output = self.head(self.head_norm(x))[:, :, :height, :width]
         return UNet2DOutput(sample=output) if return_dict else (output,)

@@ -17,8 +17,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from hfgen.diffusion.schedulers.edm import EDMScheduler
-from hfgen.diffusion.schedulers.preconditioning import EDM
+from hfgen.diffusion.schedulers import EDMScheduler
 from hfgen.diffusionpde.covariance import precise
 from hfgen.diffusionpde.posterior.problem import Problem
 
@@ -37,7 +36,9 @@ def gaussian_process(problem: Problem) -> Tensor:
     z = problem.as_samples(problem.mean + problem.basis.synthesise(problem.variances.sqrt() * white))
     if not problem.observations or problem.matrix is None:
         return z
-    misfit = precise(problem.in_parts(problem.misfit, z)) + problem.noise * precise(problem.normal(len(problem.noise)))
+    misfit = precise(problem.in_micro_batches(problem.misfit, z)) + problem.noise * precise(
+        problem.normal(len(problem.noise))
+    )
     gain = _Gain(problem, problem.basis.analyse(problem.matrix), problem.variances)
     return z + problem.as_samples(gain.shift(gain.weights(misfit)))
 
@@ -48,10 +49,8 @@ def covariance_guidance(problem: Problem, scheduler: EDMScheduler, steps: int) -
     denoise = _Guided(problem) if problem.observations else problem.denoise
     # Smooth fields have modes as strong as the highest noise level, so white noise alone would start too narrow.
     x = gaussian_process(problem) + scheduler.init_noise_sigma * problem.normal(*problem.shape)
-    for timestep, sigma in zip(problem.progress(scheduler.timesteps), scheduler.sigmas.tolist(), strict=False):
-        denoised = problem.in_parts(partial(denoise, sigma=sigma), x)
-        c = EDM(scheduler.config.sigma_data).coefficients(torch.tensor(sigma))
-        x = scheduler.step((denoised - c.c_skip * x) / c.c_out, timestep, x, problem.generator, return_dict=False)[0]
+    for sigma in problem.progress(scheduler.sigmas[:-1].tolist()):
+        x = scheduler.step_denoised(problem.in_micro_batches(partial(denoise, sigma=sigma), x), x, problem.generator)
     return x
 
 
@@ -74,7 +73,7 @@ class _Gain:
 
 
 class _Guided:
-    """D_y."""
+    """D_y: the denoiser, conditioned on the observations."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
@@ -89,10 +88,10 @@ class _Guided:
         denoised, parts, factors = output.detach(), [], []
         misfit = precise(problem.misfit(denoised))
         for some, matrix in problem.jacobians(denoised):
-            exact, cautious = self._gains(matrix, sigma)
-            weights = cautious.weights(misfit[some])
-            parts.append((exact.shift(exact.weights(misfit[some])), weights @ matrix, cautious.shift(weights)))
-            factors.append((some, cautious.factor))
+            exact, damped = self._gains(matrix, sigma)
+            weights = damped.weights(misfit[some])
+            parts.append((exact.shift(exact.weights(misfit[some])), weights @ matrix, damped.shift(weights)))
+            factors.append((some, damped.factor))
         gaussian, pull, expected = map(torch.cat, zip(*parts, strict=True))
         shift = precise(torch.autograd.grad(output, x, problem.as_samples(sigma**2 * pull))[0].flatten(1))
 
@@ -101,13 +100,13 @@ class _Guided:
 
         stretch = (pull * expected).sum(1, keepdim=True) / (pull * shift).sum(1, keepdim=True)
         departure = stretch.nan_to_num(1).clamp(1, _MOST_STRETCH) * shift - expected
-        departure *= _share(departure, within=_MOST_DEPARTURE * gaussian)
+        departure *= _clip_factor(departure, within=_MOST_DEPARTURE * gaussian)
         at_sensors = misfit - precise(problem.misfit(denoised + problem.as_samples(departure)))
-        departure *= _share(whitened(at_sensors), within=whitened(misfit))
+        departure *= _clip_factor(whitened(at_sensors), within=whitened(misfit))
         return denoised + problem.as_samples(gaussian + departure)
 
     def _gains(self, matrix: Tensor, sigma: float) -> tuple[_Gain, _Gain]:
-        """For a linear observation, they serve every sample and both calls at this noise level."""
+        """The exact gain, and one that allows for the network's error. For linear observations they are cached by σ."""
         if self.rows is None or self.latest is None or self.latest[0] != sigma:
             problem = self.problem
             rows = problem.basis.analyse(matrix) if self.rows is None else self.rows
@@ -122,6 +121,6 @@ class _Guided:
         return self.latest[1:]
 
 
-def _share(rows: Tensor, within: Tensor) -> Tensor:
-    """How much of each row is no longer than the same row of `within`."""
+def _clip_factor(rows: Tensor, within: Tensor) -> Tensor:
+    """The factor, at most 1, that shortens each row to the length of the same row of `within`."""
     return (within.norm(dim=1, keepdim=True) / rows.norm(dim=1, keepdim=True)).nan_to_num(0).clamp(max=1)

@@ -15,9 +15,9 @@ from hfgen.errors import UserError
 from hfgen.pipelines.image import Generators
 
 MAX_SOLVED_VALUES = 4096
-"""For the samplers that solve a system with one row for each observed value."""
+"""The limit on observed values, for the samplers that solve a system with a row for each."""
 LEAST_NOISE = 2e-3
-"""In normalised units. It is the lowest noise level that a sampler visits, and so the best fit that it can reach."""
+"""The floor on observation noise, in normalised units: the lowest noise level that a sampler visits."""
 
 _JACOBIAN_VALUES = 2**22
 
@@ -25,7 +25,7 @@ _JACOBIAN_VALUES = 2**22
 @dataclass
 class Problem:
     denoise: Callable[..., Tensor]
-    """Of x and sigma."""
+    """D(x, sigma)."""
     to_fields: Callable[[Tensor], Fields]
     """From normalised samples to physical fields."""
     field_units: dict[str, float]
@@ -41,7 +41,7 @@ class Problem:
         self.shape, self.device = tuple(self.covariance.config.sample_shape), self.covariance.mean.device
         self.mean, self.variances = precise(self.covariance.mean), precise(self.covariance.variances)
         self.units = [self._unit(observation) for observation in self.observations]
-        """The same for each observation."""
+        """How much of each observed quantity one normalised unit is."""
         self.sizes = [len(observation.values) for observation in self.observations]
         pairs, nothing = list(zip(self.observations, self.units, strict=True)), torch.zeros(0)
         self.values = torch.cat([nothing, *(seen.values / unit for seen, unit in pairs)]).float().to(self.device)
@@ -56,7 +56,7 @@ class Problem:
         """[count, *shape]. A sample with a generator of its own gets the same numbers in any batch."""
         return randn_tensor((self.count, *shape), self.generator, self.device, torch.float32)
 
-    def in_parts(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    def in_micro_batches(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         return torch.cat([function(part).detach() for part in x.split(self.micro_batch)])
 
     def misfit(self, z: Tensor) -> Tensor:
@@ -81,7 +81,7 @@ class Problem:
                 "second row and column, give block means, or use the sampler fundps."
             )
         weights = torch.randn(len(self.values), generator=torch.Generator().manual_seed(0)).to(self.device)
-        gradients = self._pull_back(self._probes, weights.expand(len(self._probes), -1))
+        gradients = self._vjp(self._probes, weights.expand(len(self._probes), -1))
         is_linear = ((gradients - gradients[0]).norm(dim=1) <= 1e-4 * gradients[0].norm()).all()
         return self._jacobian(self._probes[0]) if is_linear else None
 
@@ -96,15 +96,15 @@ class Problem:
 
     def _jacobian(self, point: Tensor) -> Tensor:
         rows = torch.eye(len(self.values), device=self.device).split(max(1, _JACOBIAN_VALUES // point.numel()))
-        return torch.cat([precise(self._pull_back(point.expand(len(some), *self.shape), some)) for some in rows])
+        return torch.cat([precise(self._vjp(point.expand(len(some), *self.shape), some)) for some in rows])
 
-    def _pull_back(self, z: Tensor, weights: Tensor) -> Tensor:
+    def _vjp(self, z: Tensor, weights: Tensor) -> Tensor:
         with torch.enable_grad():
             z = z.detach().clone().requires_grad_()
             return -torch.autograd.grad(self.misfit(z), z, weights)[0].flatten(1)
 
     def _unit(self, observation: Observation) -> float:
-        """That of the observed field or, for another operator, twice the spread of its output under the prior."""
+        """The unit of the observed field or, for another operator, twice the spread of its output under the prior."""
         with torch.enable_grad():
             outputs = _observe(observation, self.to_fields(self._probes.clone().requires_grad_()))
         if not outputs.requires_grad:

@@ -7,7 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from hfgen.diffusion.schedulers.levels import noise_levels
+from hfgen.diffusion.samplers import heun, noise_levels, sample
 from hfgen.diffusionpde.covariance import precise
 from hfgen.diffusionpde.posterior.problem import Problem
 from hfgen.errors import UserError, listing
@@ -47,7 +47,8 @@ def fundps(problem: Problem, levels: list[float], weight: float | None) -> Tenso
     scale = 4 * len(problem.values) if weight is None else weight
 
     def loss(z: Tensor, step: int) -> Tensor:
-        return scale * min(levels[step], 1) * (levels[step + 1] > 0) * problem.misfit(z).square().mean(1)
+        step_weight = scale * min(levels[step], 1) if levels[step + 1] > 0 else 0
+        return step_weight * problem.misfit(z).square().mean(1)
 
     return _descend(problem, levels, loss)
 
@@ -57,19 +58,17 @@ def daps(problem: Problem, steps: int, sigma_range: tuple[float, float], tempera
 
     The draw is exact for a linear observation. Otherwise it takes Gauss–Newton steps, which need no step size.
     """
+
+    def solve_ode(x: Tensor, sigma: float) -> Tensor:
+        return sample(problem.denoise, heun(x, noise_levels("edm", _DAPS_INNER_STEPS, _DAPS_INNER_END, sigma)))
+
     levels = noise_levels("edm", steps, max(_DAPS_RANGE[0], sigma_range[0]), min(_DAPS_RANGE[1], sigma_range[1]))
     x = levels[0] * problem.normal(*problem.shape)
     for sigma, following in problem.progress(list(pairwise(levels))):
-        x = problem.in_parts(partial(_solved, problem, sigma), x)
+        x = problem.in_micro_batches(partial(solve_ode, sigma=sigma), x)
         centre = x + temperature * sigma * problem.normal(*problem.shape)
         jitter = temperature * problem.noise * precise(problem.normal(len(problem.values)))
         x = _most_likely(problem, x, centre, sigma, jitter) + following * problem.normal(*problem.shape)
-    return x
-
-
-def _solved(problem: Problem, sigma: float, x: Tensor) -> Tensor:
-    for step in pairwise(noise_levels("edm", _DAPS_INNER_STEPS, _DAPS_INNER_END, sigma)):
-        x, _ = _heun(problem, x, *step)
     return x
 
 
@@ -77,7 +76,7 @@ def _most_likely(problem: Problem, z: Tensor, centre: Tensor, sigma: float, jitt
     """From z to the minimum of ‖z − centre‖²/σ² + ‖(misfit + jitter) / σ_y‖²."""
 
     def terms(z: Tensor) -> tuple[Tensor, Tensor]:
-        return precise(problem.in_parts(problem.misfit, z)) + jitter, precise(z - centre).flatten(1)
+        return precise(problem.in_micro_batches(problem.misfit, z)) + jitter, precise(z - centre).flatten(1)
 
     def energy(z: Tensor) -> Tensor:
         misfit, moved = terms(z)
@@ -98,25 +97,21 @@ def _most_likely(problem: Problem, z: Tensor, centre: Tensor, sigma: float, jitt
 
 
 def _descend(problem: Problem, levels: list[float], loss: Callable[[Tensor, int], Tensor]) -> Tensor:
-    """Heun steps, each followed by one down the gradient of every sample's own loss on its last denoised form."""
+    """After each Heun step, take a gradient step on each sample's own loss at the denoiser's latest output."""
 
     def advance(x: Tensor, step: int) -> Tensor:
+        outputs = []
+
+        def denoise(x: Tensor, sigma: float) -> Tensor:
+            outputs.append(problem.denoise(x, sigma))
+            return outputs[-1]
+
         with torch.enable_grad():
             x = x.detach().requires_grad_()
-            following, denoised = _heun(problem, x, levels[step], levels[step + 1])
-            return following - torch.autograd.grad(loss(denoised, step).sum(), x)[0]
+            following = sample(denoise, heun(x, levels[step : step + 2]))
+            return following - torch.autograd.grad(loss(outputs[-1], step).sum(), x)[0]
 
     x = levels[0] * problem.normal(*problem.shape)
     for step in problem.progress(range(len(levels) - 1)):
-        x = problem.in_parts(partial(advance, step=step), x)
+        x = problem.in_micro_batches(partial(advance, step=step), x)
     return x
-
-
-def _heun(problem: Problem, x: Tensor, sigma: float, target: float) -> tuple[Tensor, Tensor]:
-    """The sample at `target`, and the denoiser's last output. Unlike a scheduler's step, it keeps no state."""
-    denoised = problem.denoise(x, sigma)
-    euler = denoised.lerp(x, target / sigma)
-    if target == 0:
-        return euler, denoised
-    second = problem.denoise(euler, target)
-    return x + (target - sigma) * ((x - denoised) / sigma + (euler - second) / target) / 2, second

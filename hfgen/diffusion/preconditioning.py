@@ -1,17 +1,20 @@
-"""How a raw network F becomes a denoiser D, and how that denoiser is trained (EDM, table 1)."""
+"""How a raw network F becomes a denoiser D of x = data + σ·noise, and the noise levels it trains at (EDM, table 1)."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hfgen.diffusion.schedulers.levels import iddpm_levels
 from hfgen.errors import UserError
 from hfgen.runtime.randomness import SampleRandom
+
+RawNetwork = Callable[[Tensor, Tensor], Tensor]
+"""F(input, time) in float32, with its conditions already given."""
 
 
 class Coefficients(NamedTuple):
@@ -37,27 +40,18 @@ class Preconditioning(ABC):
     def sigma_range(self) -> tuple[float, float]:
         """The noise levels at which the trained denoiser can be used."""
 
-    def denoise(self, network: Callable[..., Any], x: Tensor, sigma: Tensor, *labels: Tensor | None) -> Tensor:
-        """D(x; σ) = c_skip·x + c_out·F(c_in·x, c_noise) (equation 7), in float32 whatever the precision of F."""
-        x = x.float()
-        c = self.coefficients(sigma.float().reshape(-1, 1, 1, 1))
-        output = network(c.c_in * x, c.c_noise.flatten(), *labels, return_dict=False)[0]
-        return c.c_skip * x + c.c_out * output.float()
+    def predict_x0(self, network: RawNetwork, x: Tensor, sigma: Tensor) -> Tensor:
+        """D(x; σ) = c_skip·x + c_out·F(c_in·x; c_noise) (equation 7)."""
+        x, c = x.float(), self.coefficients(sigma)
+        return c.c_skip * x + c.c_out * network(c.c_in * x, c.c_noise)
 
     def loss_weight(self, sigma: Tensor) -> Tensor:
         """λ(σ) = 1 / c_out², which weighs the error of F equally at every noise level (equation 8)."""
         return self.coefficients(sigma).c_out ** -2
 
-    def loss(
-        self, network: Callable[..., Any], clean: Tensor, noisy: Tensor, sigma: Tensor, *labels: Tensor | None
-    ) -> Tensor:
-        """λ(σ)·(D(noisy; σ) − clean)², for each element."""
-        weight = self.loss_weight(sigma).reshape(-1, 1, 1, 1)
-        return weight * (self.denoise(network, noisy, sigma, *labels) - clean).square()
-
 
 @dataclass(frozen=True)
-class VP(Preconditioning):
+class VPPrecond(Preconditioning):
     """Variance preserving: F predicts the noise, as in DDPM."""
 
     name = "vp"
@@ -88,7 +82,7 @@ class VP(Preconditioning):
 
 
 @dataclass(frozen=True)
-class VE(Preconditioning):
+class VEPrecond(Preconditioning):
     """Variance exploding: F predicts the negative noise from the unscaled input, as in NCSN."""
 
     name = "ve"
@@ -107,7 +101,7 @@ class VE(Preconditioning):
 
 
 @dataclass(frozen=True)
-class EDM(Preconditioning):
+class EDMPrecond(Preconditioning):
     """The input and the target of F both have unit variance at every noise level."""
 
     name = "edm"
@@ -128,7 +122,7 @@ class EDM(Preconditioning):
 
 
 @dataclass(frozen=True)
-class IDDPM(Preconditioning):
+class IDDPMPrecond(Preconditioning):
     """For networks trained on the discrete levels of improved DDPM. It can be sampled, but not trained."""
 
     name = "iddpm"
@@ -150,7 +144,19 @@ class IDDPM(Preconditioning):
         return levels[-2].item(), levels[0].item()
 
 
-KINDS: dict[str, type[VP | VE | EDM | IDDPM]] = {"vp": VP, "ve": VE, "edm": EDM, "iddpm": IDDPM}
+@cache
+def iddpm_levels(timesteps: int = 1000, floor: float = 0.001, offset: float = 0.008) -> Tensor:
+    """u_0 … u_M: the noise levels of iDDPM's cosine schedule, falling to 0."""
+    signal = [math.sin(math.pi * j / (2 * timesteps * (1 + offset))) ** 2 for j in range(timesteps + 1)]
+    levels = [0.0]
+    for j in range(timesteps, 0, -1):
+        levels.append(math.sqrt((levels[-1] ** 2 + 1) / max(signal[j - 1] / signal[j], floor) - 1))
+    return torch.tensor(levels[::-1], dtype=torch.float32, device="cpu")
+
+
+KINDS: dict[str, Callable[..., Preconditioning]] = {
+    kind.name: kind for kind in (VPPrecond, VEPrecond, EDMPrecond, IDDPMPrecond)
+}
 
 
 def preconditioning(name: str, **options: Any) -> Preconditioning:

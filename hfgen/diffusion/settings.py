@@ -1,8 +1,8 @@
-"""The settings of TBSM."""
+"""The settings of EDM, EDM2, flow matching and TBSM. They import no PyTorch, so that `--help` is quick."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from hfgen.config.section import (
     AnyCase,
@@ -17,14 +17,132 @@ from hfgen.config.section import (
     Text,
 )
 from hfgen.config.settings import EMASettings, OptimSettings, Settings, TrainSettings
-from hfgen.diffusion.backbones import AnyBackboneSettings
-from hfgen.diffusion.flow_settings import ConventionSettings, MatchingSettings, NotNoise
-from hfgen.models.encoders import PIXELS, RANDOM
+from hfgen.diffusion.network_settings import AnyBackboneSettings, BackboneSettings, MPUNetSettings
+
+PREDICTS_NOISE = (
+    "a network that predicts the noise says nothing of the clean sample when its input is pure noise, "
+    "which is where flows and one-step generators begin"
+)
+
+
+class NoiseSettings(Section):
+    sigma_data: Positive = 0.5
+    """The data's standard deviation."""
+    p_mean: float = -1.2
+    """The mean of ln σ in training."""
+    p_std: Positive = 1.2
+    """The standard deviation of ln σ in training."""
+    label_dropout: Fraction = 0
+    """How often a sample's label is dropped. Classifier-free guidance needs some, such as 0.1."""
+
+
+class SamplerSettings(Section):
+    steps: PositiveCount | None = None
+    """Sampling steps, in previews and as the exported pipeline's default; by default 18 for EDM and 32 for EDM2."""
+    solver: Annotated[Literal["heun", "euler"], AnyCase] = "heun"
+    """heun (two network calls a step) or euler (one)."""
+    s_churn: NonNegative = 0
+    """The total amount of fresh noise added while sampling; 0 is deterministic."""
+    s_min: NonNegative = 0
+    """The lowest noise level at which it is added."""
+    s_max: Positive | None = None
+    """The highest noise level at which it is added."""
+    s_noise: NonNegative = 1
+    """A factor on the fresh noise."""
+
+
+class EDMNoiseSettings(NoiseSettings):
+    precond: Annotated[Literal["vp", "ve", "edm"], AnyCase] = "edm"
+    """The preconditioning and its loss: vp, ve or edm. Only edm uses sigma_data, p_mean and p_std."""
+    augment: Probability = 0.12
+    """The probability of each transform of the non-leaking augmentation; 0 is off."""
+
+
+class EDMSettings(Settings):
+    model: BackboneSettings = BackboneSettings()
+    method: EDMNoiseSettings = EDMNoiseSettings()
+    sampler: SamplerSettings = SamplerSettings()
+    optim: OptimSettings = OptimSettings(warmup_kimg=10_000)
+
+
+class EDM2Settings(Settings):
+    model: MPUNetSettings = MPUNetSettings()
+    method: NoiseSettings = NoiseSettings(p_mean=-0.4, p_std=1.0)
+    sampler: SamplerSettings = SamplerSettings()
+    optim: OptimSettings = OptimSettings(lr=0.01, betas=(0.9, 0.99), warmup_kimg=10_000, schedule="inverse_sqrt")
+    ema: EMASettings = EMASettings(std=0.1, snapshot_stds=[0.05, 0.1])
+    train: TrainSettings = TrainSettings(batch_size=2048)
+
+
+def _not_noise(value: Any) -> Any:
+    if value in ("noise", "epsilon"):
+        raise ValueError(PREDICTS_NOISE)
+    return value
+
+
+NotNoise = BeforeValidator(_not_noise)
+
+
+class ParameterisationSettings(Section):
+    prediction_type: Annotated[Literal["velocity", "sample"], NotNoise, AnyCase] = "velocity"
+    """What the network returns: the velocity along its own time, or the clean sample."""
+    data_time: Annotated[Count, Field(le=1)] = 0
+    """Where the data lies on the network's own time axis: 0, or 1 as in SiT and JiT. In all other keys, it is at 0."""
+    time_scale: Positive = 1
+    """A factor on the time, before the network sees it."""
+    noise_scale: Positive = 1
+    """The standard deviation of the noise."""
+
+
+class MatchingSettings(Section):
+    times: Annotated[Literal["uniform", "logit_normal"], AnyCase] = "uniform"
+    """How flow matching draws t, where 1 is pure noise: uniform or logit_normal."""
+    p_mean: float = 0
+    """The mean of logit t under logit_normal."""
+    p_std: Positive = 1
+    """The standard deviation of logit t under logit_normal."""
+    t_min: Annotated[Probability, Field(gt=0)] = 0.05
+    """A clean sample's error is divided by t, but by no less than this."""
+
+
+class FlowMatchingSettings(MatchingSettings, ParameterisationSettings):
+    label_dropout: Fraction = 0.1
+    """How often a sample's label is dropped. Classifier-free guidance needs some."""
+
+
+class FlowSamplerSettings(Section):
+    steps: PositiveCount = 25
+    """Sampling steps. Like the keys below, it serves previews and is the exported pipeline's default."""
+    solver: Annotated[Literal["heun", "euler"], AnyCase] = "heun"
+    """heun (two network calls a step) or euler (one)."""
+    shift: Positive = 1
+    """Above 1, more of the steps are spent near the noise."""
+    guidance_scale: float = 1
+    """Classifier-free guidance, if the run has labels and label dropout; 1 is none."""
+    guidance_interval: Annotated[tuple[Probability, Probability], Listed] = (0, 1)
+    """Guide only at times with low < t <= high."""
+
+    @field_validator("guidance_interval")
+    @classmethod
+    def _rises(cls, interval: tuple[float, float]) -> tuple[float, float]:
+        if interval[0] >= interval[1]:
+            raise ValueError("the lower time comes first")
+        return interval
+
+
+class FlowSettings(Settings):
+    model: AnyBackboneSettings = AnyBackboneSettings()
+    method: FlowMatchingSettings = FlowMatchingSettings()
+    sampler: FlowSamplerSettings = FlowSamplerSettings()
+    optim: OptimSettings = OptimSettings(lr=1e-4)
+    ema: EMASettings = EMASettings(decay=0.9999)
+    train: TrainSettings = TrainSettings(batch_size=256, steps=400_000)
+
 
 Norm = Annotated[Literal["mu", "std", "rms"], AnyCase]
 
 
-class ScatteringSettings(ConventionSettings):
+class ScatteringSettings(ParameterisationSettings):
     prediction_type: Annotated[Literal["velocity", "sample", "edm"], NotNoise, AnyCase] = "sample"  # type: ignore[assignment]
     """What the network returns: the velocity along its own time, the clean sample, or the raw output of an EDM
     denoiser. It is inherited from run.init_from, as are the keys for time and noise."""
@@ -65,7 +183,8 @@ class ScatteringSettings(ConventionSettings):
     @model_validator(mode="after")
     def _describes_each_space(self) -> Self:
         for key in ("space_weights", "space_resolutions"):
-            if (values := getattr(self, key)) is not None and len(values) != len(self.spaces):
+            values = getattr(self, key)
+            if values is not None and len(values) != len(self.spaces):
                 raise ValueError(
                     f"{key} has {len(values)} values for {len(self.spaces)} spaces. Give one each, or null"
                 )
@@ -75,7 +194,7 @@ class ScatteringSettings(ConventionSettings):
         return list(zip(self.spaces, self.space_resolutions or [0] * len(self.spaces), strict=True))
 
     def norms(self, space: str) -> list[str]:
-        default = ["mu", "std"] if space in (PIXELS, RANDOM) else ["mu", "std", "rms"]
+        default = ["mu", "std"] if space in ("pixels", "random-convnet") else ["mu", "std", "rms"]
         return default if self.feature_norm is None else list(self.feature_norm)
 
 
@@ -119,7 +238,7 @@ class TBSMSettings(Settings):
     @model_validator(mode="after")
     def _can_work(self) -> Self:
         method, data = self.method, self.data
-        if data.channels == 1 and PIXELS in method.spaces and "rms" in method.norms(PIXELS):
+        if data.channels == 1 and "pixels" in method.spaces and "rms" in method.norms("pixels"):
             raise ValueError(
                 "rms turns a pixel of one channel into its sign, which has no gradient. Take rms out of "
                 "method.feature_norm, or pixels out of method.spaces"

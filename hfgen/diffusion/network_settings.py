@@ -1,17 +1,22 @@
-"""The networks that diffusion and flow methods choose from by `model.arch`, and their settings."""
+"""The `model.*` keys of the diffusion and flow methods. Like all settings, they import no PyTorch."""
 
-import inspect
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
 from hfgen.config.section import AnyCase, Count, Fraction, Listed, Positive, PositiveCount, Probability, Section
-from hfgen.config.text import Values
-from hfgen.data.dataset import DataInfo
-from hfgen.diffusion.networks import transformer
-from hfgen.diffusion.networks.mp_unet import EDM2UNet
-from hfgen.diffusion.networks.transformer import DiffusionTransformer
-from hfgen.diffusion.networks.unet import EDMUNet
+from hfgen.errors import UserError, listing
+
+UNETS, TRANSFORMERS = ("ddpmpp", "ncsnpp", "adm"), ("dit", "ucgm", "jit")
+SIZES = {
+    "xs": (128, 4, 4),
+    "s": (384, 12, 6),
+    "b": (768, 12, 12),
+    "l": (1024, 24, 16),
+    "xl": (1152, 28, 16),
+    "h": (1280, 32, 16),
+}
+"""Width, depth and heads. All but `xs` are published sizes."""
 
 Width = Annotated[PositiveCount, Field(ge=4, le=4096, multiple_of=2)]
 Levels = Annotated[list[PositiveCount], Listed, Field(min_length=1, max_length=12)]
@@ -19,10 +24,52 @@ Levels = Annotated[list[PositiveCount], Listed, Field(min_length=1, max_length=1
 _ADM_DEFAULTS = {"channels": 192, "channel_mult": [1, 2, 3, 4], "num_blocks": 3, "attn_resolutions": [32, 16, 8]}
 _DEFAULTS = {"adm": _ADM_DEFAULTS, "edm2": _ADM_DEFAULTS | {"attn_resolutions": [16, 8], "embed_mult": None}}
 
+_UNET_KEYS = (
+    "channels channel_mult num_blocks attn_resolutions embed_mult noise_mult fourier side_path resample_taps".split()
+)
+_TRANSFORMER_KEYS = (
+    "size patch_size width depth heads mlp_ratio rms_norm qk_norm swiglu rotary bottleneck class_tokens "
+    "class_tokens_after gradient_checkpointing"
+).split()
 
-class UNetSettings(Section):
-    arch: Annotated[Literal["ddpmpp", "ncsnpp", "adm"], AnyCase] = "ddpmpp"
-    """ddpmpp, ncsnpp or adm. With adm, the next four default to 192, [1,2,3,4], 3 and [32,16,8]."""
+
+class TransformerPlan(NamedTuple):
+    """What an architecture and a size stand for. Each of these can be set by itself, too."""
+
+    width: int
+    depth: int
+    heads: int
+    rms_norm: bool
+    qk_norm: bool
+    swiglu: bool
+    rotary: bool
+    bottleneck: int
+    class_tokens: int
+    class_tokens_after: int
+
+    @classmethod
+    def make(cls, arch: str, size: str, **stated: Any) -> "TransformerPlan":
+        for word, choices in ((arch, TRANSFORMERS), (size, SIZES)):
+            if word not in choices:
+                raise UserError(
+                    f"A transformer has no architecture or size {word!r}. Choose one of {listing(choices)}."
+                )
+        stated = {key: stated[key] for key in cls._fields if stated.get(key) is not None}
+        modern, jit = arch != "dit", arch == "jit"
+        extras = (256 if size == "h" else 128, 32) if jit else (0, 0)
+        after = stated.get("depth", SIZES[size][1]) // 3
+        plan = cls(*SIZES[size], modern, modern, modern, modern, *extras, after)._replace(**stated)
+        if plan.width % (4 * plan.heads):
+            raise UserError(f"a width of {plan.width} is not a multiple of 4 times its {plan.heads} heads")
+        if plan.class_tokens_after >= plan.depth:
+            raise UserError(f"class tokens cannot enter after {plan.class_tokens_after} of {plan.depth} blocks")
+        return plan
+
+
+class BackboneSettings(Section):
+    arch: Annotated[Literal["ddpmpp", "ncsnpp", "adm", "dit", "ucgm", "jit"], AnyCase] = "ddpmpp"
+    """A U-Net: ddpmpp, ncsnpp or adm. With adm, the next four default to 192, [1,2,3,4], 3 and [32,16,8].
+    Or a transformer, which model.size and the keys after it describe: dit, ucgm or jit."""
     channels: Width = 128
     """A U-Net's base width."""
     channel_mult: Levels = [2, 2, 2]
@@ -43,17 +90,6 @@ class UNetSettings(Section):
     """A shortcut from the input to each level of the encoder; by default for ncsnpp."""
     resample_taps: Annotated[list[Positive], Listed] | None = None
     """The resampling filter, of even length; by default [1,3,3,1] for ncsnpp, else [1,1]."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _defaults_of_the_architecture(cls, values: Any) -> Any:
-        return _DEFAULTS.get(str(values.get("arch")).lower(), {}) | values if isinstance(values, dict) else values
-
-
-class BackboneSettings(UNetSettings):
-    arch: Annotated[Literal["ddpmpp", "ncsnpp", "adm", "dit", "ucgm", "jit"], AnyCase] = "ddpmpp"  # type: ignore[assignment]
-    """A U-Net: ddpmpp, ncsnpp or adm. With adm, the next four default to 192, [1,2,3,4], 3 and [32,16,8].
-    Or a transformer, which model.size and the keys after it describe: dit, ucgm or jit."""
     size: Annotated[Literal["xs", "s", "b", "l", "xl", "h"], AnyCase] = "b"
     """A transformer's size: xs, s, b, l, xl or h."""
     patch_size: Annotated[PositiveCount, Field(le=256)] | None = None
@@ -83,13 +119,23 @@ class BackboneSettings(UNetSettings):
     gradient_checkpointing: bool = False
     """Compute a transformer's blocks again in the backward pass, for much less memory and a third more work."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_the_architecture(cls, values: Any) -> Any:
+        return _DEFAULTS.get(str(values.get("arch")).lower(), {}) | values if isinstance(values, dict) else values
+
     @model_validator(mode="after")
     def _can_be_built(self) -> Self:
-        if self.arch in transformer.ARCHITECTURES:
-            transformer.Plan.make(**self.model_dump())
+        if self.arch in TRANSFORMERS:
+            TransformerPlan.make(**self.model_dump())
         elif self.gradient_checkpointing:
             raise ValueError(f"gradient_checkpointing is for transformers; for {self.arch}, lower train.micro_batch")
         return self
+
+    def ignored_keys(self) -> dict[str, str]:
+        if self.arch in TRANSFORMERS:
+            return dict.fromkeys(_UNET_KEYS, f"model.arch={self.arch} is a transformer")
+        return dict.fromkeys(_TRANSFORMER_KEYS, f"model.arch={self.arch} is a U-Net")
 
 
 class MagnitudeSettings(Section):
@@ -118,29 +164,28 @@ class AnyBackboneSettings(MagnitudeSettings, BackboneSettings):
     embed_mult: PositiveCount | None = 4  # type: ignore[assignment]
     """The width of a U-Net's embedding, in multiples of the base; for edm2, by default that of the widest level."""
 
-
-def build_backbone(model: UNetSettings, data: DataInfo, augment_dim: int = 0) -> Any:
-    """The network that `model.arch` names. It is given those of the settings that mean something to it."""
-    kinds = {"edm2": EDM2UNet} | dict.fromkeys(transformer.ARCHITECTURES, DiffusionTransformer)
-    kind, values = kinds.get(model.arch, EDMUNet), model.model_dump()
-    values |= {"sample_size": list(data.shape[1:]), "in_channels": data.shape[0], "num_classes": data.num_classes}
-    values |= {"augment_dim": augment_dim}
-    accepted = inspect.signature(kind.__init__).parameters
-    unset = {key for key in ("embed_mult", "resample_taps") if values[key] is None}
-    network = kind(**{key: values[key] for key in accepted if key in values and key not in unset})
-    if values.get("gradient_checkpointing"):
-        network.enable_gradient_checkpointing()
-    if isinstance(network, EDM2UNet):
-        network.logvar_linear.requires_grad_(False)  # only EDM2's own loss trains it
-    return network
+    def ignored_keys(self) -> dict[str, str]:
+        if self.arch == "edm2":
+            ignored = dict.fromkeys(("fourier", "side_path"), "model.arch=edm2 has no such option")
+        else:
+            ignored = dict.fromkeys(MagnitudeSettings.model_fields, f"model.arch={self.arch} is not EDM2's U-Net")
+        return super().ignored_keys() | ignored
 
 
-def is_static(network: Any) -> bool:
-    """Whether training it can be replayed as a graph. Gradient checkpointing reads the random generator's state."""
-    return not network.is_gradient_checkpointing
-
-
-def describe_backbone(network: Any, section: type[Section]) -> Values:
-    """The keys of `section` under which the network is built again. Dropout is a choice of each run."""
-    config = {"arch": "edm2"} | dict(network.config)
-    return {f"model.{key}": config[key] for key in section.model_fields if key in config and key != "dropout"}
+class MPUNetSettings(MagnitudeSettings):
+    channels: Width = 192
+    """The base width."""
+    channel_mult: Levels = [1, 2, 3, 4]
+    """Each level's width, in multiples of the base. Each level after the first halves the resolution."""
+    num_blocks: Annotated[Count, Field(le=64)] = 3
+    """Residual blocks at each level."""
+    attn_resolutions: Annotated[list[PositiveCount], Listed] = [16, 8]
+    """The levels with self-attention, named by their shorter side."""
+    dropout: Fraction = 0
+    """Dropout inside the blocks."""
+    embed_mult: PositiveCount | None = None
+    """The width of the embedding, in multiples of the base; by default that of the widest level."""
+    noise_mult: PositiveCount | None = None
+    """The number of noise features, in multiples of the base; by default the first level's width."""
+    resample_taps: Annotated[list[Positive], Listed] = [1, 1]
+    """The resampling filter, of even length."""

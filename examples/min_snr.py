@@ -1,0 +1,17 @@
+"""EDM with the Min-SNR loss weight (Hang et al. 2023): accelerate launch examples/min_snr.py data.source=~/photos"""
+
+from torch import Tensor
+
+import hfgen
+
+
+class MinSNR(hfgen.EDM):
+    name = "min-snr"  # so that its run folders and cards are not taken for plain EDM's
+
+    def loss_weight(self, sigma: Tensor) -> Tensor:
+        """The signal-to-noise ratio, up to 5."""
+        return ((self.settings.method.sigma_data / sigma) ** 2).clamp(max=5)
+
+
+if __name__ == "__main__":
+    hfgen.train_script(MinSNR)

@@ -1,0 +1,191 @@
+"""The pipelines of flow matching and of TBSM's one-step generators."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers import FlowMatchEulerDiscreteScheduler, ModelMixin, SchedulerMixin
+from diffusers.utils.torch_utils import randn_tensor
+from torch import Tensor
+
+from hfgen.diffusion.denoiser import Denoiser, FlowParameterisation
+from hfgen.diffusion.pipelines import DenoiserPipeline
+from hfgen.diffusion.schedulers import FlowScheduler
+from hfgen.errors import UserError
+from hfgen.pipelines.image import Generators, Labels
+
+
+class FlowPipelineBase(DenoiserPipeline):
+    """A network on the straight path from data at t = 0 to noise at t = 1."""
+
+    @property
+    def parameterisation(self) -> FlowParameterisation:
+        return FlowParameterisation(**self.config.convention)
+
+    @property
+    def denoiser(self) -> Denoiser:
+        return Denoiser(self.unet, self.parameterisation)
+
+    def denoise(self, x: Tensor, t: Tensor | float, class_labels: Labels | None = None) -> Tensor:
+        """The network's clean sample, given x = (1 − t)·clean + t·noise. Gradients flow through it."""
+        return self.denoiser(x, t, labels=None if class_labels is None else self.label_rows(class_labels))
+
+
+class FlowPipeline(FlowPipelineBase):
+    """A network, what its time and output mean, and a scheduler.
+
+    Args:
+        scheduler: A `FlowScheduler`, or Diffusers' `FlowMatchEulerDiscreteScheduler`.
+        convention: The parameterisation: `prediction_type`, `data_time`, `time_scale` and `noise_scale`.
+        id2label: Class names by id.
+        num_inference_steps, guidance_scale, guidance_interval: The defaults of a call.
+        guidable: Whether the network was also trained without labels, as classifier-free guidance needs.
+        vae, latent_space: For a latent model, its `AutoencoderKL` and the fields of a `LatentSpace`.
+    """
+
+    def __init__(
+        self,
+        unet: ModelMixin,
+        scheduler: SchedulerMixin,
+        vae: ModelMixin | None = None,
+        convention: dict[str, Any] | None = None,
+        id2label: dict[str, str] | None = None,
+        num_inference_steps: int = 25,
+        guidance_scale: float = 1.0,
+        guidance_interval: Sequence[float] = (0.0, 1.0),
+        guidable: bool = True,
+        latent_space: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        self.register_modules(unet=unet, scheduler=scheduler, vae=vae)
+        self.register_to_config(
+            convention=convention or {},
+            id2label=id2label,
+            num_inference_steps=num_inference_steps,
+            guidance_scale=guidance_scale,
+            guidance_interval=list(guidance_interval),
+            guidable=guidable,
+            latent_space=latent_space,
+        )
+
+    @torch.no_grad()
+    def __call__(
+        self,
+        batch_size: int | None = None,
+        class_labels: Labels | None = None,
+        num_inference_steps: int | None = None,
+        guidance_scale: float | None = None,
+        generator: Generators | None = None,
+        latents: Tensor | None = None,
+        output_type: str = "pil",
+        return_dict: bool = True,
+        guide: "FlowPipeline | str | Path | None" = None,
+        guidance_interval: tuple[float, float] | None = None,
+    ) -> Any:
+        """Generate images. The arguments are those of `EDMPipeline`, and the model's config fills in for None.
+
+        Args:
+            guidance_scale: s in v = v_guide + s·(v − v_guide); 1 is no guidance.
+            guidance_interval: Guide only at times with low < t <= high, where t = 1 is pure noise.
+        """
+        self.check_output_type(output_type)
+        config, scheduler, noise_scale = self.config, self.scheduler, self.parameterisation.noise_scale
+        if not isinstance(scheduler, FlowScheduler | FlowMatchEulerDiscreteScheduler):
+            raise UserError(
+                f"This {type(scheduler).__name__} cannot sample a flow. Use FlowScheduler, or Diffusers' "
+                "FlowMatchEulerDiscreteScheduler."
+            )
+        scale = config.guidance_scale if guidance_scale is None else guidance_scale
+        interval = guidance_interval or config.guidance_interval
+        guiding = self._choose_guide(guide, scale, interval, FlowPipeline, "a flow model")
+        if guiding.parameterisation.noise_scale != noise_scale:
+            raise UserError(f"The guide must have this model's noise scale, {noise_scale}.")
+        noise, rows = self.prepare_inputs(batch_size, class_labels, generator, latents)
+        denoiser, condition = self.denoiser, {"labels": rows}
+        guide_denoiser, guide_condition = guiding.denoiser, guiding._condition_as_guide(condition, guide is None)
+        steps = config.num_inference_steps if num_inference_steps is None else num_inference_steps
+        scheduler.set_timesteps(steps, device=noise.device)
+        low, high = torch.tensor(interval, dtype=torch.float32).tolist()  # rounded as the times are
+        levels, times = scheduler.sigmas.tolist(), scheduler.sigmas.to(noise.device)
+
+        x = noise_scale * noise
+        for timestep, t, level in zip(self.progress_bar(scheduler.timesteps), times, levels, strict=False):
+            velocity = denoiser.velocity(x, t, **condition)
+            if scale != 1 and low < level <= high:
+                velocity = guide_denoiser.velocity(x, t, **guide_condition).lerp(velocity, scale)
+            x = scheduler.step(velocity, timestep, x).prev_sample
+        output = self.format_output(x, output_type, return_dict)
+        self.maybe_free_model_hooks()
+        return output
+
+
+class TBSMPipeline(FlowPipelineBase):
+    """A network that turns noise into a sample in one call. The arguments it shares with `FlowPipeline` mean the same.
+
+    Args:
+        t_sampling: The times at which it was trained, 1 among them; None if it was trained at all times.
+    """
+
+    def __init__(
+        self,
+        unet: ModelMixin,
+        vae: ModelMixin | None = None,
+        convention: dict[str, Any] | None = None,
+        id2label: dict[str, str] | None = None,
+        t_sampling: Sequence[float] | None = (1.0,),
+        latent_space: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        self.register_modules(unet=unet, vae=vae)
+        times = list(t_sampling) if t_sampling else None  # Diffusers' loader fails on an empty list
+        self.register_to_config(
+            convention=convention or {}, id2label=id2label, t_sampling=times, latent_space=latent_space
+        )
+
+    def times(self, steps: int) -> list[float]:
+        """The time of each network call: from 1 down, spread evenly over those that the model was trained at."""
+        known = sorted(set(self.config.t_sampling or ()), reverse=True)
+        if steps < 1:
+            raise UserError(f"Sampling needs at least one step, not {steps}.")
+        if known and steps > len(known):
+            raise UserError(
+                f"This model was trained at t = {', '.join(f'{t:g}' for t in known)}, so it takes at most "
+                f"{len(known)} of the {steps} steps asked for. To allow more, train with more method.t_sampling."
+            )
+        return [known[step * len(known) // steps] if known else 1 - step / steps for step in range(steps)]
+
+    @torch.no_grad()
+    def __call__(
+        self,
+        batch_size: int | None = None,
+        class_labels: Labels | None = None,
+        num_inference_steps: int | None = None,
+        guidance_scale: float = 1.0,
+        generator: Generators | None = None,
+        latents: Tensor | None = None,
+        output_type: str = "pil",
+        return_dict: bool = True,
+    ) -> Any:
+        """Generate images. The arguments are those of `EDMPipeline`, but guidance is refused.
+
+        Args:
+            num_inference_steps: Network calls; by default one. Each further one adds fresh noise to the last result,
+                up to a lower t, and denoises it again.
+        """
+        self.check_output_type(output_type)
+        if guidance_scale != 1:
+            raise UserError(
+                "A TBSM model takes no guidance. To trade variety for typical samples, train with a lower "
+                "method.repulsion."
+            )
+        denoiser, parameterisation = self.denoiser, self.parameterisation
+        times = torch.tensor(self.times(1 if num_inference_steps is None else num_inference_steps), device=self.device)
+        noise, rows = self.prepare_inputs(batch_size, class_labels, generator, latents)
+        x = denoiser(parameterisation.noise_scale * noise, times[0], labels=rows)
+        for t in times[1:]:
+            noise = randn_tensor(x.shape, generator, x.device, x.dtype)
+            x = denoiser(parameterisation.add_noise(x, noise, t), t, labels=rows)
+        output = self.format_output(x, output_type, return_dict)
+        self.maybe_free_model_hooks()
+        return output

@@ -1,1 +1,0 @@
-"""The fused group norm."""

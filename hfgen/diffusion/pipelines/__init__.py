@@ -1,1 +1,0 @@
-"""Sampling from diffusion and flow models."""

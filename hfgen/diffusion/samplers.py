@@ -1,0 +1,138 @@
+"""The samplers, as in EDM's algorithms 1 to 3, and the noise levels that they visit (its table 1).
+
+They solve dx/dσ = (x − D(x; σ)) / σ from the first noise level to the last. That is EDM's probability flow and, with
+t for σ, also a flow's velocity. A sampler is a generator: where its algorithm calls the denoiser, it yields (x, σ) and
+is sent (x, dx/dσ). `sample` runs one with a denoiser, and a scheduler runs one a call at a time, for a caller who
+may change x in between.
+"""
+
+import math
+from collections.abc import Callable, Generator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from torch import Tensor
+
+from hfgen.diffusion.preconditioning import iddpm_levels
+
+Sampler = Generator[tuple[Tensor, float], tuple[Tensor, Tensor], Tensor]
+Solver = Callable[[Tensor, Sequence[float]], Sampler]
+
+DEFAULT_RANGES = {
+    "edm": (0.002, 80.0),
+    "vp": (math.sqrt(math.expm1(19.9e-6 / 2 + 0.1e-3)), math.sqrt(math.expm1(19.9 / 2 + 0.1))),
+    "ve": (0.02, 100.0),
+    "iddpm": (0.002, 81.0),
+}
+_VP_END = 1e-3
+"""The `vp` time at the lowest noise level."""
+
+
+def euler(x: Tensor, sigmas: Sequence[float]) -> Sampler:
+    for sigma, sigma_next in pairwise(sigmas):
+        x, d = yield x, sigma
+        x = x + (sigma_next - sigma) * d
+    return x
+
+
+def heun(x: Tensor, sigmas: Sequence[float], alpha: float = 1.0) -> Sampler:
+    """Algorithm 1. With an `alpha` below 1, algorithm 3: the second slope is taken at that fraction of the step."""
+    for sigma, sigma_next in pairwise(sigmas):
+        h = sigma_next - sigma
+        x, d = yield x, sigma
+        if sigma_next > 0:  # there is no slope at 0, so the last step is Euler's
+            _, d_prime = yield x + alpha * h * d, (1 - alpha) * sigma + alpha * sigma_next
+            d = d.lerp(d_prime, 1 / (2 * alpha))
+        x = x + h * d
+    return x
+
+
+def stochastic(
+    solver: Solver,
+    x: Tensor,
+    sigmas: Sequence[float],
+    sigma_hats: Sequence[float],
+    noise: Callable[[Tensor], Tensor],
+    s_noise: float,
+) -> Sampler:
+    """Algorithm 2: fresh noise raises each step's level from σ to σ̂. The given x already has that of the first."""
+    for step, ((sigma, sigma_next), sigma_hat) in enumerate(zip(pairwise(sigmas), sigma_hats, strict=True)):
+        if step > 0 and sigma_hat > sigma:
+            x = x + s_noise * math.sqrt(sigma_hat**2 - sigma**2) * noise(x)
+        x = yield from solver(x, [sigma_hat, sigma_next])
+    return x
+
+
+def rescheduled(solver: Solver, curve: "Schedule", scaled: bool, x: Tensor, sigmas: Sequence[float]) -> Sampler:
+    """Equation 4: solve for s·x over a time t, where σ = σ(t), and s is 1 or, if `scaled`, 1/√(1 + σ²)."""
+
+    def s(sigma: float) -> float:
+        return 1 / math.hypot(1, sigma) if scaled else 1.0
+
+    inner = solver(s(sigmas[0]) * x, [curve.time(sigma) for sigma in sigmas])
+    scaled_x, t = advance(inner)
+    while t is not None:
+        sigma = curve.sigma(t)
+        x, d = yield scaled_x / s(sigma), sigma
+        ds_dsigma = -sigma * s(sigma) ** 3 if scaled else 0.0
+        scaled_x, t = advance(inner, (s(sigma) * x, curve.rate(t) * (s(sigma) * d + ds_dsigma * x)))
+    return scaled_x / s(sigmas[-1])
+
+
+def sample(denoiser: Callable[[Tensor, float], Tensor], sampler: Sampler) -> Tensor:
+    """Run a sampler to its end, as in `sample(denoiser, heun(x, sigmas))`."""
+    x, sigma = advance(sampler)
+    while sigma is not None:
+        x, sigma = advance(sampler, (x, (x - denoiser(x, sigma)) / sigma))
+    return x
+
+
+def advance(sampler: Sampler, answer: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, float | None]:
+    """The x and σ at which the sampler next needs a slope or, at its end, its result and None."""
+    try:
+        return next(sampler) if answer is None else sampler.send(answer)
+    except StopIteration as end:
+        return end.value, None
+
+
+class Schedule(NamedTuple):
+    """σ(t), its derivative and its inverse."""
+
+    sigma: Callable[[float], float]
+    rate: Callable[[float], float]
+    time: Callable[[float], float]
+
+
+def schedule(name: str, sigma_min: float, sigma_max: float) -> Schedule:
+    if name == "linear":
+        return Schedule(lambda t: t, lambda t: 1.0, lambda sigma: sigma)
+    if name == "ve":
+        return Schedule(math.sqrt, lambda t: 0.5 / math.sqrt(t), lambda sigma: sigma**2)
+    # `vp`, with its two rates fitted so that t from 0.001 to 1 spans the range.
+    low, high = math.log1p(sigma_min**2), math.log1p(sigma_max**2)
+    beta_d = 2 * (low / _VP_END - high) / (_VP_END - 1)
+    beta_min = high - beta_d / 2
+
+    def sigma(t: float) -> float:
+        return math.sqrt(max(0.0, math.expm1(beta_d * t**2 / 2 + beta_min * t)))
+
+    return Schedule(
+        sigma,
+        lambda t: (beta_min + beta_d * t) * (sigma(t) + 1 / sigma(t)) / 2,
+        lambda level: level and (math.sqrt(beta_min**2 + 2 * beta_d * math.log1p(level**2)) - beta_min) / beta_d,
+    )
+
+
+def noise_levels(name: str, steps: int, sigma_min: float, sigma_max: float, rho: float = 7.0) -> list[float]:
+    """`steps` levels from `sigma_max` to `sigma_min`, and a final 0."""
+    ramp = [index / max(1, steps - 1) for index in range(steps)]
+    if name == "edm":  # equation 5
+        levels = [(sigma_max ** (1 / rho) * (1 - r) + sigma_min ** (1 / rho) * r) ** rho for r in ramp]
+    elif name == "ve":
+        levels = [sigma_max * (sigma_min / sigma_max) ** r for r in ramp]
+    elif name == "vp":
+        levels = [schedule("vp", sigma_min, sigma_max).sigma(1 + r * (_VP_END - 1)) for r in ramp]
+    else:
+        inside = [level for level in iddpm_levels().tolist() if sigma_min <= level <= sigma_max]
+        levels = [inside[round(r * (len(inside) - 1))] for r in ramp]
+    return [*levels, 0.0]

@@ -1,1 +1,0 @@
-"""Noise levels and solvers."""

@@ -1,0 +1,46 @@
+"""The settings of DiffusionPDE. They import no PyTorch, so that `--help` is quick."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from hfgen.config.section import Count, Positive, PositiveCount, Probability, Words
+from hfgen.config.settings import EvalSettings
+from hfgen.diffusion.settings import EDMNoiseSettings, EDMSettings, SamplerSettings
+from hfgen.diffusionpde.data.settings import FieldDataSettings
+
+
+class FieldNoiseSettings(EDMNoiseSettings):
+    omitted = ("augment", "label_dropout")
+
+    augment: Probability = 0
+    p_mean: float = -0.4
+    """The mean of ln σ in training. Smooth fields take shape at higher noise levels than images do."""
+    p_std: Positive = 1.4
+    """The standard deviation of ln σ in training."""
+    normalization_scale: Positive = 0.5
+    """The standard deviation that each field is scaled to. It should equal sigma_data."""
+    symmetries: Words = []
+    """Augment with `all` those of data.equation, or with some of flip_rows, flip_columns, transpose, negate, reflect,
+    roll_rows, roll_columns and roll_diagonal."""
+    covariance_rank: Annotated[Count, Field(le=2048)] = 512
+    """How many principal components of the data are saved with the model, for its default sampler."""
+
+
+class FieldSamplerSettings(SamplerSettings):
+    steps: PositiveCount | None = None
+    """Sampling steps, in previews and as the exported pipeline's default; by default 32."""
+
+
+class FieldEvalSettings(EvalSettings):
+    omitted = ("features", "source")
+
+    metrics: Annotated[Words, Field(min_length=1)] = ["loss"]
+    """loss, on data.validation. `hfgen eval` scores posteriors."""
+
+
+class DiffusionPDESettings(EDMSettings):
+    data: FieldDataSettings = FieldDataSettings()
+    method: FieldNoiseSettings = FieldNoiseSettings()
+    sampler: FieldSamplerSettings = FieldSamplerSettings()
+    eval: FieldEvalSettings = FieldEvalSettings()
