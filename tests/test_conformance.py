@@ -13,7 +13,7 @@ from PIL import Image
 import hfgen
 from hfgen.config.text import read_config, shipped_configs
 from hfgen.registry import METHODS, find_method
-from hfgen.training.request import Request
+from hfgen.training.setup import Request
 from support import forks, runs, stand_ins
 
 SETTINGS = {

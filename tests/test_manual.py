@@ -20,7 +20,7 @@ from hfgen.config.text import read_config
 from hfgen.diffusionpde.cases import CaseSettings
 from hfgen.pipelines import convert as importing
 from hfgen.registry import METHODS, find_method
-from hfgen.training.request import Request
+from hfgen.training.setup import Request
 from support import forks, motion, runs, stand_ins
 from support.data import image, write_folder, write_parquet
 

@@ -22,14 +22,13 @@ from hfgen.pipelines.auto import AutoPipeline
 from hfgen.pipelines.image import ImagePipeline
 from hfgen.pipelines.sampling import default_batch_size, generate
 from hfgen.registry import find_method
+from hfgen.run_folder.folder import RunFolder
 from hfgen.runtime import hardware, kernels
 from hfgen.runtime.precision import HALF_TOLERANCE, choose_precision, difference, full_precision
 from hfgen.runtime.world import World
 from hfgen.training.fast.checks import TOLERANCE
-from hfgen.training.fast.path import PIECES
-from hfgen.training.fast.record import read_findings
+from hfgen.training.fast.path import PIECES, read_findings
 from hfgen.training.fast.trial import faint_parameters, fill_with_noise, seconds_of
-from hfgen.training.folder import RunFolder
 from hfgen.training.launch import train
 
 SHORT: Values = {"train.steps": 8, "log.every": 1, "log.preview_every": 0, "log.trackers": [], "sampler.steps": 2}

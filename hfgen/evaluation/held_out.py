@@ -1,7 +1,5 @@
 """Which samples a model is scored on: by default those that its run held out, when it is given the run's data."""
 
-import json
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -13,8 +11,9 @@ from hfgen.data.dataset import Dataset
 from hfgen.data.selection import checksum
 from hfgen.data.sources import canonical, list_source
 from hfgen.data.splits import usual_name
-from hfgen.errors import UserError, first_line
+from hfgen.errors import UserError
 from hfgen.pipelines.base import Pipeline
+from hfgen.run_folder.folder import RunFolder
 
 _CHOICES = ("name", "revision", "split", "validation", "validation_subjects", "subjects", "clips")
 _FOR_TRAINING = ("workers", "cache", "vae", "vae_unit_range", "latent_mean", "latent_std")
@@ -26,19 +25,16 @@ class Selection:
     """The user's keys."""
     recorded: Values = field(default_factory=dict)
     """The settings of the model's run, if that was trained on the data that the user names."""
-    run: Path | None = None
+    run: RunFolder | None = None
 
     @classmethod
     def of(cls, pipeline: Pipeline | None, stated: Values) -> Self:
-        if not (pipeline and pipeline.loaded_from and (path := pipeline.loaded_from.parent / "run.json").is_file()):
+        run = RunFolder(pipeline.loaded_from.parent) if pipeline and pipeline.loaded_from else None
+        if run is None or not run.manifest.is_file():
             return cls(stated)
-        try:
-            manifest = json.loads(path.read_bytes())
-            recorded = dict(manifest["settings"]) if "format_version" in manifest else {}
-        except (ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{path} is damaged: {first_line(error)}. Restore it from a backup.") from None
-        is_same = recorded and _is_same_data(recorded["data.source"], canonical(stated["data.source"]))
-        return cls(stated, recorded if is_same else {}, path.parent)
+        recorded = run.read().settings
+        is_same = _is_same_data(recorded["data.source"], canonical(stated["data.source"]))
+        return cls(stated, recorded if is_same else {}, run)
 
     @property
     def changed(self) -> set[str]:
@@ -62,14 +58,10 @@ class Selection:
 
     def check(self, dataset: Dataset) -> None:
         """Refuse if the run held out by position, and the data no longer lies as its first kept checkpoint says."""
-        if (
-            self.run
-            and self.follows_run
-            and (state := min(self.run.glob("checkpoints/step-*/state.json"), default=None))
-        ):
-            with suppress(OSError, json.JSONDecodeError, KeyError):
-                if json.loads(state.read_bytes())["data"]["blocks"] != dataset.layout():
-                    dataset.check_changed()
+        if self.run and self.follows_run and (paths := self.run.checkpoints.paths()):
+            facts = self.run.checkpoints.facts(paths[0])
+            if facts and facts["data"]["blocks"] != dataset.layout():
+                dataset.check_changed()
 
     def describe(self, dataset: Dataset) -> str:
         """For the report: what `dataset.validation or dataset` is."""

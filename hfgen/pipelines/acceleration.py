@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,6 @@ from hfgen.runtime.graphs import Graphs, tensors_in
 from hfgen.runtime.precision import (
     HALF_TOLERANCE,
     HALF_TYPES,
-    autocast,
     choose_precision,
     difference,
     float32_math,
@@ -82,8 +81,10 @@ class _FastCalls:
         return self._eager(forward, args, kwargs)
 
     def _eager(self, forward: Forward, args: Any, kwargs: Any) -> Any:
+        dtype = HALF_TYPES.get(self.precision)
         # A graph must not point into autocast's cache.
-        with float32_math(self.precision), autocast(self.device, self.precision, cache=False):
+        autocast = torch.autocast(self.device.type, dtype, cache_enabled=False) if dtype else nullcontext()
+        with float32_math(self.precision), autocast:
             return forward(*args, **kwargs)
 
     def _capture(self, key: Hashable, eager: Forward, arguments: tuple[Any, Any]) -> None:

@@ -10,10 +10,11 @@ from typing import Any
 
 from hfgen import hub
 from hfgen.errors import UserError, first_line
-from hfgen.files import FORMAT_VERSION, check_version, checksum
+from hfgen.files import FORMAT_VERSION, check_version
 from hfgen.pipelines.classes import package_of
+from hfgen.run_folder.checkpoints import verified_part
+from hfgen.run_folder.folder import INDEX
 
-INDEX = "model_index.json"
 CARD = "README.md"
 PREVIEW = "preview.png"
 
@@ -42,17 +43,7 @@ def earlier_weights(model: str | Path) -> tuple[str | Path, Path | None]:
     """If `model` is a checkpoint or an EMA snapshot inside a run: that run's folder, and the averaged weights."""
     path = Path(model).expanduser().absolute()
     if path.parent.name == "checkpoints" and (path / "average.safetensors").is_file():
-        try:
-            state = json.loads((path / "state.json").read_bytes())
-            check_version(state["format_version"], path)
-            is_whole = state["crc32"]["average"] == checksum(path / "average.safetensors")
-        except UserError:
-            raise
-        except (OSError, ValueError, KeyError, TypeError):
-            is_whole = False
-        if not is_whole:
-            raise UserError(f"{path} is damaged: it has changed since it was saved. Choose another checkpoint.")
-        return path.parents[1], path / "average.safetensors"
+        return path.parents[1], verified_part(path, "average")
     if path.parent.name == "ema" and path.suffix == ".safetensors" and path.is_file():
         return path.parents[1], path
     return model, None

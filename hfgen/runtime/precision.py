@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from hfgen.errors import UserError
+from hfgen.runtime.launcher import launched_precision
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 HALF_TOLERANCE = 0.25
@@ -21,24 +21,13 @@ _is_full = ContextVar("is_full_precision", default=False)
 
 def choose_precision(wanted: str, device: torch.device) -> str:
     has_bf16 = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
-    wanted = stated_precision(wanted)
+    if wanted == "auto":
+        wanted = launched_precision() or wanted
     if wanted == "auto":
         return "fp32" if device.type != "cuda" else "bf16" if has_bf16 else "fp16"
     if wanted == "bf16" and not has_bf16:
         raise UserError("This GPU has no bf16. Choose the precision fp16.")
     return "fp32" if wanted == "tf32" and device.type != "cuda" else wanted
-
-
-def stated_precision(wanted: str) -> str:
-    """`wanted` or, in place of `auto`, the launcher's `--mixed_precision`."""
-    launched = os.environ.get("ACCELERATE_MIXED_PRECISION")  # the launcher writes `no` for "not set"
-    return launched if wanted == "auto" and launched in HALF_TYPES else wanted
-
-
-def autocast(device: torch.device, precision: str, cache: bool = True) -> contextlib.AbstractContextManager[object]:
-    if precision not in HALF_TYPES:
-        return contextlib.nullcontext()
-    return torch.autocast(device.type, HALF_TYPES[precision], cache_enabled=cache)
 
 
 @contextlib.contextmanager

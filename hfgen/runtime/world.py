@@ -7,14 +7,17 @@ beside it, on the hosts, so that taking one never makes a host wait for its devi
 import atexit
 import gc
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate import Accelerator, DistributedDataParallelKwargs, PartialState
+from accelerate.state import AcceleratorState, GradientState
+from accelerate.utils import GradientAccumulationPlugin, parse_flag_from_env, reduce
 from torch import Tensor
 
 from hfgen.errors import HfgenError, UserError, first_line
@@ -50,17 +53,39 @@ class World:
         launched = int(os.environ.get("WORLD_SIZE", "1"))
         # Without `cpu`, several processes on a machine with no GPU would each train alone.
         on_cpu = launched > 1 and not (torch.cuda.is_available() or torch.xpu.is_available())
-        ddp = DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)
-        self.accelerator = Accelerator(cpu=on_cpu, mixed_precision="no", dynamo_backend="no", kwargs_handlers=[ddp])
-        self.size, self.rank = self.accelerator.num_processes, self.accelerator.process_index
+        state = PartialState(cpu=on_cpu or parse_flag_from_env("ACCELERATE_USE_CPU"))
+        if state.device.type == "xla":
+            raise UserError("Accelerate's --tpu is not supported: hfgen does not run on TPUs.")
+        self.size, self.rank = state.num_processes, state.process_index
         if self.size != launched:
             raise UserError(f"{launched} processes were launched, but they are not connected. Use `accelerate launch`.")
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
         self.is_main = self.rank == 0
-        own = self.accelerator.device
+        own = state.device
         self.device = _checked(device) if device else torch.device("cpu") if own.type == "cpu" else own
         if self.size > 1:
             _host_group()
+
+    @contextmanager
+    def accelerator(self, precision: str, accumulation_steps: int) -> Iterator[Accelerator]:
+        """An `Accelerator` for one run, on this world's device.
+
+        Accelerate keeps its settings once for the whole process, and refuses to change them. So the run has settings
+        of its own, and afterwards the program's own `Accelerator` finds its settings as they were.
+        """
+        before = {kind: kind._shared_state for kind in (PartialState, AcceleratorState, GradientState)}
+        PartialState._shared_state = before[PartialState] | {"device": self.device}
+        AcceleratorState._shared_state, GradientState._shared_state = {}, {}
+        try:
+            yield Accelerator(
+                mixed_precision=precision if precision in ("bf16", "fp16") else "no",
+                gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=accumulation_steps),
+                dynamo_backend="no",  # `Compiler` compiles block by block, which can be checked and undone
+                kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)],
+            )
+        finally:
+            for kind, state in before.items():
+                kind._shared_state = state
 
     def on_main(self, work: Callable[[], T]) -> T:
         """Do `work` in the main process. Every process gets its result, or its error."""
@@ -100,7 +125,7 @@ class World:
         return merged.tolist()
 
     def mean(self, tensor: Tensor) -> Tensor:
-        return tensor if self.size == 1 else self.accelerator.reduce(tensor, "mean")
+        return tensor if self.size == 1 else reduce(tensor, "mean")
 
     def average_in_place(self, tensor: Tensor) -> None:
         """Unlike `mean`, it makes no copy."""

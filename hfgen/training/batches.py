@@ -1,7 +1,11 @@
-"""From what the loader read to what a method sees, on the device."""
+"""From the loader to the batches that a method sees, on the device."""
 
+import logging
+import signal
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -10,34 +14,50 @@ from torch import Tensor
 
 from hfgen.data.dataset import DataInfo, Dataset
 from hfgen.data.loader import Loader, LocalBatch
-from hfgen.method import Batch
+from hfgen.data.records import Broken
+from hfgen.errors import Interrupted
+from hfgen.method import Batch, Progress
 from hfgen.pipelines.drawing import from_bytes
 from hfgen.runtime import crashes
-from hfgen.runtime.precision import autocast, laid_out
+from hfgen.runtime.precision import laid_out
 from hfgen.runtime.randomness import SampleRandom, derive_seed
+from hfgen.runtime.world import World
 from hfgen.training.fast.path import FastPath
 from hfgen.training.latents import Latents
+from hfgen.training.signals import StopSignals
+
+log = logging.getLogger(__name__)
 
 _STEPS_AHEAD, _UPLOADS_AHEAD = 2, 32
+_PRINTED_NAMES = 100
 
 
 class Batches:
-    def __init__(self, data: DataInfo, fast: FastPath, micro_batch: int, latents: Latents | None) -> None:
-        self.data, self.fast, self.device = data, fast, fast.world.device
-        self.micro_batch, self.latents = micro_batch, latents
+    def __init__(self, data: DataInfo, seed: int, fast: FastPath, latents: Latents | None) -> None:
+        self.data, self.seed, self.fast, self.latents = data, seed, fast, latents
+        self.device = fast.world.device
         self._in_flight: deque[torch.Event] = deque()
         self._sources: list[Tensor] = []
 
-    def samples(self, stored: Tensor, random: SampleRandom) -> Tensor:
+    def for_phases(self, local: LocalBatch, progress: Progress, phases: Iterable[str]) -> dict[str, Batch]:
+        """For each phase by name, the same samples with noise of its own."""
+        slots = torch.from_numpy(local.positions - progress.samples)
+        with self.fast.active():
+            batch = self._batch(local, self._random(slots, self.seed, "latents", progress.step))
+        return {
+            name: replace(batch, random=self._random(slots, self.seed, "noise", name, progress.step)) for name in phases
+        }
+
+    def _samples(self, stored: Tensor, random: SampleRandom) -> Tensor:
         if self.latents:
             # Some autoencoders overflow in fp16.
-            with autocast(self.device, self.fast.precision.replace("fp16", "fp32")):
-                stored = self.latents(stored, random, self.micro_batch)
+            with self.fast.accelerator.autocast() if self.fast.precision == "bf16" else nullcontext():
+                stored = self.latents(stored, random, self.fast.choices.micro_batch)
         elif stored.dtype == torch.uint8:
             stored = from_bytes(stored)
         return laid_out(stored) if stored.ndim == 4 else stored
 
-    def labels(self, stored: Tensor) -> Tensor | None:
+    def _labels(self, stored: Tensor) -> Tensor | None:
         if self.data.label_dim:
             return stored
         if not self.data.num_classes:
@@ -64,15 +84,58 @@ class Batches:
             self._sources.clear()
 
     def fixed(self, dataset: Dataset, count: int, size: int, rank: int = 0, processes: int = 1) -> Iterator[Batch]:
-        """One process's share of about `count` samples, `size` at a time. Every call gives the same, noise included."""
+        """One process's part of about `count` samples, `size` at a time. Every call gives the same, noise included."""
         steps = -(-min(count, dataset.info.count) // size)
         with Loader(dataset, 0, size, rank=rank, processes=processes) as loader:
-            for share in islice(loader, steps):
-                yield self._batch(share)
+            for local in islice(loader, steps):
+                positions = torch.from_numpy(local.positions)
+                batch = self._batch(local, self._random(positions, "latents"))
+                yield replace(batch, random=self._random(positions, "noise"))
 
-    def _batch(self, share: LocalBatch) -> Batch:
-        latents, noise = (
-            SampleRandom(self.upload(SampleRandom.at(derive_seed(purpose), torch.from_numpy(share.positions)).keys))
-            for purpose in ("latents", "noise")
-        )
-        return Batch(self.samples(self.upload(share.samples), latents), self.labels(self.upload(share.labels)), noise)
+    def _batch(self, local: LocalBatch, random: SampleRandom) -> Batch:
+        return Batch(self._samples(self.upload(local.samples), random), self._labels(self.upload(local.labels)), random)
+
+    def _random(self, indices: Tensor, *seed: int | str) -> SampleRandom:
+        return SampleRandom(self.upload(SampleRandom.at(derive_seed(*seed), indices).keys))
+
+
+class Prefetcher:
+    """Hands each step its local batch, once all processes have theirs and none has a reason to stop."""
+
+    def __init__(self, loader: Loader, signals: StopSignals, world: World) -> None:
+        self.loader, self.signals, self.world = loader, signals, world
+        self.broken: dict[str, Broken] = {}
+        """What any process has skipped."""
+        self._count(loader.dataset.source.broken)
+
+    def next(self) -> LocalBatch:
+        """The next one. An error is raised on all processes alike."""
+        local, failure = None, None
+        while True:
+            try:
+                local = local or self.loader.poll(0.2)
+            except Exception as error:
+                failure = error
+            has_news = failure is not None or not self.loader.broken.empty()
+            number, news, waiting = self.world.maxima(self.signals.received, has_news, local is None)
+            if number:
+                raise Interrupted(f"Stopped by {signal.Signals(int(number)).name}.", int(number))
+            if news:
+                found = [self.loader.broken.get() for _ in range(self.loader.broken.qsize())]
+                reports = self.world.gather((failure, found))
+                self._count(entry for _, entries in reports for entry in entries)
+                for reported, _ in reports:
+                    if reported is not None:
+                        raise reported
+            if local is not None and not waiting:
+                return local
+
+    def _count(self, entries: Iterable[Broken]) -> None:
+        for entry in entries:
+            if entry.name not in self.broken:
+                self.broken[entry.name] = entry
+                if len(self.broken) <= _PRINTED_NAMES:
+                    log.warning(f"Skipping {entry.name}: {entry.reason}.")
+                if len(self.broken) == _PRINTED_NAMES:
+                    log.warning("Further broken files are only counted. `hfgen data inspect` names them all.")
+        self.loader.dataset.check_broken(self.broken.values())

@@ -14,8 +14,8 @@ from hfgen.method import Progress
 from hfgen.pipelines.base import Pipeline
 from hfgen.pipelines.card import Card, model_card
 from hfgen.pipelines.saving import carry_over
-from hfgen.training.record import defines_run, without_paths
-from hfgen.training.request import Setup
+from hfgen.run_folder.record import defines_run, without_paths
+from hfgen.training.setup import Setup
 
 
 def export(pipeline: Pipeline, into: Path, card: Card | None, run_id: str | None) -> None:

@@ -2,35 +2,34 @@
 
 import contextlib
 import logging
+import textwrap
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 import torch
 
 from hfgen import hub
+from hfgen.config.schema import show
 from hfgen.config.text import Overrides, to_yaml
 from hfgen.errors import HfgenError, UserError, is_out_of_memory
 from hfgen.method import Method
 from hfgen.pipelines.repository import Contents
 from hfgen.registry import find_method
+from hfgen.run_folder.folder import RunFolder
 from hfgen.runtime import hardware
 from hfgen.runtime.randomness import derive_seed
 from hfgen.runtime.world import World
-from hfgen.training.choices import Choices
 from hfgen.training.console import Console
-from hfgen.training.engine import Engine, micro_batch_size
 from hfgen.training.export import outline_card
-from hfgen.training.fast.path import FastPath, WrongDeviceError
-from hfgen.training.folder import RunFolder
-from hfgen.training.journal import check_trackers
-from hfgen.training.latents import Latents
-from hfgen.training.loop import Loop
-from hfgen.training.publisher import Destination, catch_up
-from hfgen.training.request import Request, Setup
-from hfgen.training.run import Run
+from hfgen.training.fast.path import WrongDeviceError
+from hfgen.training.logger import check_trackers
+from hfgen.training.pretrained import Weights, load_pretrained
+from hfgen.training.schedule import Clock
+from hfgen.training.setup import Choices, Request, Setup
 from hfgen.training.stages import Stages
-from hfgen.training.summary import summary
-from hfgen.training.transfer import Weights, adopt, hand_on
+from hfgen.training.trainer import Trainer
+from hfgen.training.uploader import Destination, catch_up
 from hfgen.training.validation import check_validation
 
 log = logging.getLogger(__name__)
@@ -73,15 +72,15 @@ def _launch(
     world: World,
     console: Console,
     dry_run: bool,
-    handed: Weights | None = None,
+    stage_weights: Weights | None = None,
     overwrite: bool = False,
 ) -> None:
-    """One run, after its earlier stages. If it is a stage itself, `handed` holds the weights that it needs."""
-    settings = request.settings
+    """One run, after its earlier stages. If it is a stage itself, `stage_weights` holds the weights that it needs."""
+    micro_batch = 0
     try:
         setup = world.on_main(lambda: _set_up(request, folder, world, dry_run))
-        settings, choices = setup.settings, Choices.make(setup, world)
-        stages = Stages(request.method, settings, folder)
+        choices, micro_batch = Choices.make(setup, world), setup.micro_batch(world.size)
+        stages = Stages(request.method, setup.settings, folder, setup.launcher)
         if dry_run:
             with torch.device("meta"):
                 outline = request.method(setup.settings, setup.info)
@@ -100,19 +99,18 @@ def _launch(
         console.file = folder.log if world.is_main else None
         if stages.names:
             log.info(f"Stage {stages.last}")
-            handed = world.on_main(lambda: None if folder.checkpoints.paths() else stages.weights(stages.names))
+            stage_weights = world.on_main(lambda: None if folder.checkpoints.paths() else stages.weights(stages.names))
         with contextlib.suppress(WrongDeviceError):
-            _run(request.method, setup, choices, world, folder, console, handed)
+            _run(request.method, setup, choices, world, folder, console, stage_weights)
             return
         world.device = torch.device("cpu")
-        _run(request.method, setup, Choices.make(setup, world), world, folder, console, handed)
+        _run(request.method, setup, Choices.make(setup, world), world, folder, console, stage_weights)
     except RuntimeError as error:
-        if not is_out_of_memory(error):
+        if not (micro_batch and is_out_of_memory(error)):
             raise
-        size = micro_batch_size(settings, world.size)
-        smaller = f"train.micro_batch={size // 2}" if size > 1 else "a smaller model or data.resolution"
+        smaller = f"train.micro_batch={micro_batch // 2}" if micro_batch > 1 else "a smaller model or data.resolution"
         raise UserError(
-            f"The GPU ran out of memory with a train.micro_batch of {size}. Run the same command with {smaller}."
+            f"The GPU ran out of memory with a train.micro_batch of {micro_batch}. Run the same command with {smaller}."
         ) from None
     except HfgenError as error:
         console.record(str(error))
@@ -128,24 +126,25 @@ def _set_up(request: Request, folder: RunFolder, world: World, dry_run: bool) ->
     record = recall()
     if not dry_run and (folder.manifest.exists() or pushing.training_state):
         folder.lock()
+    destination = None
     if not dry_run and pushing.repo_id and pushing.training_state:
-        # Only creating a repository tells whose an id without an owner is.
-        repo_id = (
-            pushing.repo_id if "/" in pushing.repo_id else hub.prepare_repository(pushing.repo_id, pushing.private)[0]
-        )
+        if "/" not in pushing.repo_id:  # only creating a repository tells whose it is
+            destination = Destination(*hub.prepare_repository(pushing.repo_id, pushing.private))
+        repo_id = destination.repo_id if destination else pushing.repo_id
         catch_up(folder, repo_id, name, request.defining)
         record = recall()
     setup = request.start(world) if record is None else request.resume(record, world)
-    request.method.check(setup.settings, setup.info, micro_batch_size(setup.settings, world.size))
+    request.method.check(setup.settings, setup.info, setup.micro_batch(world.size))
     check_validation(setup.settings, setup.dataset)
-    return setup
+    return setup._replace(destination=destination)
 
 
 def _begin(setup: Setup, folder: RunFolder, overwrite: bool) -> Destination | None:
     """Make the repository and the run folder."""
     pushing, destination = setup.settings.hub, None
     if pushing.repo_id:
-        destination = Destination(*hub.prepare_repository(pushing.repo_id, pushing.private), overwrite)
+        destination = setup.destination or Destination(*hub.prepare_repository(pushing.repo_id, pushing.private))
+        destination = destination._replace(overwrite=overwrite)
         there = Contents.fetch(destination.repo_id)
         if not overwrite:
             there.require_room_for(setup.record.id, outline_card(setup))
@@ -162,26 +161,51 @@ def _run(
     world: World,
     folder: RunFolder,
     console: Console,
-    handed: Weights | None,
+    stage_weights: Weights | None,
 ) -> None:
-    settings, dataset = setup.settings, setup.dataset
-    with hardware.tuned(world.device, choices.threads, settings.run.deterministic):
+    settings = setup.settings
+    with (
+        hardware.tuned(world.device, choices.threads, settings.run.deterministic),
+        world.accelerator(choices.precision, choices.accumulation_steps) as accelerator,
+    ):
         torch.manual_seed(derive_seed(settings.run.seed, "weights"))
         method = kind(settings, setup.info)
         log.info(summary(method, setup, choices, world, folder))
         hardware.warn_of_idle_gpus(world.device, world.local_size)
         if setup.initial_weights:
-            adopt(method, setup.initial_weights, setup.initial_classes)
-        if handed:
-            hand_on(method, handed)
-        latents = Latents(dataset, world.device) if settings.data.vae else None
-        fast = FastPath(choices, world, folder, micro_batch_size(settings, world.size))
-        run = Run(Engine(method, settings, fast, latents), setup, folder)
-        run.restore()
-        Loop(run, console).train(choices.workers)
+            load_pretrained(method, setup.initial_weights, setup.initial_classes)
+        if stage_weights:
+            method.load_state_dict(stage_weights, strict=False)  # a later stage may need only some of them
+        trainer = Trainer(method, setup, choices, accelerator, world, folder, console)
+        trainer.train()
 
     if previews := sorted(folder.previews.glob("step-*")):
         log.info(f"Images: {previews[-1]}")
-    if run.validation and folder.best.exists():
+    if trainer.monitor.validation and folder.best.exists():
         log.info(f"Best model: {folder.best}")
     log.info(f"Model: {folder.pipeline}")
+
+
+def summary(
+    method: Method, setup: Setup, choices: Choices, world: World, folder: RunFolder, stages: Sequence[str] = ()
+) -> str:
+    settings, dataset = setup.settings, setup.dataset
+    split = f"{world.size} × {choices.accumulation_steps} × {choices.micro_batch}"
+    counts = {name: sum(p.numel() for p in network.parameters()) for name, network in method.named_children()}
+    mode = {True: "compiled", None: "eager", "auto": "compiled if the run is long"}[choices.pieces.get("compile")]
+    sized = " ".join(f"{key}={show(setup.record.settings[key])}" for key in sorted(setup.record.sized))
+    rows = {
+        "method": method.name,
+        "run": str(folder.path),
+        "stages": ", ".join([*stages, method.last_stage]) if stages else "",
+        "device": f"{hardware.device_name(world.device)}, {choices.threads} threads, {choices.workers} data workers",
+        "processes": str(world.size),
+        "parameters": ", ".join(f"{count:,} ({name})" for name, count in counts.items() if count),
+        "data": "\n".join([f"{settings.data.source}: {dataset.describe()}", *dataset.source.notes]),
+        "batch": f"{settings.train.batch_size} = {split} (processes × passes × samples)",
+        "duration": Clock.start(settings.train, dataset.info.count).describe(),
+        "precision": f"{choices.precision}, {mode}{', CUDA graphs' if 'graphs' in choices.pieces else ''}",
+        "seed": f"{settings.run.seed}{', deterministic' if settings.run.deterministic else ''}",
+        "sized": "\n".join(textwrap.wrap(sized, 100, break_long_words=False, break_on_hyphens=False)),
+    }
+    return "\n".join(f"{name:<12}" + text.replace("\n", "\n" + " " * 12) for name, text in rows.items() if text)

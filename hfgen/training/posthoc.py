@@ -16,9 +16,8 @@ from hfgen.evaluation.names import is_better
 from hfgen.files import FORMAT_VERSION, replacing
 from hfgen.pipelines.auto import AutoPipeline
 from hfgen.pipelines.base import Pipeline, tensor_checksum
-from hfgen.training.averaging import power_exponent
-from hfgen.training.checkpoints import host_copy
-from hfgen.training.updater import Tensors
+from hfgen.run_folder.checkpoints import Tensors, host_copy
+from hfgen.training.ema import power_exponent
 
 
 class Profile(NamedTuple):

@@ -34,7 +34,7 @@ class StopSignals:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     @contextmanager
-    def abandoning(self) -> Iterator[None]:
+    def interruptible(self) -> Iterator[None]:
         """For slow work that nothing depends on: a signal ends it at once."""
         self._abandons = True
         try:

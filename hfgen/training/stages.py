@@ -8,10 +8,11 @@ from hfgen.config.settings import Settings
 from hfgen.errors import UserError, did_you_mean, listing
 from hfgen.method import Method, Stage
 from hfgen.pipelines.auto import AutoPipeline
-from hfgen.training.folder import RunFolder
-from hfgen.training.request import Request
+from hfgen.run_folder.folder import RunFolder
+from hfgen.runtime.launcher import Launcher
+from hfgen.training.pretrained import Weights, pipeline_weights
 from hfgen.training.schedule import Clock
-from hfgen.training.transfer import Weights, pipeline_weights
+from hfgen.training.setup import Request
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +22,8 @@ _SHARED = ("run.seed", "run.deterministic", "data.", "train.", "log.", "checkpoi
 
 
 class Stages:
-    def __init__(self, method: type[Method], settings: Settings, folder: RunFolder) -> None:
+    def __init__(self, method: type[Method], settings: Settings, folder: RunFolder, launcher: Launcher) -> None:
+        self.launcher = launcher
         self.settings, self.folder, self.last = settings, folder, method.last_stage
         self.earlier = [] if settings.run.init_from else method.stages(settings)
         self.names = [stage.name for stage in self.earlier]
@@ -84,4 +86,6 @@ class Stages:
         known = dict(stage.method.schema.entries())
         shared = {key: value for key, value in dump(self.settings).items() if key.startswith(_SHARED) and key in known}
         stated = merge(stage.method.schema, shared, stage.settings)
-        return Request(stage.method, {}, stated, sizes_itself=False, typed=frozenset({"checkpoint.keep"}))
+        return Request(
+            stage.method, {}, stated, sizes_itself=False, typed=frozenset({"checkpoint.keep"}), launcher=self.launcher
+        )

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from diffusers import DiffusionPipeline
@@ -16,17 +16,18 @@ from hfgen.evaluation.evaluator import Evaluator
 from hfgen.evaluation.features import load_features
 from hfgen.evaluation.images import open_images
 from hfgen.evaluation.names import IMAGE_METRICS, is_better
+from hfgen.method import Method
 from hfgen.pipelines.image import ImagePipeline
 from hfgen.pipelines.sampling import default_batch_size
 from hfgen.runtime.precision import full_precision
-from hfgen.runtime.world import World
-from hfgen.training.engine import Engine
+from hfgen.training.batches import Batches
+from hfgen.training.ema import EMA
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
-class Standing:
+class BestScore:
     """What checkpoints keep of the evaluations so far."""
 
     measure: str
@@ -43,12 +44,14 @@ def check_validation(settings: Settings, dataset: Dataset) -> None:
 
 
 class Validation:
-    def __init__(self, settings: Settings, dataset: Dataset, world: World) -> None:
-        self.settings, self.seed = settings.eval, settings.run.seed
+    def __init__(self, settings: Settings, dataset: Dataset, batches: Batches) -> None:
+        self.settings, self.seed, self.batch_size = settings.eval, settings.run.seed, settings.train.batch_size
+        self.batches, self.micro_batch = batches, batches.fast.choices.micro_batch
+        self.world = world = batches.fast.world
         self.metric = self.settings.metrics[0]
-        measure = f"{self.metric} of {self.settings.samples} in {self.settings.features} on {self.settings.source}"
-        self.standing = Standing(measure)
-        self._warned = False
+        self.measure = f"{self.metric} of {settings.eval.samples} in {settings.eval.features} on {settings.eval.source}"
+        self._caveat: str | None = None
+        self._is_first = True
         self.held_out, self.evaluator = dataset.validation, None
         if not (of_images := [name for name in self.settings.metrics if name in IMAGE_METRICS]):
             return
@@ -59,55 +62,48 @@ class Validation:
         network = load_features(self.settings.features)
         self.evaluator = Evaluator(of_images, network, dataset.validation or dataset, world, dataset)
 
-    @property
-    def out_of_patience(self) -> bool:
-        return 0 < self.settings.patience <= self.standing.misses
-
-    def restore(self, saved: Standing) -> bool:
-        """False if its scores were taken another way."""
-        if saved.measure == self.standing.measure:
-            self.standing = saved
-        return self.standing is saved
-
-    def run(self, engine: Engine, step: int) -> tuple[dict[str, float], Image.Image | None]:
+    def score(
+        self, method: Method, ema: EMA, pipeline: DiffusionPipeline
+    ) -> tuple[dict[str, float], Image.Image | None]:
         """The scores, and the image of neighbours. The noise is always the same, so they differ only by the model."""
-        with engine.evaluating() as pipeline:
-            with full_precision(engine.world.device):
-                found, result = self._score_held_out(engine, pipeline), None
-            if self.evaluator:
-                if not isinstance(pipeline, ImagePipeline):
-                    raise UserError(f"This {type(pipeline).__name__} makes no images to score. Set eval.metrics=loss.")
-                batch_size = min(default_batch_size(pipeline), 4 * engine.micro_batch)
-                result = self.evaluator.score_model(pipeline, self.settings.samples, self.seed, batch_size)
-                found |= result.scores
-        scores = {name: found[name] for name in self.settings.metrics}
-        standing, score = self.standing, scores[self.metric]
-        if math.isfinite(score) and (standing.best is None or is_better(self.metric, score, standing.best)):
-            standing.best, standing.best_step, standing.misses = score, step, 0
-        else:
-            standing.misses += 1
-        shown = "  ".join(f"{name} {value:.4g}" for name, value in scores.items())
-        best = "" if standing.best is None else f"  (best {standing.best:.4g}, at step {standing.best_step:,})"
-        log.info(f"      step {step:,}  {shown}{best}")
-        if result and result.caveat and not self._warned:
-            log.info(f"      {result.caveat}")
-        self._warned = True
-        return scores, result.neighbours if result else None
+        with full_precision(self.world.device):
+            scores, neighbours = self._score_held_out(method, ema, pipeline), None
+        if self.evaluator:
+            if not isinstance(pipeline, ImagePipeline):
+                raise UserError(f"This {type(pipeline).__name__} makes no images to score. Set eval.metrics=loss.")
+            batch_size = min(default_batch_size(pipeline), 4 * self.micro_batch)
+            result = self.evaluator.score_model(pipeline, self.settings.samples, self.seed, batch_size)
+            scores, neighbours, self._caveat = scores | result.scores, result.neighbours, result.caveat
+        return {name: scores[name] for name in self.settings.metrics}, neighbours
 
-    def _score_held_out(self, engine: Engine, pipeline: DiffusionPipeline) -> dict[str, float]:
-        wanted, world, method = set(self.settings.metrics) - set(IMAGE_METRICS), engine.world, engine.method
+    def rank(self, scores: dict[str, float], before: BestScore | None, step: int) -> BestScore:
+        """Print the scores, and return the best so far."""
+        now, score = before or BestScore(self.measure), scores[self.metric]
+        if math.isfinite(score) and (now.best is None or is_better(self.metric, score, now.best)):
+            now = BestScore(self.measure, score, step)
+        else:
+            now = replace(now, misses=now.misses + 1)
+        shown = "  ".join(f"{name} {value:.4g}" for name, value in scores.items())
+        best = "" if now.best is None else f"  (best {now.best:.4g}, at step {now.best_step:,})"
+        log.info(f"      step {step:,}  {shown}{best}")
+        if self._caveat and self._is_first:
+            log.info(f"      {self._caveat}")
+        self._is_first = False
+        return now
+
+    def _score_held_out(self, method: Method, ema: EMA, pipeline: DiffusionPipeline) -> dict[str, float]:
+        wanted, world = set(self.settings.metrics) - set(IMAGE_METRICS), self.world
         if not wanted or self.held_out is None:
             return {}
         values = defaultdict(list)
-        size, micro = engine.settings.train.batch_size, engine.micro_batch
-        for batch in engine.batches.fixed(self.held_out, self.settings.samples, size, world.rank, world.size):
-            for part in (slice(start, start + micro) for start in range(0, len(batch.samples), micro)):
-                if "loss" in wanted:
-                    with engine.averages.swapped_in():
-                        loss = method.validation_loss(batch.part(part))
-                    values["loss"].append(loss[1].get("loss", loss[0]) if isinstance(loss, tuple) else loss)
-                if wanted - {"loss"}:
-                    for name, value in method.score(pipeline, batch.part(part)).items():
+        for batch in self.batches.fixed(self.held_out, self.settings.samples, self.batch_size, world.rank, world.size):
+            if "loss" in wanted:
+                with ema.swapped_in():
+                    for loss in map(method.validation_loss, batch.split(self.micro_batch)):
+                        values["loss"].append(loss[1].get("loss", loss[0]) if isinstance(loss, tuple) else loss)
+            if wanted - {"loss"}:
+                for part in batch.split(self.micro_batch):
+                    for name, value in method.score(pipeline, part).items():
                         values[name].append(value)
         means = torch.stack([torch.stack(series).float().mean().to(world.device) for series in values.values()])
         return dict(zip(values, world.mean(means).tolist(), strict=True))

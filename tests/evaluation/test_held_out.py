@@ -7,9 +7,9 @@ import pytest
 import hfgen
 from hfgen.cli import main
 from hfgen.registry import find_method
+from hfgen.run_folder.folder import RunFolder
 from hfgen.runtime.world import World
-from hfgen.training.folder import RunFolder
-from hfgen.training.request import Request
+from hfgen.training.setup import Request
 from support import runs
 from support.data import dataset, encode, image, numbers, put, read_all, write_folder
 from support.motion import save, walk

@@ -14,8 +14,9 @@ from hfgen.diffusion.edm import EDM
 from hfgen.diffusion.networks import group_norm
 from hfgen.diffusion.networks.normalization import GroupNorm
 from hfgen.errors import HfgenError
-from hfgen.training import loop
-from hfgen.training.fast import checks, compilation, trial
+from hfgen.runtime import compilation
+from hfgen.training import trainer
+from hfgen.training.fast import checks, trial
 from support import devices, gpu_runs, runs
 from support import simulated_device as sim
 from support.gpu_runs import PLAIN, SMALLEST, fallbacks, names, train, watching_steps
@@ -256,7 +257,7 @@ def test_a_run_that_is_killed_between_checks_keeps_its_pieces(device):
 
 def test_compiling_late_is_preceded_by_a_checkpoint(device):
     plant("compile", DEATHS["killed"])
-    compilation.BUDGET_SHARE, loop._TIMED_STEPS = 1e9, range(1, 2)
+    compilation.BUDGET_SHARE, trainer._TIMED_STEPS = 1e9, range(1, 2)
     changes = SMALLEST, {"train.steps": 4, "checkpoint.every": 0}
     assert devices.exit_status(dying, *changes) == -9 and Path("run/pipeline").exists()
     train("edm", "run", *changes)

@@ -11,7 +11,7 @@ from accelerate import Accelerator
 
 from hfgen.runtime.world import World
 from hfgen.training.fast import checks, trial
-from hfgen.training.gradients import Gradient
+from hfgen.training.trainer import Trainer
 from support import forks, gpu_runs, runs
 from support import simulated_device as sim
 from support.gpu_runs import SMALLEST, fallbacks, train
@@ -28,16 +28,16 @@ def port():
 
 def with_ddp_stand_in():
     """The real one cannot hold `sim` tensors. It is tested with processes on the CPU."""
-    accumulate = Gradient.accumulate
+    accumulate = Trainer.accumulate
 
-    def exchanging(gradient, parts, alone=False):
-        logged = accumulate(gradient, parts, alone)
-        for parameter in gradient.parameters if gradient.ddp and not alone else ():
-            gradient.world.average_in_place(parameter.grad)
+    def exchanging(trainer, phase, parts, alone=False):
+        logged = accumulate(trainer, phase, parts, alone)
+        for parameter in phase.parameters if phase.ddp and not alone else ():
+            trainer.world.average_in_place(parameter.grad)
         return logged
 
-    Accelerator.prepare_model = lambda accelerator, model: Path("ddp").touch() or model
-    Gradient.accumulate = exchanging
+    Accelerator.prepare_model = lambda accelerator, model, **options: Path("ddp").touch() or model
+    Trainer.accumulate = exchanging
 
 
 def in_two_processes(port, work):
@@ -98,15 +98,15 @@ def test_a_gan_is_graphed_and_reduced_in_one_copy_of_each_gradient(device, port)
     def work(rank):
         reduced, average = [], World.average_in_place
         World.average_in_place = lambda world, block: (reduced.append(block), average(world, block))
-        accumulate = Gradient.accumulate
+        accumulate = Trainer.accumulate
 
-        def checking(gradient, parts, alone=False):
-            logged = accumulate(gradient, parts, alone)
+        def checking(trainer, phase, parts, alone=False):
+            logged = accumulate(trainer, phase, parts, alone)
             if not alone:
-                homes.update(p.grad.untyped_storage().data_ptr() for p in gradient.parameters if p.grad is not None)
+                homes.update(p.grad.untyped_storage().data_ptr() for p in phase.parameters if p.grad is not None)
             return logged
 
-        homes, Gradient.accumulate = set(), checking
+        homes, Trainer.accumulate = set(), checking
         with gpu_runs.watching_steps() as steps:
             train("stylegan2", "run", EXACT)
         assert all(seen.replayed for seen in steps)

@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hfgen
-from hfgen.training.engine import Engine
+from hfgen.training.trainer import Trainer
 from support import runs
 
 UNET = {"model.channels": 8, "model.channel_mult": [1, 2], "model.num_blocks": 1, "model.attn_resolutions": [4]}
@@ -39,13 +39,13 @@ class Layouts(TorchDispatchMode):
 @pytest.mark.parametrize("channels", [1, 2, 3, 4])
 @pytest.mark.parametrize("network", NETWORKS)
 def test_every_network_trains_and_samples_channels_last(network, channels, monkeypatch):
-    (method, changes), step, training = NETWORKS[network], Engine.step, Layouts()
+    (method, changes), step, training = NETWORKS[network], Trainer.step, Layouts()
 
     def watched(*arguments):
         with training:
             return step(*arguments)
 
-    monkeypatch.setattr(Engine, "step", watched)
+    monkeypatch.setattr(Trainer, "step", watched)
     settings = {"data.source": "builtin:fashion", "data.channels": channels, "data.subset": 16, "run.dir": "run"}
     settings |= {"train.steps": 1, "train.batch_size": 4, "log.preview_every": 0, "log.trackers": []}
     settings |= {"method.growth": [0, 0], "discriminator.channel_max": 8} if method == "stylenerf" else {}

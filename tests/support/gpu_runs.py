@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import torch
 
 import hfgen
-from hfgen.training.engine import Engine
+from hfgen.training.trainer import Trainer
 from support import runs
 
 SETTINGS = {"train.steps": 5, "train.batch_size": 4, "train.micro_batch": 2, "train.threads": 1}
@@ -75,25 +75,25 @@ def watching():
 @contextmanager
 def watching_steps():
     """What each step does, with the method's `before_step`."""
-    steps, prepare, step = [], Engine.prepare, Engine.step
+    steps, prepare, step = [], Trainer.before_step, Trainer.step
 
-    def watched_prepare(engine, progress):
-        engine.batches.keep_pace()  # which waits on purpose, for earlier steps
-        with watching() as engine.prepared:
-            prepare(engine, progress)
+    def watched_prepare(trainer, progress):
+        trainer.batches.keep_pace()  # which waits on purpose, for earlier steps
+        with watching() as trainer.prepared:
+            prepare(trainer, progress)
 
-    def watched_step(engine, *arguments):
+    def watched_step(trainer, *arguments):
         with watching() as seen:
-            metrics = step(engine, *arguments)
-        seen.waits += engine.prepared.waits
+            metrics = step(trainer, *arguments)
+        seen.waits += trainer.prepared.waits
         steps.append(seen)
         return metrics
 
-    Engine.prepare, Engine.step = watched_prepare, watched_step
+    Trainer.before_step, Trainer.step = watched_prepare, watched_step
     try:
         yield steps
     finally:
-        Engine.prepare, Engine.step = prepare, step
+        Trainer.before_step, Trainer.step = prepare, step
 
 
 def names(counts):

@@ -6,17 +6,17 @@ import signal
 import sys
 
 from hfgen.registry import METHODS
-from hfgen.training.engine import Engine
+from hfgen.training.trainer import Trainer
 
-step = Engine.step
+step = Trainer.step
 
 
-def step_and_signal(engine, share, progress):
-    if progress.step == 2 and engine.method.name in METHODS:
+def step_and_signal(trainer, share, progress):
+    if progress.step == 2 and trainer.method.name in METHODS:
         os.kill(os.getpid(), signal.SIGTERM)
-    return step(engine, share, progress)
+    return step(trainer, share, progress)
 
 
-Engine.step = step_and_signal
+Trainer.step = step_and_signal
 sys.argv.pop(0)
 runpy.run_path(sys.argv[0], run_name="__main__")

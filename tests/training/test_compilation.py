@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from hfgen.training.choices import Choices
-from hfgen.training.fast import compilation
-from hfgen.training.fast.compilation import Compiler, auto_budget
+from hfgen.runtime import compilation
+from hfgen.runtime.compilation import Compiler, auto_budget
+from hfgen.training.setup import Choices
 from support import runs
 
 

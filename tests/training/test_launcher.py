@@ -111,7 +111,7 @@ def test_kills_at_any_moment_change_nothing():
 def test_a_kill_inside_a_save_costs_only_the_steps_since_the_last_one():
     train(train__steps=2, checkpoint__keep=1)
     Path("dying.py").write_text(
-        "import os, hfgen.cli, hfgen.training.checkpoints as c\n"
+        "import os, hfgen.cli, hfgen.run_folder.checkpoints as c\n"
         "c.checksum = lambda path, real=c.checksum: os.kill(os.getpid(), 9) if 'draft' in str(path) else real(path)\n"
         "hfgen.cli.main()\n"
     )
@@ -228,13 +228,14 @@ def test_a_check_in_the_middle_of_a_run_leaves_ddp_in_step():
 COMPILING_LATE = """
 import torch
 from hfgen.cli import main
-from hfgen.training import loop
-from hfgen.training.choices import Choices
-from hfgen.training.fast import compilation, trial
+from hfgen.training import trainer
+from hfgen.training.setup import Choices
+from hfgen.runtime import compilation
+from hfgen.training.fast import trial
 
 make = Choices.make
 Choices.make = lambda *arguments: make(*arguments)._replace(pieces={"compile": "auto"})
 torch.compile, trial.seconds_of = lambda function, dynamic: function, lambda work, device: (work(), 1.0)[1]
-compilation.BUDGET_SHARE, loop._TIMED_STEPS = 1e9, range(1, 2)
+compilation.BUDGET_SHARE, trainer._TIMED_STEPS = 1e9, range(1, 2)
 main()
 """

@@ -8,7 +8,7 @@ import torch
 import hfgen
 from hfgen import AutoPipeline
 from hfgen.cli import main
-from hfgen.training.averaging import power_decay, power_exponent
+from hfgen.training.ema import power_decay, power_exponent
 from hfgen.training.posthoc import Profile, Snapshots, posthoc_weights
 from support import reference, runs
 from support.data import write_folder

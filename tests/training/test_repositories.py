@@ -10,8 +10,8 @@ import hfgen
 from hfgen import AutoPipeline, UserError
 from hfgen.cli import main
 from hfgen.diffusion.edm import EDM
-from hfgen.training import publisher
-from hfgen.training.record import without_paths
+from hfgen.run_folder.record import without_paths
+from hfgen.training import uploader
 from support import runs, stand_ins
 from support.data import write_folder
 from support.runs import train
@@ -28,7 +28,7 @@ def pushing_at_once(monkeypatch):
         (done := Future()).set_result(work(*arguments))
         return done
 
-    monkeypatch.setattr(publisher, "in_background", at_once)
+    monkeypatch.setattr(uploader, "in_background", at_once)
 
 
 def repo(hub, name="me/model"):

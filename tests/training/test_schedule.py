@@ -6,7 +6,7 @@ from torch import nn
 
 from hfgen.config.settings import EMASettings, OptimSettings, TrainSettings
 from hfgen.method import Progress
-from hfgen.training.averaging import Averages, ema_decay
+from hfgen.training.ema import EMA, ema_decay
 from hfgen.training.schedule import Clock, learning_rate
 
 
@@ -71,7 +71,7 @@ def test_learning_rates(options, rates):
 @pytest.mark.parametrize("every", [1, 5])
 def test_a_change_in_the_weights_is_half_absorbed_after_one_halflife(every):
     network = nn.BatchNorm1d(1)
-    averages = Averages({"network": network})
+    averages = EMA({"network": network})
     network.bias.data.fill_(1)
     network.running_mean.fill_(7)
     ema = EMASettings(halflife_kimg=1, rampup=None, every=every)

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -12,10 +12,13 @@ from hfgen.data.loader import LocalBatch
 from hfgen.errors import HfgenError, first_line, is_out_of_memory, without_frames
 from hfgen.method import Progress
 from hfgen.runtime import crashes
+from hfgen.runtime.kernels import Fused
 from hfgen.runtime.precision import HALF_TOLERANCE, HALF_TYPES
-from hfgen.training.engine import Engine
 from hfgen.training.fast.path import PIECES, Pieces
 from hfgen.training.fast.trial import Results, Trial, disagreement, seconds_of
+
+if TYPE_CHECKING:
+    from hfgen.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -52,8 +55,8 @@ class _Difference(NamedTuple):
 class Checks:
     """Every process has one and calls it alike. What fails in one process is dropped in all."""
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine, self.path, self.world = engine, engine.fast, engine.world
+    def __init__(self, trainer: "Trainer") -> None:
+        self.trainer, self.path, self.world = trainer, trainer.fast, trainer.world
         self._attributes: dict[str, Any] = {}
         self._changes = 0
 
@@ -73,18 +76,18 @@ class Checks:
                 path.drop("graphs", f"the method's attribute {name} keeps changing, and is no buffer")
         return bool(self.world.maxima(bool(path.unchecked))[0])
 
-    def run(self, share: LocalBatch, progress: Progress) -> None:
+    def run(self, local: LocalBatch, progress: Progress) -> None:
         path = self.path
         for failed, unchecked in self.world.gather((path.findings.failed, path.unchecked)):
             path.unchecked |= unchecked
             for piece in failed.keys() - path.findings.failed.keys():
                 path.drop(piece, failed[piece])
-        candidates = [piece for piece in PIECES if path.may_use(piece) and self.engine.gains_from(piece)]
+        candidates = [piece for piece in PIECES if path.may_use(piece) and self._has_work(piece)]
         due = [piece for piece in candidates if piece in path.unchecked]
         kept = frozenset(candidates)
         if due:
             untimed = set(due) - path.findings.seconds.keys()
-            with Trial(self.engine, share, progress) as trial:
+            with Trial(self.trainer, local, progress) as trial:
                 kept = self._admit(trial, candidates, {*due, "graphs"})
             path.save()
             self._report([piece for piece in due if piece in kept], untimed)
@@ -119,13 +122,13 @@ class Checks:
 
     def _compare(self, trial: Trial, piece: str, base: Pieces) -> bool:
         """Drop the piece unless it agrees with `base`. Returns whether both could take a whole micro-batch."""
-        whole, dropout = [self.engine.micro_batch], piece in _SAME_MASKS
+        whole, dropout = [self.path.choices.micro_batch], piece in _SAME_MASKS
         sizes = whole if dropout else trial.smaller_sizes() if piece == "device" else whole + trial.smaller_sizes()
         for size in sizes:  # the path without a piece may need more memory than the run has
             expected = self._attempt(partial(trial.results, base, size, dropout))
             if expected.error is None or not is_out_of_memory(expected.error):
                 break
-        is_whole = size == self.engine.micro_batch and expected.error is None
+        is_whole = size == self.path.choices.micro_batch and expected.error is None
         if is_whole and self._needs_timing(piece):  # now, since going back to `base` would close a graph
             self._attempt(partial(trial.seconds, base, dropout))
         with crashes.trying(piece, self.world.device):
@@ -150,7 +153,7 @@ class Checks:
     def _needs_timing(self, piece: str) -> bool:
         """Only once, so that every launch of a run decides alike."""
         is_settled = piece in self.path.findings.seconds or piece in self.path.findings.failed
-        return not (is_settled or piece == "device" or self.engine.settings.run.deterministic)
+        return not (is_settled or piece == "device" or self.trainer.settings.run.deterministic)
 
     def _difference(self, trial: Trial, piece: str, base: Pieces, size: int, expected: Results | None) -> _Difference:
         """Where rounding flips a leaky ReLU or the choice of a minimum, a gradient jumps without any fault.
@@ -179,26 +182,37 @@ class Checks:
         without = self._attempt(partial(trial.seconds, base, dropout))
         self._drop_everywhere(piece, timed.reason)
         times = self.world.maxima(*(math.inf if outcome.error else outcome.value for outcome in (without, timed)))
-        if piece == "graphs" and self.engine.graphs_replace_ddp:
+        if piece == "graphs" and self._graphs_replace_ddp:
             times[1] += self._exchange_seconds()
         if all(map(math.isfinite, times)):
             self.path.findings.seconds[piece] = times[0], times[1]
 
     def _exchange_seconds(self) -> float:
         """For each micro-batch, of averaging the gradients. DDP would do that during the backward pass."""
-        gradients = [gradient for gradient in self.engine.gradients.values() if gradient.suits_ddp]
-        times = [sum(seconds_of(own.average, self.world.device) / own.passes for own in gradients) for _ in range(2)]
-        return self.world.maxima(min(times))[0]
+        exchanges = [partial(own.average_gradients, self.world) for own in self.trainer.state.phases if own.suits_ddp]
+        times = [sum(seconds_of(exchange, self.world.device) for exchange in exchanges) for _ in range(2)]
+        return self.world.maxima(min(times))[0] / self.path.choices.accumulation_steps
+
+    def _has_work(self, piece: str) -> bool:
+        if piece == "kernels":
+            return any(isinstance(module, Fused) for module in self.trainer.method.modules())
+        if piece == "compile":
+            return self.path.compiler is not None
+        return piece != "graphs" or bool(self.trainer.graphable)
+
+    @property
+    def _graphs_replace_ddp(self) -> bool:
+        return any(phase.suits_ddp for phase in self.trainer.graphable)
 
     def _is_slower(self, piece: str) -> bool:
         without, timed = self.path.findings.seconds.get(piece, (1, 0))
-        limit = LAUNCH_BOUND if piece == "graphs" and self.engine.graphs_replace_ddp else SLOWER
+        limit = LAUNCH_BOUND if piece == "graphs" and self._graphs_replace_ddp else SLOWER
         return timed > limit * without and self.path.choices.pieces[piece] == "auto"
 
     def _leave_out(self, piece: str) -> None:
         without, timed = self.path.findings.seconds[piece]
         times = f"{1000 * timed:.3g} ms a pass, against {1000 * without:.3g} without it"
-        if piece == "graphs" and self.engine.graphs_replace_ddp:
+        if piece == "graphs" and self._graphs_replace_ddp:
             log.info(f"Launching kernels is not the bottleneck, so DDP stays (a CUDA graph takes {times}).")
         else:
             log.info(f"{self.path.name(piece)} is slower here ({times}). {PIECES[piece][1]}.")
@@ -229,7 +243,7 @@ class Checks:
             log.info(f"Checked against the plain path: {', '.join(parts)}.")
 
     def _python_attributes(self) -> dict[str, Any]:
-        method = self.engine.method
+        method = self.trainer.method
         return vars(method) | dict(method.named_buffers(recurse=False))
 
     def _changed(self) -> str | None:

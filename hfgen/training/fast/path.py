@@ -1,24 +1,28 @@
 """Which pieces of the fast path a run uses, and how it goes on when one of them fails."""
 
+import json
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from pathlib import Path
 from typing import TypeVar
 
 import torch
+from accelerate import Accelerator
+from pydantic import BaseModel, TypeAdapter
 from torch import nn
 
 from hfgen import __version__
 from hfgen.errors import HfgenError, first_line, is_out_of_memory, without_frames
+from hfgen.files import write_text
+from hfgen.run_folder.folder import RunFolder
 from hfgen.runtime import crashes, hardware, kernels
+from hfgen.runtime.compilation import Compiler
 from hfgen.runtime.graphs import Graphs
-from hfgen.runtime.precision import float32_math
+from hfgen.runtime.precision import HALF_TYPES, float32_math
 from hfgen.runtime.world import World
-from hfgen.training.choices import Choices
-from hfgen.training.fast.compilation import Compiler
-from hfgen.training.fast.record import Findings, read_findings, write_findings
-from hfgen.training.folder import RunFolder
+from hfgen.training.setup import Choices
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +41,33 @@ _MAY_CRASH = ("graphs", "compile", "kernels")
 """The suspects when something fails in the middle of a run."""
 
 
+class Findings(BaseModel):
+    """On one machine, with one precision and one way of splitting the batch. Each table is by piece."""
+
+    failed: dict[str, str] = {}
+    """Why a piece is never used."""
+    differences: dict[str, float | None] = {}
+    """How far its gradient lay from the gradient without it; None if that could not be computed."""
+    seconds: dict[str, tuple[float, float]] = {}
+    """Of a micro-batch's forward and backward pass, without the piece and with it."""
+    slower: list[str] = []
+    """The pieces that are not worth using."""
+
+
+def read_findings(path: Path) -> dict[str, Findings]:
+    """By machine. A file that is missing or damaged only means that the checks are made again."""
+    try:
+        return TypeAdapter(dict[str, Findings]).validate_json(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+
+
+def write_findings(path: Path, machine: str, findings: Findings) -> None:
+    everything = read_findings(path) | {machine: findings}
+    with suppress(OSError):  # a full disk must not end a run
+        write_text(path, json.dumps({name: found.model_dump() for name, found in everything.items()}, indent=1))
+
+
 class WrongDeviceError(Exception):
     """The run has to start again on the CPU."""
 
@@ -44,8 +75,9 @@ class WrongDeviceError(Exception):
 class FastPath:
     """It starts as the plain path: float32, PyTorch's own operators, launched one by one. `Checks` admits pieces."""
 
-    def __init__(self, choices: Choices, world: World, folder: RunFolder, micro_batch: int) -> None:
-        self.choices, self.world, self.folder = choices, world, folder
+    def __init__(self, choices: Choices, accelerator: Accelerator, world: World, folder: RunFolder) -> None:
+        self.choices, self.accelerator, self.world, self.folder = choices, accelerator, world, folder
+        accelerator.native_amp = False
         self.pieces: Pieces = frozenset()
         """Those in use."""
         self.unchecked = set(choices.pieces)
@@ -53,7 +85,7 @@ class FastPath:
         self.graphs = Graphs(world.device)
         self.compiler: Compiler | None = None
         software = f"torch {torch.__version__}, hfgen {__version__}"
-        batch = f"{choices.precision}, {world.size} × {micro_batch} samples at once"
+        batch = f"{choices.precision}, {world.size} × {choices.micro_batch} samples at once"
         self.machine = f"{hardware.device_name(world.device)}, {software}, {batch}"
         self.findings = Findings()
 
@@ -71,7 +103,7 @@ class FastPath:
 
     def compile(self, networks: Iterable[nn.Module], budget: float = math.inf) -> None:
         """Compile them during the next check, for at most about `budget` seconds."""
-        self.compiler = Compiler(networks, budget)
+        self.compiler = Compiler(networks, budget, self.choices.compile_options)
         self.unchecked.add("compile")
 
     def use(self, pieces: Iterable[str]) -> None:
@@ -79,6 +111,15 @@ class FastPath:
             self.graphs.close()  # they hold the kernels of the old pieces
             self.pieces = frozenset(pieces)
             self.unchecked |= self.pieces & {"compile", "graphs"}
+            self.accelerator.native_amp = self.precision in HALF_TYPES  # on a CPU too, where Accelerate ignores fp16
+
+    @contextmanager
+    def without_autocast(self) -> Iterator[None]:
+        before, self.accelerator.native_amp = self.accelerator.native_amp, False
+        try:
+            yield
+        finally:
+            self.accelerator.native_amp = before
 
     @contextmanager
     def active(self, compiled: bool = True) -> Iterator[None]:
@@ -112,7 +153,7 @@ class FastPath:
         if self.world.is_main:
             write_findings(self.folder.fast_path, self.machine, self.findings)
 
-    def surviving(self, work: Callable[[], T], repeatable: bool = True) -> T:
+    def with_fallback(self, work: Callable[[], T], repeatable: bool = True) -> T:
         """Do the work. If it fails and then succeeds without some piece, that piece is dropped."""
         # Processes must agree on the loss scale, so with several the precision cannot change in the middle of a step.
         suspects = [piece for piece in (*_MAY_CRASH, "precision") if piece in self.pieces]

@@ -5,22 +5,25 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import torch
 from torch import Tensor, nn
 
 from hfgen.data.loader import LocalBatch
 from hfgen.errors import UserError
-from hfgen.method import Batch, Phase, Progress
+from hfgen.method import Batch, Progress
 from hfgen.runtime import crashes, hardware
 from hfgen.runtime.kernels import Fused
 from hfgen.runtime.precision import difference
 from hfgen.runtime.randomness import SampleRandom, preserved_generators, seed_generators
-from hfgen.training.engine import Engine
 from hfgen.training.fast.path import Pieces
-from hfgen.training.gradients import Inputs
+from hfgen.training.phases import PreparedPhase
+
+if TYPE_CHECKING:
+    from hfgen.training.trainer import Trainer
 
 Results = dict[str, tuple[float, Tensor]]
 """For each phase, its loss and an even selection of its gradient's values."""
@@ -56,9 +59,10 @@ class Trial:
     Afterwards the weights, the buffers, the loss scales and PyTorch's generators are what they were.
     """
 
-    def __init__(self, engine: Engine, share: LocalBatch, progress: Progress) -> None:
-        self.engine, self.share, self.progress = engine, share, progress
-        self.method, self.path, self.device = engine.method, engine.fast, engine.world.device
+    def __init__(self, trainer: "Trainer", local: LocalBatch, progress: Progress) -> None:
+        self.trainer, self.local, self.progress = trainer, local, progress
+        self.method, self.path, self.device = trainer.method, trainer.fast, trainer.world.device
+        self.phases = trainer.state.phases
         self._buffers = {name: buffer.clone() for name, buffer in self.method.named_buffers()}
         self._rates = [(module, name, getattr(module, name)) for module, name in _dropouts(self.method)]
         self._results: dict[tuple[Pieces, int, bool], Results] = {}
@@ -70,7 +74,9 @@ class Trial:
             undo.callback(self._restore_buffers)
             undo.enter_context(preserved_generators(self.device))
             faint = faint_parameters(self.method)
-            undo.enter_context(_restoring([*self.engine.guards.buffers(), *faint]))
+            undo.enter_context(_restoring(faint))
+            for phase in self.phases:
+                undo.callback(phase.scaler.load_state_dict, phase.scaler.state_dict())
             seed_generators(self.device, 0)
             fill_with_noise(faint)
             self._undo = undo.pop_all()
@@ -81,14 +87,14 @@ class Trial:
 
     def smaller_sizes(self) -> list[int]:
         """A few samples, in a number that the method accepts, and then one."""
-        engine = self.engine
-        for size in range(min(_FEW_SAMPLES, engine.micro_batch), engine.micro_batch):
+        path = self.path
+        for size in range(min(_FEW_SAMPLES, path.choices.micro_batch), path.choices.micro_batch):
             try:
-                self.method.check(engine.settings, self.method.data, size)
+                self.method.check(self.trainer.settings, self.method.data, size)
             except UserError:
                 continue
             return [size, 1]
-        return [engine.micro_batch, 1]
+        return [path.choices.micro_batch, 1]
 
     def results(self, pieces: Pieces, size: int, dropout: bool) -> Results:
         """Without `dropout`, pieces that draw their masks differently can be compared."""
@@ -96,8 +102,8 @@ class Trial:
         if key not in self._results or "graphs" in pieces:
             on_the_cpu = "device" in self.path.choices.pieces and "device" not in pieces
             measure = self._result_on_the_cpu if on_the_cpu else self._result
-            with self._using(pieces, size, dropout) as inputs:
-                self._results[key] = {phase.name: measure(phase, inputs[phase.name]) for phase in self.engine.phases}
+            with self._using(pieces, size, dropout) as batches:
+                self._results[key] = {phase.name: measure(phase, batches[phase.name]) for phase in self.phases}
         return self._results[key]
 
     @contextmanager
@@ -117,14 +123,13 @@ class Trial:
         """Of a micro-batch, with each phase counted as often as it runs. Ask for the `results` first, as a warm-up."""
         key = pieces, dropout or not self._rates
         if key not in self._seconds:
-            with self._using(pieces, self.engine.micro_batch, dropout) as inputs:
-                times = (self._least_seconds(phase, inputs[phase.name]) / phase.every for phase in self.engine.phases)
+            with self._using(pieces, self.path.choices.micro_batch, dropout) as batches:
+                times = (self._least_seconds(phase, batches[phase.name]) / phase.every for phase in self.phases)
                 self._seconds[key] = sum(times)
         return self._seconds[key]
 
     @contextmanager
-    def _using(self, pieces: Pieces, size: int, dropout: bool) -> Iterator[dict[str, Inputs]]:
-        engine, share = self.engine, self.share
+    def _using(self, pieces: Pieces, size: int, dropout: bool) -> Iterator[dict[str, Batch]]:
         self.path.use(pieces)
         with ExitStack() as undo:
             for module, name, rate in () if dropout else self._rates:
@@ -133,49 +138,51 @@ class Trial:
             if not pieces:  # tuning cuDNN for the plain path would take longer than the checks
                 undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
                 torch.backends.cudnn.benchmark = False
-            few = LocalBatch(share.samples[:size], share.labels[:size], share.positions[:size], {})
-            inputs = engine.inputs(few, self.progress, engine.phases)
+            few = self.local._replace(
+                samples=self.local.samples[:size],
+                labels=self.local.labels[:size],
+                positions=self.local.positions[:size],
+            )
+            batches = self.trainer.batches.for_phases(few, self.progress, [phase.name for phase in self.phases])
             if "graphs" in pieces:
                 # On other values than those that are compared, which shows up a graph that ignores its inputs.
-                engine.capture({name: values.shuffled() for name, values in inputs.items()})
-            yield inputs
+                self.trainer.capture({name: _shuffled(batch) for name, batch in batches.items()})
+            yield batches
 
-    def _result(self, phase: Phase, inputs: Inputs) -> tuple[float, Tensor]:
+    def _result(self, phase: PreparedPhase, batch: Batch) -> tuple[float, Tensor]:
         """Under fp16, the loss scale falls until nothing overflows, as it does in training."""
-        gradient = self.engine.gradients[phase.name]
         for _ in range(_SCALE_STEPS):
             self._restore_buffers()
             seed_generators(self.device, 1)
-            loss = self.engine.accumulate(phase, [inputs], alone=True)["loss"] * gradient.passes
-            values = _selection(gradient.parameters)
-            gradient.clear()
-            if (scale := gradient.loss_scale) is None:
+            loss = self.trainer.accumulate(phase, [batch], alone=True)["loss"] * self.path.choices.accumulation_steps
+            values = _selection(phase.parameters)
+            phase.zero_grad()
+            if self.path.precision != "fp16":
                 break
-            values /= float(scale)
+            values /= phase.scaler.get_scale()
             if values.isfinite().all():
                 break
-            scale /= _SCALE_FACTOR
+            phase.scaler.update(phase.scaler.get_scale() / _SCALE_FACTOR)
         return float(loss), values
 
-    def _result_on_the_cpu(self, phase: Phase, inputs: Inputs) -> tuple[float, Tensor]:
-        gradient, shared = self.engine.gradients[phase.name], self.method.mean_across_processes
+    def _result_on_the_cpu(self, phase: PreparedPhase, batch: Batch) -> tuple[float, Tensor]:
+        shared = self.method.mean_across_processes
         self._restore_buffers()
         twin = copy.deepcopy(self.method, {id(shared): shared}).cpu()
         for module in twin.modules():
             vars(module).pop("forward", None)  # a compiled one would call the original's layers
         twins = dict(zip(self.method.parameters(), twin.parameters(), strict=True))
-        trained = [twins[parameter].requires_grad_() for parameter in gradient.parameters]
-        samples, labels, keys = inputs.map(Tensor.cpu)
-        result = twin.phases()[self.engine.phases.index(phase)].loss(Batch(samples, labels, SampleRandom(keys)))
+        trained = [twins[parameter].requires_grad_() for parameter in phase.parameters]
+        result = twin.phases()[self.phases.index(phase)].loss(batch.map(Tensor.cpu))
         loss, logged = result if isinstance(result, tuple) else (result, {})
-        (loss / gradient.passes).backward(inputs=trained)
+        (loss / self.path.choices.accumulation_steps).backward(inputs=trained)
         return float(logged.get("loss", loss).detach()), _selection(trained)
 
-    def _least_seconds(self, phase: Phase, inputs: Inputs) -> float:
+    def _least_seconds(self, phase: PreparedPhase, batch: Batch) -> float:
         times: list[float] = []
         while len(times) < _TIMED_PASSES and sum(times) < _TIMED_SECONDS:
-            times.append(seconds_of(partial(self.engine.accumulate, phase, [inputs], alone=True), self.device))
-            self.engine.gradients[phase.name].clear()
+            times.append(seconds_of(partial(self.trainer.accumulate, phase, [batch], alone=True), self.device))
+            phase.zero_grad()
         return min(times)
 
     def _restore_buffers(self) -> None:
@@ -192,6 +199,12 @@ def _restoring(tensors: Sequence[Tensor]) -> Iterator[None]:
     finally:
         for tensor, saved in zip(tensors, copies, strict=True):
             tensor.data.copy_(saved)
+
+
+def _shuffled(batch: Batch) -> Batch:
+    """In another order and with other noise, but laid out alike."""
+    rolled = batch.map(lambda tensor: torch.empty_like(tensor).copy_(tensor.roll(1, 0)))
+    return replace(rolled, random=SampleRandom(batch.random.keys ^ 1))
 
 
 def _selection(parameters: Sequence[Tensor]) -> Tensor:

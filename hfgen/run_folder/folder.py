@@ -11,10 +11,12 @@ from filelock import Timeout
 from hfgen.config.text import Values, to_yaml
 from hfgen.errors import UserError, first_line
 from hfgen.files import FORMAT_VERSION, check_version, safe_name, write_text
-from hfgen.pipelines.layout import INDEX
-from hfgen.training.checkpoints import Checkpoints
-from hfgen.training.lock import Lock
-from hfgen.training.record import Record
+from hfgen.run_folder.checkpoints import Checkpoints
+from hfgen.run_folder.lock import Lock
+from hfgen.run_folder.record import Record
+
+INDEX = "model_index.json"
+"""The file that makes a folder a pipeline."""
 
 
 class RunFolder:

@@ -1,9 +1,9 @@
-"""From what the user asked for to a run's final settings and its data."""
+"""From what the user asked for to a run's final settings, its data, and what is chosen for the machine."""
 
 import secrets
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 from hfgen.config.schema import dump, merge, validate
 from hfgen.config.settings import DURATIONS, DataSettings, Settings
@@ -14,12 +14,15 @@ from hfgen.errors import UserError
 from hfgen.evaluation.names import check_metrics
 from hfgen.method import Method
 from hfgen.pipelines.convert import load_any
+from hfgen.run_folder.record import Record, defines_run
 from hfgen.runtime import hardware
+from hfgen.runtime.launcher import Launcher
+from hfgen.runtime.precision import choose_precision
+from hfgen.runtime.threads import usable_cores
 from hfgen.runtime.world import World
 from hfgen.training.latents import Encoder
-from hfgen.training.publisher import Destination
-from hfgen.training.record import Record, defines_run
-from hfgen.training.transfer import Weights, class_names, data_settings, pipeline_weights
+from hfgen.training.pretrained import Weights, class_names, data_settings, pipeline_weights
+from hfgen.training.uploader import Destination
 
 MAX_DEFAULT_SIDE = 1024
 _SOME_GPU = 2**34
@@ -37,6 +40,15 @@ class Setup(NamedTuple):
     """Those of the model that the initial weights are from."""
     destination: Destination | None = None
     """Where to push, once the Hub has accepted it."""
+    launcher: Launcher = Launcher()
+
+    def micro_batch(self, processes: int) -> int:
+        """The largest equal part of a process's local batch that is within `train.micro_batch`."""
+        local = self.settings.train.batch_size // processes
+        if self.launcher.accumulation_steps:
+            return local // self.launcher.accumulation_steps
+        largest = min(local, self.settings.train.micro_batch or local)
+        return next(size for size in range(largest, 0, -1) if local % size == 0)
 
 
 @dataclass
@@ -52,6 +64,7 @@ class Request:
     """The keys that the command itself names."""
     recorded: Record | None = None
     """The run that it stands for, if it gives no defining setting of its own."""
+    launcher: Launcher = field(default_factory=Launcher)
 
     @classmethod
     def parse(cls, method: type[Method], config: str | Path | None, overrides: Overrides) -> "Request":
@@ -65,7 +78,9 @@ class Request:
                 stated[key] = canonical(stated[key])
         is_bare = config is None and stated.get("data.source") is None and "quickstart" in shipped_configs(method.name)
         quickstart = read_config(find_config("quickstart", method.name)) if is_bare else {}
-        return cls(method, quickstart, stated, config is None and not is_bare, frozenset(typed))
+        return cls(
+            method, quickstart, stated, config is None and not is_bare, frozenset(typed), launcher=Launcher.read()
+        )
 
     def __post_init__(self) -> None:
         self.given = merge(self.method.schema, self.quickstart, self.stated)
@@ -102,9 +117,9 @@ class Request:
             {k: v for k, v in self.given.items() if not defines_run(k)},
             {"checkpoint.keep": self._checkpoints_to_keep(record)},
         )
-        check_batch(settings, world.size)
+        self._check_batch(settings, world.size)
         dataset, info = _open(self.method, settings.data, world)
-        return Setup(settings, dataset, info, record._replace(settings=dump(settings)), None)
+        return Setup(settings, dataset, info, record._replace(settings=dump(settings)), None, launcher=self.launcher)
 
     def _checkpoints_to_keep(self, record: Record) -> int:
         """Fewer than before only if the command itself says so."""
@@ -117,7 +132,7 @@ class Request:
         schema, inherited, weights, license = self.method.schema, {}, None, None
         classes: tuple[str, ...] = ()
         if not self.sizes_itself or "train.batch_size" in self.given:
-            check_batch(self.settings, world.size)
+            self._check_batch(self.settings, world.size)
         if model := self.settings.run.init_from:
             pipeline = load_any(model)
             inherited = self.method.inherit(pipeline) | data_settings(pipeline, model, self.stated)
@@ -132,16 +147,33 @@ class Request:
         sized = self.method.suggest(info, memory, world.size) if self.sizes_itself else {}
         sized = {key: value for key, value in sized.items() if not ({key} | schema.rivals(key)) & given.keys()}
         if "train.batch_size" in sized:
-            sized["train.batch_size"] += -sized["train.batch_size"] % world.size
+            sized["train.batch_size"] += -sized["train.batch_size"] % (
+                world.size * (self.launcher.accumulation_steps or 1)
+            )
         found = {f"data.{key}": value for key, value in dump(dataset.settings).items()}
         settings = validate(schema, sized, given, found)
         for key, reason in settings.ignored_keys().items():
             if key in self.typed:
                 raise UserError(f"{key} would have no effect, since {reason}. Leave it out.")
-        check_batch(settings, world.size)
+        self._check_batch(settings, world.size)
         keys = self.recorded.sized if self.recorded else list(sized)
         record = Record(self.method.name, dump(settings), self.defining, keys, license, secrets.token_hex(6))
-        return Setup(settings, dataset, info, record, weights, classes)
+        return Setup(settings, dataset, info, record, weights, classes, launcher=self.launcher)
+
+    def _check_batch(self, settings: Settings, processes: int) -> None:
+        batch, steps = settings.train.batch_size, self.launcher.accumulation_steps
+        if batch % processes:
+            raise UserError(
+                f"train.batch_size={batch} does not divide among {processes} processes. "
+                f"Use a multiple, such as {batch + -batch % processes}, or another number of processes."
+            )
+        if steps and batch // processes % steps:
+            raise UserError(
+                f"--gradient_accumulation_steps {steps} does not divide the {batch // processes} samples that each "
+                f"process takes of train.batch_size={batch}, which is the whole batch of one update."
+            )
+        if steps and "train.micro_batch" in self.typed:
+            raise UserError("--gradient_accumulation_steps and train.micro_batch both split the batch. Give only one.")
 
 
 def _open(method: type[Method], settings: DataSettings, world: World) -> tuple[Dataset, DataInfo]:
@@ -164,10 +196,46 @@ def _open(method: type[Method], settings: DataSettings, world: World) -> tuple[D
     return dataset, encoder.info
 
 
-def check_batch(settings: Settings, processes: int) -> None:
-    batch = settings.train.batch_size
-    if batch % processes:
-        raise UserError(
-            f"train.batch_size={batch} does not divide among {processes} processes. "
-            f"Use a multiple, such as {batch + -batch % processes}, or another number of processes."
+class Choices(NamedTuple):
+    """The settings that were left to the machine. They are chosen anew at each launch."""
+
+    precision: str
+    pieces: dict[str, Literal["auto", True]]
+    """The pieces of the fast path to try. `auto` keeps one only if it pays, and compiles only a long run."""
+    cpu_kernels: bool
+    """Use the CPU's group norm with no check but its own, and with no timing, so that every launch rounds alike."""
+    compile_options: dict[str, Any] | None
+    micro_batch: int
+    accumulation_steps: int
+    threads: int
+    workers: int
+
+    @classmethod
+    def make(cls, setup: Setup, world: World) -> Self:
+        train, workers = setup.settings.train, setup.settings.data.workers
+        if workers is None:
+            spare_cores = usable_cores() // world.local_size - 1
+            workers = 0 if world.device.type == "cpu" or setup.dataset.source.decoded else max(0, min(8, spare_cores))
+        device, deterministic = world.device.type, setup.settings.run.deterministic
+        launcher, micro_batch = setup.launcher, setup.micro_batch(world.size)
+        stated = (launcher.precision or "auto") if train.precision == "auto" else train.precision
+        precision = choose_precision(stated, world.device)
+        compiles = True if train.compile == "auto" and launcher.compile_options else train.compile
+        wanted: dict[str, Literal["auto", True, False]] = {
+            "device": device not in ("cpu", "cuda"),
+            "precision": precision != "fp32" and ("auto" if stated == "auto" else True),
+            "kernels": train.kernels if device == "cuda" else device == "cpu" and train.kernels is True,
+            # Under `auto`, these two may depend on the clock, which a deterministic run must not.
+            "compile": compiles if device == "cuda" and not deterministic else compiles is True,
+            "graphs": device == "cuda" and (train.graphs is True if deterministic and world.size > 1 else train.graphs),
+        }
+        return cls(
+            precision=precision,
+            pieces={piece: how for piece, how in wanted.items() if how is not False},
+            cpu_kernels=device == "cpu" and train.kernels == "auto",
+            compile_options=launcher.compile_options,
+            micro_batch=micro_batch,
+            accumulation_steps=train.batch_size // world.size // micro_batch,
+            threads=hardware.choose_threads(train.threads or launcher.threads, world.local_size),
+            workers=workers,
         )

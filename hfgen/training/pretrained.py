@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hfgen.config.text import Values
 from hfgen.data.sources import canonical
@@ -52,13 +52,8 @@ def data_settings(pipeline: Pipeline, model: str, stated: Values) -> Values:
     }
 
 
-def hand_on(method: nn.Module, weights: Weights) -> None:
-    """Take an earlier stage's weights, of which a later one may need only some."""
-    method.load_state_dict(weights, strict=False)
-
-
 @torch.no_grad()
-def adopt(method: Method, weights: Weights, classes: Sequence[str] = ()) -> None:
+def load_pretrained(method: Method, weights: Weights, classes: Sequence[str] = ()) -> None:
     """Copy every tensor whose name and shape fit, and report the others. `classes` are those of the weights."""
     own = method.state_dict()
     if classes and method.data.class_names and tuple(classes) != method.data.class_names:

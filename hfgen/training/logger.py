@@ -16,7 +16,7 @@ from hfgen.config.schema import dump, show
 from hfgen.config.settings import Settings
 from hfgen.errors import UserError, did_you_mean, first_line, listing
 from hfgen.files import replacing, write_text
-from hfgen.training.folder import RunFolder
+from hfgen.run_folder.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def _log_animation(writer: Any, tag: str, image: Image.Image, step: int) -> None
     writer.file_writer.add_summary(Summary(value=[Summary.Value(tag=tag, image=encoded)]), step)
 
 
-class Journal:
+class Logger:
     def __init__(self, folder: RunFolder, settings: Settings, step: int) -> None:
         """Whatever an interrupted run recorded after its checkpoint at `step` is dropped, since it will be repeated."""
         self.folder = folder

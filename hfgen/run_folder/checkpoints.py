@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from hfgen.errors import HfgenError, UserError, first_line
 from hfgen.files import FORMAT_VERSION, check_version, checksum, remove, replacing, write_text
-from hfgen.training.updater import Tensors
 
 log = logging.getLogger(__name__)
 
+Tensors = dict[str, Tensor]
 State = dict[str, Tensors]
 
 _MANIFEST = "state.json"
@@ -64,7 +65,7 @@ class Checkpoints:
         except _DAMAGE:
             return {}
 
-    def sound_ones(self) -> list[Path]:
+    def before_explosion(self) -> list[Path]:
         """Those saved while the loss had not exploded."""
         return [path for path in self.paths() if not self.facts(path).get("losses", {}).get("has_exploded")]
 
@@ -72,7 +73,7 @@ class Checkpoints:
         """Checkpoints whose loss has exploded push out only each other."""
         if not keep:
             return []
-        sound = self.sound_ones()[-keep:]
+        sound = self.before_explosion()[-keep:]
         return [path for path in self.paths()[:-keep] if path not in sound]
 
     def load_newest(self) -> Checkpoint | None:
@@ -97,6 +98,20 @@ class Checkpoints:
                 "or start a new run.dir with run.init_from set to this one."
             )
         return None
+
+
+def verified_part(folder: Path, part: str) -> Path:
+    """The file of one part of a checkpoint, if it is whole."""
+    file = folder / f"{part}.safetensors"
+    try:
+        is_whole = _read_facts(folder)["crc32"][part] == checksum(file)
+    except UserError:
+        raise
+    except _DAMAGE:
+        is_whole = False
+    if not is_whole:
+        raise UserError(f"{folder} is damaged: it has changed since it was saved. Choose another checkpoint.")
+    return file
 
 
 def host_copy(tensors: Tensors) -> Tensors:

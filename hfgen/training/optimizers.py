@@ -1,16 +1,15 @@
-"""One optimiser's update: unscale, clip, and step unless the gradient is not finite, without waiting for the device."""
+"""AdamW that clips, and skips an update whose gradient is not finite, without waiting for the device."""
 
 import torch
 from torch import Tensor, nn
 
 from hfgen.config.settings import OptimSettings
-
-Tensors = dict[str, Tensor]
+from hfgen.run_folder.checkpoints import Tensors
 
 _ADAM_KEYS = {"lr", "betas", "eps", "weight_decay", "amsgrad"}
 
 
-class Updater:
+class AdamW:
     def __init__(self, parameters: dict[str, nn.Parameter], settings: OptimSettings, device: torch.device) -> None:
         self.parameters, self.settings = parameters, settings
         self.fused = device.type in ("cuda", "cpu")
@@ -19,12 +18,9 @@ class Updater:
     def gradient_norm(self) -> Tensor:
         return nn.utils.get_total_norm(self._gradients())
 
-    def step(self, rate: float, norm: Tensor, skip: Tensor, loss_scale: Tensor | None) -> None:
-        """`norm` is that of the gradient without `loss_scale`. `skip` is 1.0 or 0.0."""
-        divisor = loss_scale
-        if self.settings.clip_norm:
-            excess = (norm / self.settings.clip_norm).clamp(min=1)
-            divisor = excess if divisor is None else divisor * excess
+    def step(self, rate: float, norm: Tensor, skip: Tensor) -> None:
+        """`norm` is the gradient's. `skip` is 1.0 or 0.0."""
+        divisor = (norm / self.settings.clip_norm).clamp(min=1) if self.settings.clip_norm else None
         self.adam.param_groups[0]["lr"] = rate
         if self.fused:  # the fused kernel takes both as tensors, the way torch.amp.GradScaler hands them over
             vars(self.adam).update(grad_scale=divisor, found_inf=skip)
@@ -77,28 +73,3 @@ class Updater:
 
     def _gradients(self) -> list[Tensor]:
         return [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
-
-
-class Guard(nn.Module):
-    """One phase's count of skipped updates, and its loss scale for fp16, which halves at each of them."""
-
-    scale: Tensor
-    clean: Tensor
-    streak: Tensor
-    skipped: Tensor
-
-    GROWTH_INTERVAL = 1000
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.register_buffer("scale", torch.tensor(2.0**8))
-        for name in ("clean", "streak", "skipped"):
-            self.register_buffer(name, torch.tensor(0))
-
-    def record(self, skip: Tensor, scales: bool) -> None:
-        self.skipped += skip
-        self.streak.add_(1).mul_(skip)
-        if scales:
-            self.clean.add_(1).mul_(~skip)
-            grows = (self.clean % self.GROWTH_INTERVAL == 0).float()
-            self.scale.mul_(torch.where(skip, 0.5, 1 + grows)).clamp_(2.0**-16, 2.0**24)

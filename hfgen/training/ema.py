@@ -40,7 +40,7 @@ def ema_decay(ema: EMASettings, progress: Progress, batch_size: int) -> float:
     return 0.5 ** (batch_size * ema.every / halflife) if halflife else 0.0
 
 
-class Averages:
+class EMA:
     """An averaged copy of each network. Parameters are averaged; buffers are copied."""
 
     def __init__(self, networks: dict[str, nn.Module]) -> None:
@@ -58,7 +58,7 @@ class Averages:
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
-        """Lend the averaged parameters to the live networks."""
+        """Inside, the live networks have the averaged parameters."""
 
         def swap() -> None:
             for average, live in zip(*self._parameters, strict=True):

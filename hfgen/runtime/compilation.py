@@ -36,14 +36,14 @@ class Compiler:
     Once the blocks' first calls have taken `budget` seconds, those that have not been called yet stay eager.
     """
 
-    def __init__(self, networks: Iterable[nn.Module], budget: float = math.inf) -> None:
-        self.budget, self.active = budget, False
+    def __init__(
+        self, networks: Iterable[nn.Module], budget: float = math.inf, options: dict[str, Any] | None = None
+    ) -> None:
+        """`options` are for `torch.compile`."""
+        self.budget, self.options, self.active = budget, options or {"dynamic": False}, False
         self.failure: str | None = None
-        if (
-            os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_")
-            .rpartition(os.sep)[2]
-            .startswith("torchinductor_")
-        ):
+        cache = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+        if cache is None or Path(cache).name.startswith("torchinductor_"):
             # The compiler's own choice is a temporary folder, which a restart empties.
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(constants.HF_ASSETS_CACHE, "hfgen", "compiled"))
         for unit in (unit for network in networks for unit in units(network)):
@@ -68,7 +68,7 @@ class Compiler:
 
     def _guarded(self, eager: Callable[..., Any]) -> Callable[..., Any]:
         try:
-            compiled = torch.compile(eager, dynamic=False)
+            compiled = torch.compile(eager, **self.options)
         except RuntimeError as error:  # a Python or a platform that the compiler does not support
             self.failure = first_line(error)
             return eager
