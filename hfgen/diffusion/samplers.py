@@ -74,8 +74,10 @@ def rescheduled(solver: Solver, curve: "Schedule", scaled: bool, x: Tensor, sigm
     while t is not None:
         sigma = curve.sigma(t)
         x, d = yield scaled_x / s(sigma), sigma
-        ds_dsigma = -sigma * s(sigma) ** 3 if scaled else 0.0
-        scaled_x, t = advance(inner, (s(sigma) * x, curve.rate(t) * (s(sigma) * d + ds_dsigma * x)))
+        slope = curve.rate(t) * s(sigma) * d  # d(s·x)/dt = σ′·(s·dx/dσ + x·ds/dσ)
+        if scaled:
+            slope = slope - curve.rate(t) * sigma * s(sigma) ** 3 * x
+        scaled_x, t = advance(inner, (s(sigma) * x, slope))
     return scaled_x / s(sigmas[-1])
 
 
