@@ -1,4 +1,12 @@
-"""Train BeLFusion: accelerate launch train_scripts/train_belfusion.py [--config FILE] [key=value ...]"""
+"""Train BeLFusion.
+
+    accelerate launch train_scripts/train_belfusion.py run.dir=runs/belfusion
+    accelerate launch train_scripts/train_belfusion.py data.source=~/mocap
+    hfgen predict runs/belfusion builtin:walkers --out futures.npz
+
+The first is the quickstart. The diffusion loss is `BeLFusion.loss`, in hfgen/belfusion/method.py. Those of the earlier
+stages are `Behaviour.loss` and `ObservationAutoencoder.loss`, in hfgen/belfusion/stages.py.
+"""
 
 import hfgen
 

@@ -1,4 +1,4 @@
-"""The last stage: diffusion among behaviour codes, given the observation's code."""
+"""BeLFusion's last stage: latent diffusion of behaviour codes, conditioned on the observation's code."""
 
 import logging
 from collections.abc import Iterator
@@ -49,44 +49,48 @@ class BeLFusion(MotionMethod):
         return [Phase("denoise", self.loss, [optimizer], dense=True, static=True)]
 
     def loss(self, batch: Batch) -> Loss:
-        """The best of k guesses. They are compared without gradients, and only the winners are computed again."""
-        method, random, denoiser = self.settings.method, batch.random, self.denoiser
+        """L = min_j ‖ẑ_j − z_0‖₁ + λ·min_j ‖G(ẑ_j) − G(z_0)‖₂, over k guesses ẑ_j = f(z_t^j, t, c).
+
+        z_0 is the future's behaviour code, c the observation's code, f the denoiser and G the coupler. The guesses are
+        compared without gradients, and only the best are computed again with them.
+        """
+        method, random, f = self.settings.method, batch.random, self.denoiser
         with torch.no_grad():
-            observed, clean = self._targets(batch)
-            condition = denoiser.observations(self.observation(observed))
+            observed, targets = self._targets(batch)
+            c = f.observations(self.observation(observed))
             if method.observation_dropout and self.training:
-                condition = condition * random.chance(1 - method.observation_dropout, 1)
-            turns = torch.arange(method.guesses, device=clean.device) % clean.shape[1]
-            timesteps = (method.timesteps * random.uniform()).long().clamp(max=method.timesteps - 1)
-            alphas = self.alphas[timesteps, None, None]
-            noisy = alphas.sqrt() * clean[:, turns] + (1 - alphas).sqrt() * random.normal(
-                method.guesses, clean.shape[2]
-            )
-            guesses = denoiser(noisy, timesteps, condition)
-            winners = [(guesses - clean[:, turns]).abs().sum(2).argmin(1)]
-            motions = self._decode(clean, observed) if method.motion_weight else None
+                c = c * random.chance(1 - method.observation_dropout, 1)
+            target_of_guess = torch.arange(method.guesses, device=targets.device) % targets.shape[1]
+            z_0 = targets[:, target_of_guess]
+            t = (method.timesteps * random.uniform()).long().clamp(max=method.timesteps - 1)
+            alpha_bar = self.alphas[t, None, None]
+            z_t = alpha_bar.sqrt() * z_0 + (1 - alpha_bar).sqrt() * random.normal(*z_0.shape[1:])
+            z_hat = f(z_t, t, c)
+            minima = [(z_hat - z_0).abs().sum(2).argmin(1)]
+            motions = self._decode(targets, observed) if method.motion_weight else None
             if motions is not None and method.choose_by == "each":
-                targets = motions if clean.shape[1] == 1 else motions[:, turns]
-                winners.append((self._decode(guesses, observed) - targets).norm(dim=2).argmin(1))
+                wanted = motions if targets.shape[1] == 1 else motions[:, target_of_guess]
+                minima.append((self._decode(z_hat, observed) - wanted).norm(dim=2).argmin(1))
         torch.clear_autocast_cache()  # it may hold weights that were cast without gradients
-        rows, best = torch.arange(len(noisy), device=noisy.device), torch.stack(winners, dim=1)
-        guesses = denoiser(noisy[rows[:, None], best], timesteps, condition)
-        code_error = (guesses[:, 0] - clean[rows, turns[best[:, 0]]]).abs().sum(1).mean()
+
+        # The first column of `best` is the best j for the code, and the last the best j for the motion.
+        rows, best = torch.arange(len(z_t), device=z_t.device), torch.stack(minima, dim=1)
+        z_hat = f(z_t[rows[:, None], best], t, c)
+        code_error = (z_hat[:, 0] - z_0[rows, best[:, 0]]).abs().sum(1).mean()
         if motions is None:
             return code_error
-        errors = self._decode(guesses[:, -1:], observed)[:, 0] - motions[rows, turns[best[:, -1]]]
+        errors = self._decode(z_hat[:, -1:], observed)[:, 0] - motions[rows, target_of_guess[best[:, -1]]]
         motion_error = errors.norm(dim=1).mean()
-        return code_error + method.motion_weight * motion_error, {
-            "code_error": code_error,
-            "motion_error": motion_error,
-        }
+        logged = {"code_error": code_error, "motion_error": motion_error}
+        return code_error + method.motion_weight * motion_error, logged
 
     def _targets(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The observed poses, and the scaled codes of the futures that are to be guessed: [N, targets, latent]."""
         form, context = self.format, self.settings.model.context_frames
-        observed, futures = self.flat(batch, self.training).tensor_split([form.observed_frames], dim=1)
+        observed, futures = self.network_input(batch, self.training).tensor_split([form.observed_frames], dim=1)
         futures = futures.unflatten(1, (-1, form.future_frames))
-        if similar := futures.shape[1] - 1:  # these follow the window's own; held-out windows have none
+        similar = futures.shape[1] - 1  # the futures of similar windows; a held-out window has none
+        if similar:
             if self.settings.method.multimodal == "sample":
                 chosen = 1 + (similar * batch.random.uniform(1, 1, 1)).long().clamp(max=similar - 1)
                 futures = futures.take_along_dim(chosen, dim=1)
@@ -97,29 +101,29 @@ class BeLFusion(MotionMethod):
         return observed, self.denoiser.behaviours(codes)
 
     def _decode(self, scaled: Tensor, observed: Tensor) -> Tensor:
-        return self.behaviour.decode(self.denoiser.behaviours.undo(scaled), observed).flatten(2)
+        return self.behaviour.decode(self.denoiser.behaviours.inverse(scaled), observed).flatten(2)
 
     def calibrate(self, batches: Iterator[Batch]) -> None:
-        """The range of both codes. A model that is fine-tuned keeps the ranges that its denoiser knows."""
+        """Measure the range of both codes. A model that is fine-tuned keeps the ranges that its denoiser knows."""
         if self.settings.run.init_from:
             return
         form, context = self.format, self.settings.model.context_frames
         behaviours, observations = [], []
         errors: list[Tensor] = []
         for batch in batches:
-            motion = self.flat(batch, augmented=True)[:, : form.frames]
+            motion = self.network_input(batch, augmented=True)[:, : form.frames]
             observed, future = motion.tensor_split([form.observed_frames], dim=1)
             behaviours.append(draw_codes(self.behaviour, motion[:, -context - form.future_frames :], batch.random)[0])
             observations.append(self.observation(observed))
             if len(errors) < 20:
-                rebuilt, true = self.behaviour.decode(behaviours[-1][:, None], observed), self.space.decode(future)
-                pair = (self.space.decode(poses) for poses in (rebuilt, observed[:, None, -1:]))
+                decoded, true = self.behaviour.decode(behaviours[-1][:, None], observed), self.space.decode(future)
+                pair = (self.space.decode(poses) for poses in (decoded, observed[:, None, -1:]))
                 errors.append(torch.stack([displacement_errors(poses, true)[0].mean() for poses in pair]))
         self.denoiser.behaviours.fit(torch.cat(behaviours))
         self.denoiser.observations.fit(torch.cat(observations))
-        rebuilt_ade, still_ade = torch.stack(errors).mean(0).tolist()
+        decoded_ade, still_ade = torch.stack(errors).mean(0).tolist()
         log.info(
-            f"The behaviour space rebuilds training futures with an ADE of {rebuilt_ade:.3f}, and predictions will not "
+            f"The behaviour space reconstructs training futures with an ADE of {decoded_ade:.3f}. Predictions will not "
             f"be much better. Holding the last pose scores {still_ade:.3f}."
         )
 
@@ -138,7 +142,7 @@ class BeLFusion(MotionMethod):
         count, generator = self.settings.log.preview_futures, torch.Generator().manual_seed(self.settings.run.seed)
         observed = self.data.examples[:, : self.format.observed_frames]
         futures = pipeline(observed, count, generator=generator, up_axis="y").futures
-        return self.beside_the_truth(futures, [f"future {index}" for index in range(count)])
+        return self.preview_grid(futures, [f"future {index}" for index in range(count)])
 
     def score(self, pipeline: BeLFusionPipeline, batch: Batch) -> dict[str, Tensor]:
         observed, true = batch.samples.tensor_split([self.format.observed_frames], dim=1)

@@ -170,7 +170,7 @@ def evaluate(
 
 
 class Scorer:
-    """Every process makes one and calls it alike. It holds the predictions of one batch at a time."""
+    """Scores the windows batch by batch, split among the processes. Every process must make one and run it."""
 
     def __init__(self, dataset: MotionDataset, metrics: Sequence[str], features: Features | None, world: World) -> None:
         self.windows, self.format, self.metrics = dataset.windows, dataset.format, metrics
@@ -182,21 +182,23 @@ class Scorer:
 
     def run(self, predict: Predictor, batch_size: int) -> dict[str, float]:
         world, wants_sets = self.world, {"mmade", "mmfde", "apde"} & set(self.metrics)
-        mine = self.rows[world.rank :: world.size]
-        sets = similar_sets(self.windows.last_observed(), self.threshold, mine)
-        hidden = None if world.is_main else True
-        for start in tqdm(range(0, len(mine), batch_size), unit=" batches", disable=hidden, leave=False):
-            rows = mine[start : start + batch_size]
+        local = self.rows[world.rank :: world.size]
+        sets = similar_sets(self.windows.last_observed(), self.threshold, local)
+        disable = None if world.is_main else True
+        for start in tqdm(range(0, len(local), batch_size), unit=" batches", disable=disable, leave=False):
+            rows = local[start : start + batch_size]
             observed, targets = self._tensor(self.windows.observed(rows)), self._tensor(self.windows.futures(rows))
-            still = observed[:, None, -1:].expand(-1, -1, targets.shape[1], -1, -1)
-            predictions = {"": predict(observed.float(), rows).to(self.device).double(), BASELINE: still}
-            self._keep({"speed": speeds(targets), "class": torch.from_numpy(self.windows.labels[rows])}, "true_")
-            self._keep_features("true_", observed, targets[:, None])
+            zero_velocity = observed[:, None, -1:].expand(-1, -1, targets.shape[1], -1, -1)
+            predictions = {"": predict(observed.float(), rows).to(self.device).double(), BASELINE: zero_velocity}
+            self._record({"speed": speeds(targets), "class": torch.from_numpy(self.windows.labels[rows])}, "true_")
+            self._record_features("true_", observed, targets[:, None])
             for prefix, samples in predictions.items():
-                self._keep(self._per_window(samples, targets), prefix)
-                self._keep_features(prefix, observed, samples)
-            for index in range(len(rows) if wants_sets else 0):
-                self._keep_multimodal({prefix: samples[index] for prefix, samples in predictions.items()}, next(sets))
+                self._record(self._per_window(samples, targets), prefix)
+                self._record_features(prefix, observed, samples)
+            if wants_sets:
+                for index in range(len(rows)):
+                    of_window = {prefix: samples[index] for prefix, samples in predictions.items()}
+                    self._record_multimodal(of_window, next(sets))
         return self._totals()
 
     def _per_window(self, samples: Tensor, targets: Tensor) -> dict[str, Tensor]:
@@ -206,22 +208,23 @@ class Scorer:
             values |= limb_errors(samples, targets, limbs)
         return values | {"apd": torch.stack([diversity(own) for own in samples])}
 
-    def _keep_multimodal(self, predictions: dict[str, Tensor], members: np.ndarray) -> None:
+    def _record_multimodal(self, predictions: dict[str, Tensor], members: np.ndarray) -> None:
         futures = self._tensor(self.windows.futures(members))
         spread = diversity(futures) if "apde" in self.metrics else 0
         for prefix, samples in predictions.items():
             values = dict(zip(("mmade", "mmfde"), multimodal_errors(samples, futures), strict=True))
-            values |= {"apde": (diversity(samples) - spread).abs()} if spread > 0 else {}
-            self._keep({name: value[None] for name, value in values.items()}, prefix)
+            if spread > 0:
+                values["apde"] = (diversity(samples) - spread).abs()
+            self._record({name: value[None] for name, value in values.items()}, prefix)
 
-    def _keep_features(self, prefix: str, observed: Tensor, samples: Tensor) -> None:
+    def _record_features(self, prefix: str, observed: Tensor, samples: Tensor) -> None:
         if self.features:
             pasts = observed.repeat_interleave(samples.shape[1], dim=0)
             with torch.no_grad(), full_precision(self.world.device):
                 moments = Moments.of(self.features(pasts.float(), samples.flatten(0, 1).float()))
             self.moments[prefix] = self.moments[prefix] + moments if prefix in self.moments else moments
 
-    def _keep(self, values: dict[str, Tensor], prefix: str) -> None:
+    def _record(self, values: dict[str, Tensor], prefix: str) -> None:
         for name, value in values.items():
             self.values[prefix + name].append(value.cpu().numpy())
 
@@ -256,16 +259,16 @@ def _features(features: Features | str, pipeline: BeLFusionPipeline) -> tuple[st
     if features == "kinetic":
         return features, lambda observed, futures: kinetic_features(futures, form.fps)
     try:
-        judge = pipeline if features == "behaviour" else BeLFusionPipeline.from_pretrained(features).to(pipeline.device)
+        model = pipeline if features == "behaviour" else BeLFusionPipeline.from_pretrained(features).to(pipeline.device)
     except UserError as error:
         raise UserError(f"--features should be kinetic, behaviour or a motion model. {error}") from None
-    judge.require("behaviour")
-    if (judge.format.parents, judge.format.fps) != (form.parents, form.fps):
+    model.require("behaviour")
+    if (model.format.parents, model.format.fps) != (form.parents, form.fps):
         raise UserError(f"The features {features} are for another skeleton or frame rate than the model's.")
-    space, context = PoseSpace(judge.format, judge.config.align_heading), judge.behaviour.config.context_frames
+    space, context = PoseSpace(model.format, model.config.align_heading), model.behaviour.config.context_frames
 
     def codes(observed: Tensor, futures: Tensor) -> Tensor:
-        poses = torch.cat([observed[:, -context:], futures], dim=1).to(judge.device)
-        return judge.behaviour.encode(space.to(judge.device).encode(poses, context - 1)[0])[0]
+        poses = torch.cat([observed[:, -context:], futures], dim=1).to(model.device)
+        return model.behaviour.encode(space.to(model.device).encode(poses, context - 1)[0])[0]
 
     return features, codes

@@ -15,12 +15,16 @@ from torch import Tensor, nn
 from hfgen.belfusion.settings import GRID_COLUMNS
 from hfgen.models.base import StrictModel
 
+_DECODER_WIDTHS = (300, 200)
+_SINUSOIDS, _TIME_SIZE = 32, 128
+
 
 def _no_autocast(like: Tensor) -> torch.autocast:
+    """For recurrent layers, in which rounding builds up over a hundred frames."""
     return torch.autocast(like.device.type, enabled=False)
 
 
-class Unroller(nn.Module):
+class ConstantInputGRU(nn.Module):
     """A GRU that receives the same input at every step, and a linear layer on each of its states."""
 
     def __init__(self, input_size: int, hidden_size: int, output_size: int) -> None:
@@ -40,12 +44,12 @@ class Unroller(nn.Module):
         """What `self.gru` gives, with the input projected once and not at every step."""
         input_weight, hidden_weight, input_bias, hidden_bias = self.gru.parameters()
         sizes = [2 * self.gru.hidden_size, self.gru.hidden_size]
-        given_gates, given_candidate = F.linear(constant, input_weight, input_bias).split(sizes, 1)
-        states = [torch.zeros_like(given_candidate)]
+        input_gates, input_candidate = F.linear(constant, input_weight, input_bias).split(sizes, 1)
+        states = [torch.zeros_like(input_candidate)]
         for _ in range(frames):
             gates, candidate = F.linear(states[-1], hidden_weight, hidden_bias).split(sizes, 1)
-            reset, update = (given_gates + gates).sigmoid().chunk(2, 1)
-            states.append(given_candidate.addcmul(reset, candidate).tanh().lerp(states[-1], update))
+            reset, update = (input_gates + gates).sigmoid().chunk(2, 1)
+            states.append(input_candidate.addcmul(reset, candidate).tanh().lerp(states[-1], update))
         return torch.stack(states[1:], 1)
 
 
@@ -64,7 +68,7 @@ class _Head(nn.Module):
         return self.gain * F.linear(hidden, weight, self.linear.bias) + self.shift
 
 
-class _Encoder(nn.Module):
+class _BehaviourEncoder(nn.Module):
     def __init__(self, pose_size: int, hidden_size: int, latent_size: int) -> None:
         super().__init__()
         self.lstm = nn.LSTM(pose_size, hidden_size, batch_first=True)
@@ -81,7 +85,7 @@ class _Coupler(nn.Module):
         super().__init__()
         self.frames = frames
         self.context = nn.Linear(context_frames * pose_size, hidden_size)
-        self.offsets = Unroller(latent_size + hidden_size, hidden_size, pose_size)
+        self.offsets = ConstantInputGRU(latent_size + hidden_size, hidden_size, pose_size)
 
     def forward(self, codes: Tensor, context: Tensor) -> Tensor:
         with _no_autocast(codes):
@@ -91,6 +95,8 @@ class _Coupler(nn.Module):
 
 
 class BehaviourModel(StrictModel, ConfigMixin):
+    """The behaviour space: a motion becomes a code, and a code continues any other motion in the same way."""
+
     @register_to_config
     def __init__(
         self,
@@ -101,7 +107,7 @@ class BehaviourModel(StrictModel, ConfigMixin):
         hidden_size: int = 128,
     ) -> None:
         super().__init__()
-        self.encoder = _Encoder(pose_size, hidden_size, latent_size)
+        self.encoder = _BehaviourEncoder(pose_size, hidden_size, latent_size)
         self.coupler = _Coupler(pose_size, hidden_size, latent_size, context_frames, future_frames)
 
     def encode(self, motion: Tensor) -> tuple[Tensor, Tensor]:
@@ -109,11 +115,8 @@ class BehaviourModel(StrictModel, ConfigMixin):
         return self.encoder(motion)
 
     def decode(self, codes: Tensor, observed: Tensor) -> Tensor:
-        """[N, K, future frames, D]: each of `codes`, [N, K, latent], acted out from the end of `observed`."""
+        """[N, K, future frames, D]: each of `codes`, [N, K, latent], decoded as motion from the end of `observed`."""
         return self.coupler(codes, observed[:, -self.config.context_frames :])
-
-
-_WIDTHS = (300, 200)
 
 
 def _tanh_layers(*widths: int) -> nn.Sequential:
@@ -121,6 +124,8 @@ def _tanh_layers(*widths: int) -> nn.Sequential:
 
 
 class ObservationEncoder(StrictModel, ConfigMixin):
+    """From the observed poses to the code that conditions the denoiser."""
+
     @register_to_config
     def __init__(self, pose_size: int = 48, observation_size: int = 64) -> None:
         super().__init__()
@@ -132,12 +137,14 @@ class ObservationEncoder(StrictModel, ConfigMixin):
 
 
 class ObservationDecoder(nn.Module):
+    """It serves only to train the encoder."""
+
     def __init__(self, pose_size: int, observation_size: int, accumulate: bool) -> None:
         super().__init__()
         self.accumulate = accumulate
-        self.start = _tanh_layers(observation_size, *_WIDTHS, observation_size)
+        self.start = _tanh_layers(observation_size, *_DECODER_WIDTHS, observation_size)
         self.cell = nn.GRUCell(observation_size + pose_size, observation_size)
-        self.output = _tanh_layers(observation_size, *_WIDTHS).append(nn.Linear(_WIDTHS[-1], pose_size))
+        self.output = _tanh_layers(observation_size, *_DECODER_WIDTHS).append(nn.Linear(_DECODER_WIDTHS[-1], pose_size))
 
     def forward(self, code: Tensor, first: Tensor, frames: int) -> Tensor:
         """The `frames` poses that follow `first`."""
@@ -148,9 +155,6 @@ class ObservationDecoder(nn.Module):
                 outputs.append(self.output(state))
         offsets = torch.stack(outputs[1:], dim=1)
         return first[:, None] + (offsets.cumsum(1) if self.accumulate else offsets)
-
-
-_SINUSOIDS, _TIME_SIZE = 32, 128
 
 
 def _zeroed(layer: nn.Module) -> nn.Module:
@@ -178,7 +182,7 @@ class CodeRange(nn.Module):
     def forward(self, codes: Tensor) -> Tensor:
         return (codes - self.centre) / self.radius
 
-    def undo(self, scaled: Tensor) -> Tensor:
+    def inverse(self, scaled: Tensor) -> Tensor:
         return scaled * self.radius + self.centre
 
 
@@ -224,7 +228,7 @@ class _UNet(nn.Module):
         return self.head(hidden).reshape(codes.shape)
 
 
-class _Block(nn.Module):
+class _MLPBlock(nn.Module):
     def __init__(self, width: int, embedding_size: int) -> None:
         super().__init__()
         self.norm, self.modulation = nn.LayerNorm(width), nn.Linear(embedding_size, 2 * width)
@@ -242,7 +246,7 @@ class _MLP(nn.Module):
         super().__init__()
         self.embed = nn.Sequential(nn.Linear(embedding_size, width), nn.SiLU())
         self.stem = nn.Linear(latent_size, width)
-        self.blocks = nn.ModuleList(_Block(width, width) for _ in range(num_blocks))
+        self.blocks = nn.ModuleList(_MLPBlock(width, width) for _ in range(num_blocks))
         self.head = nn.Linear(width, latent_size)
 
     def forward(self, codes: Tensor, embedding: Tensor) -> Tensor:
@@ -253,7 +257,7 @@ class _MLP(nn.Module):
 
 
 class BehaviourDenoiser(StrictModel, ConfigMixin):
-    """It works on codes in [−1, 1]; `behaviours` and `observations` convert them."""
+    """Predicts a clean behaviour code. It works on codes that `behaviours` and `observations` scale to [−1, 1]."""
 
     @register_to_config
     def __init__(

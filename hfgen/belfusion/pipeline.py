@@ -48,7 +48,7 @@ class MotionOutput(BaseOutput):
 
 
 class BeLFusionPipeline(Pipeline):
-    """An earlier stage of training exports only the components that it has.
+    """Predicts futures of observed motion. An earlier stage of training exports only the components that it has.
 
     Args:
         motion_format: The fields of a `MotionFormat`: skeleton, frame rate, window and normalisation.
@@ -120,11 +120,12 @@ class BeLFusionPipeline(Pipeline):
             output_type: `np` or `pt`.
         """
         self.require(*_STAGES)
-        space, watched = self._space(), self.format.observed_frames
-        poses = self._poses(observed, watched, up_axis, "observed")
+        space, num_observed = self._space(), self.format.observed_frames
+        poses = self._poses(observed, num_observed, up_axis, "observed")
         frames, size = self._frames(num_frames), self.behaviour.config.latent_size
         if latents is not None:
-            if latents.shape[-1] != size or (latents.ndim, len(latents)) not in ((2, len(latents)), (3, len(poses))):
+            fits_batch = latents.ndim == 2 or (latents.ndim == 3 and len(latents) == len(poses))
+            if latents.shape[-1] != size or not fits_batch:
                 raise UserError(f"latents should be [futures, {size}] or [{len(poses)}, futures, {size}].")
             latents = latents.to(self.device, torch.float32).expand(len(poses), -1, -1)
         elif num_futures < 1:
@@ -133,12 +134,12 @@ class BeLFusionPipeline(Pipeline):
         pieces: list[Tensor] = []
         for _ in range(0, frames, self.behaviour.config.future_frames):
             noise = randn_tensor(shape, generator, self.device) if pieces or latents is None else latents
-            flat, turn = space.encode(poses, -1)
+            flat, angles = space.encode(poses, -1)
             *_, codes = self.denoising(noise, self.observation(flat), num_inference_steps, solver, generator)
-            codes = self.denoiser.behaviours.undo(codes).reshape(len(flat), -1, size)
-            pieces.append(space.decode(self.behaviour.decode(codes, flat).float(), turn).flatten(0, 1))
+            codes = self.denoiser.behaviours.inverse(codes).reshape(len(flat), -1, size)
+            pieces.append(space.decode(self.behaviour.decode(codes, flat).float(), angles).flatten(0, 1))
             seen = poses.repeat_interleave(len(pieces[-1]) // len(poses), dim=0)
-            poses = torch.cat([seen, pieces[-1][:, -watched:]], dim=1)[:, -watched:]
+            poses = torch.cat([seen, pieces[-1][:, -num_observed:]], dim=1)[:, -num_observed:]
         futures = torch.cat(pieces, dim=1)[:, :frames].unflatten(0, shape[:2])
         return self._output(futures if np.ndim(observed) == 4 else futures[0], up_axis, output_type, return_dict)
 
@@ -173,17 +174,21 @@ class BeLFusionPipeline(Pipeline):
 
         It needs only the behaviour model, and draws no noise.
         """
-        shown = self._poses(source, self.source_frames(num_frames), up_axis, "source", at_end=False)
+        source_poses = self._poses(source, self.source_frames(num_frames), up_axis, "source", at_end=False)
         space, frames = self._space(), self._frames(num_frames)
         context, length = self.behaviour.config.context_frames, self.behaviour.config.future_frames
         poses = self._poses(target, context, up_axis, "target")
-        if len(shown) not in (1, len(poses)):
-            raise UserError(f"There are {len(shown)} sources for {len(poses)} targets. Give one, or one for each.")
+        if len(source_poses) not in (1, len(poses)):
+            raise UserError(
+                f"There are {len(source_poses)} sources for {len(poses)} targets. Give one, or one for each."
+            )
         for start in range(0, frames, length):
-            codes, _ = self.behaviour.encode(space.encode(shown[:, start : start + context + length], context - 1)[0])
-            flat, turn = space.encode(poses[:, -context:], -1)
+            codes, _ = self.behaviour.encode(
+                space.encode(source_poses[:, start : start + context + length], context - 1)[0]
+            )
+            flat, angles = space.encode(poses[:, -context:], -1)
             piece = self.behaviour.decode(codes[:, None].expand(len(poses), -1, -1), flat)[:, 0]
-            poses = torch.cat([poses, space.decode(piece.float(), turn)], dim=1)
+            poses = torch.cat([poses, space.decode(piece.float(), angles)], dim=1)
         futures = poses[:, None, context : context + frames]
         return self._output(futures if np.ndim(target) == 4 else futures[0], up_axis, output_type, return_dict)
 
@@ -191,7 +196,7 @@ class BeLFusionPipeline(Pipeline):
         """How much of its source `transfer` reads."""
         self.require("behaviour")
         frames, config = self._frames(num_frames), self.behaviour.config
-        return config.context_frames + frames + -frames % config.future_frames
+        return config.context_frames + math.ceil(frames / config.future_frames) * config.future_frames
 
     def usage(self) -> str:
         form = self.format
@@ -217,7 +222,8 @@ class BeLFusionPipeline(Pipeline):
         """A scheduler of its own for each call, and the options of its `step`."""
         total = self.scheduler.config.num_train_timesteps
         steps = steps or self.config.num_inference_steps or total
-        if steps not in (divisors := [count for count in range(1, total + 1) if total % count == 0]):
+        divisors = [count for count in range(1, total + 1) if total % count == 0]
+        if steps not in divisors:
             raise UserError(f"This model has {total} timesteps, so the steps must be one of {listing(divisors)}.")
         if solver not in ("ddim", "ddpm"):
             raise UserError(f"The solver should be ddim or ddpm, not {solver}.")
@@ -229,7 +235,8 @@ class BeLFusionPipeline(Pipeline):
         return scheduler, options
 
     def _rotation(self, up_axis: str | None) -> Tensor:
-        if (up_axis := up_axis or self.format.up_axis) not in AXES:
+        up_axis = up_axis or self.format.up_axis
+        if up_axis not in AXES:
             raise UserError(f"up_axis should be one of {listing(AXES)}, not {up_axis}.")
         return torch.from_numpy(upright(up_axis)).to(self.device)
 
@@ -248,7 +255,8 @@ class BeLFusionPipeline(Pipeline):
             raise UserError(f"{name} is too short: {poses.shape[-3]} frames, of {frames} needed at {form.fps:g} fps.")
         poses = poses.reshape(-1, *poses.shape[-3:]).to(self.device, torch.float32)
         poses = poses[:, -frames:] if at_end else poses[:, :frames]
-        if (lost := ~poses.isfinite().all(3).flatten(0, 1).all(0)).any():
+        lost = ~poses.isfinite().all(3).flatten(0, 1).all(0)
+        if lost.any():
             names = np.array(form.joint_names[-len(lost) :])[lost.cpu().numpy()]
             raise UserError(f"In {name}, the joints {listing(names)} have gaps. Fill them, or use other frames.")
         poses = poses if poses.shape[2] == form.joints else poses[:, :, 1:] - poses[:, :, :1]

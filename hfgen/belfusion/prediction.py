@@ -23,10 +23,11 @@ _SHOWN, _COLUMNS, _BATCH = 12, 4, 50
 
 
 def open_clip(pipeline: BeLFusionPipeline, source: str, settings: Values, frames: slice) -> tuple[Clip, list[str]]:
-    """A clip in the model's format whose first or last `frames` are whole, and notes on how it was read."""
+    """A clip in the model's format whose first or last `frames` have no gaps, and notes on how it was read."""
     stated = data_settings(MotionDataSettings, settings, {"data.source": source})
     clip, notes = read_clip(stated, pipeline.format, keep_end=frames.stop is None)
-    if len(clip.positions) < (needed := frames.stop or -frames.start):
+    needed = frames.stop or -frames.start
+    if len(clip.positions) < needed:
         raise UserError(
             f"{clip.name} is too short: {len(clip.positions)} frames at {clip.fps:g} fps, of {needed} needed."
         )

@@ -48,6 +48,9 @@ class NetworkSettings(Section):
             raise ValueError(f"the unet needs multiples of {multiple} for latent_size and of 32 for channels")
         return self
 
+    def ignored_keys(self) -> dict[str, str]:
+        return {"channel_mult": "model.arch=mlp has one width"} if self.arch == "mlp" else {}
+
 
 class StageSettings(Section):
     alternatives = (DURATIONS,)
@@ -110,7 +113,7 @@ class DiffusionLoss(Section):
     multimodal: Annotated[Literal["sample", "all"], AnyCase] = "sample"
     """With data.multimodal_futures: sample (one of them is the target) or all (the guesses take them in turn)."""
     observation_dropout: Fraction = 0
-    """How often a window's observation is withheld from the denoiser."""
+    """The probability that the denoiser's condition, the observation's code, is dropped."""
 
 
 class MotionSampler(Section):

@@ -13,7 +13,7 @@ from hfgen.belfusion.animation import animate
 from hfgen.belfusion.data.dataset import MotionDataset, MotionInfo, open_motion
 from hfgen.belfusion.data.space import PoseSpace
 from hfgen.belfusion.metrics import displacement_errors
-from hfgen.belfusion.networks import BehaviourModel, ObservationDecoder, ObservationEncoder, Unroller
+from hfgen.belfusion.networks import BehaviourModel, ConstantInputGRU, ObservationDecoder, ObservationEncoder
 from hfgen.belfusion.pipeline import BeLFusionPipeline
 from hfgen.belfusion.settings import (
     BehaviourSettings,
@@ -30,6 +30,8 @@ from hfgen.runtime.randomness import SampleRandom
 
 
 class MotionMethod(Method):
+    """What all stages share: the data, its augmentation, the exported pipeline and the previews."""
+
     metrics: ClassVar[tuple[str, ...]] = ("loss",)
     previews_show_data = True
     settings: SharedSettings
@@ -48,7 +50,7 @@ class MotionMethod(Method):
         sizes = self.settings.model.model_dump(include={"context_frames", "latent_size", "hidden_size"})
         return BehaviourModel(3 * self.format.joints, self.format.future_frames, **sizes)
 
-    def flat(self, batch: Batch, augmented: bool, last_observed: int | None = None) -> Tensor:
+    def network_input(self, batch: Batch, augmented: bool, last_observed: int | None = None) -> Tensor:
         """The batch as the networks see it: [N, frames, D]."""
         poses, data = batch.samples, self.settings.data
         if augmented:
@@ -65,8 +67,8 @@ class MotionMethod(Method):
             **options,
         )
 
-    def beside_the_truth(self, futures: np.ndarray, titles: list[str]) -> Image.Image:
-        """A row for each of the data's examples: what really followed, then its [futures, frames, joints, 3]."""
+    def preview_grid(self, futures: np.ndarray, titles: list[str]) -> Image.Image:
+        """A GIF with a row for each of the data's examples: the true future, then its [futures, frames, joints, 3]."""
         observed, true = np.split(self.data.examples, [self.format.observed_frames], axis=1)
         panels, titles = np.concatenate([true[:, None], futures], axis=1), ["true", *titles]
         pasts = observed.repeat(len(titles), axis=0)
@@ -86,7 +88,7 @@ def _squared_error(motion: Tensor, target: Tensor) -> Tensor:
 
 
 class Behaviour(MotionMethod):
-    """Its windows observe only the context, so that it also learns from the start of each clip."""
+    """Trains the behaviour space. A window is only the context and the future, so the start of each clip is used."""
 
     name = "belfusion-behaviour"
     schema = BehaviourSettings
@@ -97,7 +99,7 @@ class Behaviour(MotionMethod):
         super().__init__(settings, data)
         self.behaviour, model = self.behaviour_model(), settings.model
         if settings.method.adversary_weight:
-            self.adversary = Unroller(model.latent_size, model.hidden_size, 3 * self.format.joints)
+            self.adversary = ConstantInputGRU(model.latent_size, model.hidden_size, 3 * self.format.joints)
 
     def phases(self) -> list[Phase]:
         optim, method, model = self.settings.optim, self.settings.method, self.behaviour
@@ -106,36 +108,41 @@ class Behaviour(MotionMethod):
         if method.adversary_weight:
             constant = OptimSettings(lr=method.adversary_lr, **optim.model_dump(include={"betas", "eps", "amsgrad"}))
             optimizer = Optimizer("adversary", [self.adversary], constant)
-            phases += [Phase("adversary", self.adversary_loss, [optimizer], static=True)]
+            phases.append(Phase("adversary", self.adversary_loss, [optimizer], static=True))
         return phases
 
     def loss(self, batch: Batch) -> Loss:
-        motion, method = self.flat(batch, self.training), self.settings.method
+        """L_rec + β·L_KL − δ·L_aux. The encoder works against the adversary, so that the code holds no pose."""
+        beta, delta = self.settings.method.kl_weight, self.settings.method.adversary_weight
+        motion = self.network_input(batch, self.training)
         context, future = motion.tensor_split([self.format.observed_frames], dim=1)
-        codes, divergence = draw_codes(self.behaviour, motion, batch.random)
-        rebuilt = self.behaviour.decode(codes[:, None], context)
-        loss = _squared_error(rebuilt[:, 0], future) + method.kl_weight * divergence.mean()
-        ade, _ = displacement_errors(self.space.decode(rebuilt.detach()), self.space.decode(future))
-        logged = {"loss": loss, "reconstruction_ade": ade.mean(), "kl": divergence.mean()}
-        if method.adversary_weight:  # left out of the logged loss, which would otherwise rise as the adversary learns
-            loss = loss - method.adversary_weight * _squared_error(self.adversary(codes, motion.shape[1]), motion)
+        z, kl = draw_codes(self.behaviour, motion, batch.random)
+        decoded = self.behaviour.decode(z[:, None], context)
+        loss = _squared_error(decoded[:, 0], future) + beta * kl.mean()
+        ade, _ = displacement_errors(self.space.decode(decoded.detach()), self.space.decode(future))
+        logged = {"loss": loss, "reconstruction_ade": ade.mean(), "kl": kl.mean()}
+        if delta:  # left out of the logged loss, which would otherwise rise as the adversary learns
+            loss = loss - delta * _squared_error(self.adversary(z, motion.shape[1]), motion)
         return loss, logged
 
     def adversary_loss(self, batch: Batch) -> Loss:
-        motion = self.flat(batch, self.training)
+        """L_aux: the squared error of the motion that the adversary decodes from the code alone."""
+        motion = self.network_input(batch, self.training)
         with torch.no_grad():
             codes, _ = draw_codes(self.behaviour, motion, batch.random)
         return _squared_error(self.adversary(codes, motion.shape[1]), motion)
 
     def preview(self, pipeline: BeLFusionPipeline, max_batch: int) -> Image.Image:
-        """Each example from its own code, and then from those of the others."""
+        """Each example continued with the behaviour code of every example, its own included."""
         examples = self.data.examples
         starts, sources = examples[:, : self.format.observed_frames], range(len(examples))
         futures = [pipeline.transfer(examples[source], starts, up_axis="y").futures for source in sources]
-        return self.beside_the_truth(np.concatenate(futures, axis=1), [f"code of row {row + 1}" for row in sources])
+        return self.preview_grid(np.concatenate(futures, axis=1), [f"code of row {row + 1}" for row in sources])
 
 
 class Refinement(Behaviour):
+    """Trains the coupler alone, on L_rec."""
+
     name = "belfusion-refinement"
 
     def __init__(self, settings: BehaviourSettings, data: MotionInfo) -> None:
@@ -147,8 +154,8 @@ class Refinement(Behaviour):
         return [Phase("coupler", self.loss, [optimizer], static=True)]
 
 
-class Autoencoding(MotionMethod):
-    """Its windows are the observed frames and one before them."""
+class ObservationAutoencoder(MotionMethod):
+    """Trains the observation's encoder. A window is the observed frames and one frame before them."""
 
     name = "belfusion-observation"
     schema = ObservationSettings
@@ -166,30 +173,36 @@ class Autoencoding(MotionMethod):
         return [Phase("observation", self.loss, [optimizer], dense=True, static=True)]
 
     def loss(self, batch: Batch) -> Loss:
-        motion = self.flat(batch, self.training, last_observed=-1)
+        """The mean squared error of the autoencoder, which is given the first frame."""
+        motion = self.network_input(batch, self.training, last_observed=-1)
         first, observed = motion[:, 0], motion[:, 1:]
-        rebuilt = self.decoder(self.observation(observed), first, observed.shape[1])
-        return (rebuilt - observed).square().sum() / motion.numel()
+        decoded = self.decoder(self.observation(observed), first, observed.shape[1])
+        return (decoded - observed).square().sum() / motion.numel()
 
 
 def earlier_stages(settings: BeLFusionSettings) -> list[Stage]:
-    """Each gets only the settings that it uses, so that a run which differs in the others can take a copy of it."""
+    """Each stage gets only the settings that it uses, so a run that differs in other settings can reuse a copy."""
     everything = dump(settings)
 
-    def stage(name: str, method: type[Method], model_keys: str, values: Values, *needs: str) -> Stage:
+    def stage(name: str, method: type[Method], model_keys: list[str], values: Values, *needs: str) -> Stage:
         shared = [key for key in everything if key.startswith(("optim.", "eval."))]
-        shared += [f"model.{key}" for key in ("align_heading", *model_keys.split())]
+        shared += [f"model.{key}" for key in ("align_heading", *model_keys)]
         own = {}
         for key, value in getattr(settings, name).model_dump(exclude_none=True).items():
-            section = "optim" if key in OptimSettings.model_fields else "train"
-            own[f"{section if key in StageSettings.model_fields else 'method'}.{key}"] = value
-        any_size = {"model.arch": "mlp"}  # no denoiser is built here, and an MLP fits any code
-        plain = any_size | {"eval.metrics": ["loss"], "data.multimodal_futures": 0}
-        return Stage(name, method, {key: everything[key] for key in shared} | plain | values | own, needs)
+            if key not in StageSettings.model_fields:
+                own[f"method.{key}"] = value
+            elif key in OptimSettings.model_fields:
+                own[f"optim.{key}"] = value
+            else:
+                own[f"train.{key}"] = value
+        # These stages build no denoiser. Naming the MLP only lifts the U-Net's constraint on the code's size.
+        fixed = {"model.arch": "mlp", "eval.metrics": ["loss"], "data.multimodal_futures": 0}
+        return Stage(name, method, {key: everything[key] for key in shared} | fixed | values | own, needs)
 
-    sizes, window = "latent_size hidden_size context_frames", {"data.observed_frames": settings.model.context_frames}
+    sizes = ["latent_size", "hidden_size", "context_frames"]
+    window = {"data.observed_frames": settings.model.context_frames}
     stages = [stage("behaviour", Behaviour, sizes, window)]
     if settings.refinement.has_duration:
         losses = {"method.kl_weight": 0, "method.adversary_weight": 0}
-        stages += [stage("refinement", Refinement, sizes, window | losses, "behaviour")]
-    return [*stages, stage("observation", Autoencoding, "observation_size", {"data.future_frames": 1})]
+        stages.append(stage("refinement", Refinement, sizes, window | losses, "behaviour"))
+    return [*stages, stage("observation", ObservationAutoencoder, ["observation_size"], {"data.future_frames": 1})]

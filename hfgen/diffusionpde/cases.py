@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import islice
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -30,6 +30,8 @@ _COLUMNS = ["a_ref", "u_ref", "posterior_samples_a", "posterior_weights", "metad
 
 
 class Reference(NamedTuple):
+    """A case of PosteriorBench: the true fields, what is observed of them, and a weighted reference posterior."""
+
     name: str
     unknown: np.ndarray
     """[C, H, W], as is the solution."""
@@ -44,36 +46,36 @@ class Reference(NamedTuple):
 
 
 def find_cases(settings: FieldDataSettings) -> list[TableBlock]:
-    """Those of `data.split`, or else of `validation` and then `test`. None, where the source holds plain fields."""
+    """The published cases of `data.split`, or else of `validation` and `test`. Empty for a source of plain fields."""
     if str(settings.source).startswith("builtin:"):
         return []
     found = find_files(list_source(settings), settings, cases=True)
     if not found.is_table:
         return []
-    usual: list[str] = [name for name in ("validation", "test") if name in found.splits and not settings.split]
-    files = [file for name in usual or [splits.choose(found.splits, settings.split)] for file in found.splits[name]]
+    default: list[str] = [name for name in ("validation", "test") if name in found.splits and not settings.split]
+    files = [file for name in default or [splits.choose(found.splits, settings.split)] for file in found.splits[name]]
     source, surveys = survey(files, grid_columns)
     if not set(_COLUMNS[:3]) <= set(surveys[0].schema.names):
         return []
-    for name, reason, _ in source.broken:  # the cases after it would get other numbers
+    if source.broken:  # skipping a file would renumber the cases after it
+        name, reason, _ = source.broken[0]
         raise UserError(f"Cannot read {name}: {reason}.")
     columns = GridColumns([name for name in _COLUMNS if name in surveys[0].schema.names])
     return [replace(block, columns=columns) for found_in_file in surveys for block in found_in_file.blocks]
 
 
 def read_cases(blocks: list[TableBlock]) -> Iterator[Reference]:
-    def of(block: TableBlock) -> Iterator[Reference]:
+    for block in blocks:
         with reading(block.name):
             table = block.table(block.columns.names)
         for row in range(len(table)):
-            with reading(name := f"{block.file.name}, row {block.first_row + row}"):
-                case = _case(name, table, row)
+            name = f"{block.file.name}, row {block.first_row + row}"
+            with reading(name):
+                case = _read_reference(name, table, row)
             yield case
 
-    return chain.from_iterable(map(of, blocks))
 
-
-def _case(name: str, table: pa.Table | pa.RecordBatch, row: int) -> Reference:
+def _read_reference(name: str, table: pa.Table | pa.RecordBatch, row: int) -> Reference:
     arrays = {column: read_cell(table, column, row) for column in _COLUMNS[:4] if column in table.schema.names}
     for column, array in arrays.items():
         if not np.isfinite(array).all():
@@ -134,31 +136,29 @@ def open_cases(
     """The cases and, unless they are published ones, the dataset that they are from."""
     config = pipeline.config
     observed = settings.observed or pipeline.fields[-1:]
-    for name in set(observed) - set(pipeline.fields):
-        raise UserError(f"eval.observed: the model has no field {name}. It has {listing(pipeline.fields)}.")
-    usual = [config.field_std[pipeline.fields.index(name)] / 20 for name in observed]
-    noise = dict(zip(observed, per_field(settings.noise or usual, observed, "eval.noise"), strict=True))
+    if unknown := [name for name in observed if name not in pipeline.fields]:
+        raise UserError(f"eval.observed: the model has no field {unknown[0]}. It has {listing(pipeline.fields)}.")
+    default = [config.field_std[pipeline.fields.index(name)] / 20 for name in observed]
+    noise = dict(zip(observed, per_field(settings.noise or default, observed, "eval.noise"), strict=True))
+
+    def observe(truth: np.ndarray, number: int) -> Case:
+        fields = dict(zip(pipeline.fields, truth, strict=True))
+        sensors = [_random_sensors(fields[name], name, level, settings, seed, number) for name, level in noise.items()]
+        return Case(truth, sensors)
+
     dataset = None
     if blocks := find_cases(data):
         if settings.observed or settings.sensors or settings.columns or settings.block:
             raise UserError("These cases bring their own sensors. Leave eval.observed, sensors, columns and block out.")
-        cases = (_published(reference, pipeline, noise[observed[0]]) for reference in read_cases(blocks))
+        cases = (_published_case(reference, pipeline, noise[observed[0]]) for reference in read_cases(blocks))
     else:
-        dataset = _open(pipeline, data)
-        cases = (
-            Case(
-                truth,
-                [
-                    _sense(truth[pipeline.fields.index(name)], name, level, settings, seed, number)
-                    for name, level in noise.items()
-                ],
-            )
-            for number, truth in enumerate(_fields(dataset.validation or dataset))
-        )
+        dataset = _open_test_data(pipeline, data)
+        truths = _samples(dataset.validation or dataset)
+        cases = (observe(truth, number) for number, truth in enumerate(truths))
     return islice(cases, settings.cases), dataset
 
 
-def _published(reference: Reference, pipeline: DiffusionPDEPipeline, noise: float) -> Case:
+def _published_case(reference: Reference, pipeline: DiffusionPDEPipeline, noise: float) -> Case:
     """The first channel of the solution is observed, and no noise is added."""
     (channels, *grid), field = pipeline.sample_shape, pipeline.fields[-1]
     shapes = [list(part.shape) for part in (reference.unknown, reference.solution[:1])]
@@ -174,32 +174,35 @@ def _published(reference: Reference, pipeline: DiffusionPDEPipeline, noise: floa
     else:
         rows, cols = (np.arange(grid[0])[:, None], _WELLS) if reference.sensors is None else reference.sensors.T
         boxes = Boxes(field, rows, cols)
-        observation = Observation(boxes, _read(boxes, solution), noise)
+        observation = Observation(boxes, _measure(boxes, solution), noise)
     return Case(np.concatenate([reference.unknown, solution[None]]), [observation], reference)
 
 
-def _sense(field: np.ndarray, name: str, noise: float, settings: CaseSettings, seed: int, case: int) -> Observation:
+def _random_sensors(
+    field: np.ndarray, name: str, noise: float, settings: CaseSettings, seed: int, case: int
+) -> Observation:
     random, (height, width) = np.random.default_rng(derive_seed(seed, "sensors", case, name)), field.shape
     count = settings.sensors or min(field.size, max(16, round(0.03 * field.size)))
     if count > field.size or (settings.columns or 0) > width or (settings.block or 0) > min(height, width):
         raise UserError(f"eval.sensors, eval.columns or eval.block asks for more than a {height}×{width} grid has.")
-    if side := settings.block:
+    if settings.block:
+        side = settings.block
         rows, cols = side * np.indices((height // side, width // side))
         boxes = Boxes(name, rows, cols, side, side)
     elif settings.columns:
         boxes = Boxes(name, np.arange(height)[:, None], random.choice(width, settings.columns, replace=False))
     else:
         boxes = Boxes(name, *np.divmod(random.choice(field.size, count, replace=False), width))
-    values = _read(boxes, field)
+    values = _measure(boxes, field)
     return Observation(boxes, values + noise * random.standard_normal(len(values)), noise)
 
 
-def _read(boxes: Boxes, field: np.ndarray) -> np.ndarray:
+def _measure(boxes: Boxes, field: np.ndarray) -> np.ndarray:
     return boxes({boxes.field: torch.tensor(field[None], dtype=torch.float64)})[0].numpy()
 
 
-def _open(pipeline: DiffusionPDEPipeline, data: FieldDataSettings) -> Dataset:
-    """At the model's resolution, with its fields by name where the data has those names, and else by position."""
+def _open_test_data(pipeline: DiffusionPDEPipeline, data: FieldDataSettings) -> Dataset:
+    """The test data at the model's resolution. Fields are matched by name if possible, and else by position."""
     (_, *grid), names = pipeline.sample_shape, pipeline.fields
     data = data.model_copy(update={"resolution": data.resolution or tuple(grid)})
     try:
@@ -214,8 +217,8 @@ def _open(pipeline: DiffusionPDEPipeline, data: FieldDataSettings) -> Dataset:
     return dataset
 
 
-def _fields(dataset: Dataset) -> Iterator[np.ndarray]:
-    """In source order. Skipping a broken one would change what the scores are of."""
+def _samples(dataset: Dataset) -> Iterator[np.ndarray]:
+    """The samples in source order. A broken one is an error, since skipping it would change the test set."""
     for part in dataset.parts:
         block = read_block(dataset.source.blocks[part.block])
         samples = (

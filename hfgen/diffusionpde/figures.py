@@ -11,12 +11,12 @@ from PIL import Image
 
 from hfgen.diffusionpde.posterior.observations import Boxes, Observation
 
-_MOST_FIELDS, _SHOWN_SAMPLES = 8, 3
+_MAX_FIELDS, _SHOWN_SAMPLES = 8, 3
 
 
 def draw_samples(samples: np.ndarray, fields: Sequence[str]) -> Image.Image:
     """[N, C, H, W], with a column for each sample."""
-    figure, panels = _sheet(fields, len(samples), samples.shape[2:])
+    figure, panels = _panel_grid(fields, len(samples), samples.shape[2:])
     for channel, row in enumerate(panels):
         style = _style(samples[:, channel])
         images = [panel.imshow(sample[channel], **style) for panel, sample in zip(row, samples, strict=True)]
@@ -28,7 +28,7 @@ def draw_posterior(posterior: Any, observations: Sequence[Observation]) -> Image
     """The sensors, the mean and the first samples on one colour scale, and the standard deviation on its own."""
     shown = posterior.samples[:_SHOWN_SAMPLES]
     titles = ["sensors", "mean", "standard deviation", *(f"sample {index}" for index in range(len(shown)))]
-    figure, panels = _sheet(posterior.fields, len(titles), shown.shape[2:])
+    figure, panels = _panel_grid(posterior.fields, len(titles), shown.shape[2:])
     for panel, title in zip(panels[0], titles, strict=True):
         panel.set_title(title, fontsize=10)
     for channel, (sensors, mean, spread, *rest) in enumerate(panels):
@@ -64,15 +64,17 @@ def _draw_sensors(panel: Any, observations: Sequence[Observation], grid: Sequenc
 
 def _style(values: np.ndarray) -> dict[str, Any]:
     """A field that swings about 0 gets a scale that is centred there."""
-    low, high = np.percentile(values := np.nan_to_num(values), [0.1, 99.9])
-    if min(-low, high) > (reach := max(-low, high)) / 3 and abs(values.mean()) < values.std() / 2:
+    values = np.nan_to_num(values)
+    low, high = np.percentile(values, [0.1, 99.9])
+    reach = max(-low, high)
+    if min(-low, high) > reach / 3 and abs(values.mean()) < values.std() / 2:
         return {"cmap": "RdBu_r", "norm": Normalize(-reach, reach)}
     return {"cmap": "viridis", "norm": Normalize(low, high)}
 
 
-def _sheet(fields: Sequence[str], columns: int, grid: Sequence[int]) -> tuple[Figure, np.ndarray]:
-    fields, tall = fields[:_MOST_FIELDS], float(np.clip(grid[0] / grid[1], 0.4, 2))
-    figure = Figure((1.8 * columns + 1.6, (1.8 * tall + 0.1) * len(fields) + 0.3), dpi=100, layout="compressed")
+def _panel_grid(fields: Sequence[str], columns: int, grid: Sequence[int]) -> tuple[Figure, np.ndarray]:
+    fields, aspect = fields[:_MAX_FIELDS], float(np.clip(grid[0] / grid[1], 0.4, 2))
+    figure = Figure((1.8 * columns + 1.6, (1.8 * aspect + 0.1) * len(fields) + 0.3), dpi=100, layout="compressed")
     panels = figure.subplots(len(fields), columns, squeeze=False, subplot_kw={"xticks": [], "yticks": []})
     for row, field in zip(panels, fields, strict=True):
         row[0].set_ylabel(field[:24], parse_math=False)

@@ -61,7 +61,7 @@ def compare(ours: Ensemble, reference: Ensemble, field_std: float = 1) -> dict[s
 
 
 def sampling_floor(reference: Ensemble, count: int, field_std: float, seed: int, rounds: int = 4) -> dict[str, float]:
-    """What `count` exact samples would score, since the reference is finite too: both are drawn anew from it."""
+    """What `count` exact samples would score. The reference is finite too, so both sides are resampled from it."""
     random, size, scores = np.random.default_rng(seed), len(reference.weights), []
     kept = np.flatnonzero(reference.weights)
     for _ in range(rounds if size <= _CHUNK else 1):
@@ -72,12 +72,12 @@ def sampling_floor(reference: Ensemble, count: int, field_std: float, seed: int,
 
 
 def relative_error(ours: np.ndarray, reference: np.ndarray) -> float:
-    """Upstream adds 1e-12 to the divisor. Here it only stands in for 0, so that the units do not matter."""
+    """PosteriorBench adds 1e-12 to the divisor. Here it only replaces 0, so that the units do not matter."""
     return float(np.linalg.norm(np.subtract(ours, reference, dtype=float)) / (np.linalg.norm(1.0 * reference) or 1e-12))
 
 
 def mmd(ours: Ensemble, reference: Ensemble) -> float:
-    """With diagonals, under Gaussian kernels whose widths are multiples of the median squared distance across."""
+    """The biased MMD, under Gaussian kernels whose widths are multiples of the median squared cross-distance."""
     centre = reference.mean
     first, second = ((side.samples - centre).reshape(len(side.samples), -1) for side in (ours, reference))
     median = float(np.median(_squared_distances(first, second))) or 1.0
@@ -114,7 +114,7 @@ def ring_spectrum(ensemble: Ensemble) -> np.ndarray:
     grid: Sequence[int] = ensemble.samples.shape[1:]
     power = sum(weight * np.abs(fft.fft2(sample)) ** 2 for sample, weight in zip(*ensemble, strict=True))
     radii = np.sqrt(np.add.outer(*((fft.fftfreq(side) * min(grid)) ** 2 for side in grid)))
-    rings, count = (radii + 1e-9).astype(int).ravel(), -(-min(grid) // 2)
+    rings, count = (radii + 1e-9).astype(int).ravel(), (min(grid) + 1) // 2
     return np.bincount(rings, np.ravel(power))[:count] / np.bincount(rings)[:count]
 
 
@@ -174,11 +174,13 @@ def evaluate(
     world: World,
     **sampling: Any,
 ) -> FieldResult:
-    """The processes take the cases in turn."""
+    """Sample the posterior of each case and score it. The processes take the cases in turn."""
     check_metrics(metrics or (), METRICS)
-    for name in [*["features"] * bool(features), *sampling.keys() - inspect.signature(pipeline).parameters.keys()]:
-        raise UserError(f"Fields are scored without {name}. Leave that option out.")
-    if (count := num or PAPER_COUNT) < 3:
+    refused = ["features"] if features else list(sampling.keys() - inspect.signature(pipeline).parameters.keys())
+    if refused:
+        raise UserError(f"Fields are scored without {refused[0]}. Leave that option out.")
+    count = num or PAPER_COUNT
+    if count < 3:
         raise UserError("A spread needs at least 3 samples. Raise --num.")
     selection = Selection.of(pipeline, dict(settings))
     chosen = validate(ScoringSettings, selection.settings(FieldDataSettings))
@@ -187,7 +189,7 @@ def evaluate(
     cases, dataset = open_cases(pipeline, chosen.data, chosen.eval, seed)
     if dataset:
         selection.check(dataset)
-    mine = {}
+    local = {}
     for number, case in tqdm(
         enumerate(cases), total=chosen.eval.cases, unit=" cases", disable=world.rank > 0 or None, leave=False
     ):
@@ -195,8 +197,8 @@ def evaluate(
         if number % world.size == world.rank:
             generators = pipeline.generators(count, seed, number)
             posterior = pipeline(case.observations, generator=generators, micro_batch=batch_size, **sampling)
-            mine[number] = score_case(pipeline, case, posterior, number)
-    rows = [row for _, row in sorted(item for share in world.gather(mine) for item in share.items())]
+            local[number] = score_case(pipeline, case, posterior, number)
+    rows = [row for _, row in sorted(item for part in world.gather(local) for item in part.items())]
     series = {name: [row[name] for row in rows] for name in rows[0] if name.startswith(tuple(metrics or METRICS))}
     facts = {
         "sampler": sampling["sampler"],
@@ -217,7 +219,9 @@ def score_case(
     scores: dict[str, float] = {}
 
     def add(name: str, score: Any, floor: Any = None) -> None:
-        scores.update({name: float(score)} | ({} if floor is None else {f"{name}_floor": float(floor)}))
+        scores[name] = float(score)
+        if floor is not None:
+            scores[f"{name}_floor"] = float(floor)
 
     reference, samples = case.reference, posterior.samples.astype(float)
     if reference:  # several layers of the unknown are scored as their mean
@@ -227,15 +231,12 @@ def score_case(
         for name, score in compare(Ensemble.of(samples[:, :-1].mean(1)), theirs, unit).items():
             add(name, score, floors[name])
     for channel, (name, truth) in enumerate(zip(posterior.fields, case.truth, strict=True)):
-        known = reference and channel < reference.samples.shape[1]
-        best = (
-            relative_error(Ensemble.of(reference.samples[:, channel], reference.weights).mean, truth)
-            if reference and known
-            else None
-        )
+        best = None
+        if reference and channel < reference.samples.shape[1]:
+            best = relative_error(Ensemble.of(reference.samples[:, channel], reference.weights).mean, truth)
         add(f"relative_error_{name}", relative_error(samples[:, channel].mean(0), truth), best)
     for channel, (name, truth) in enumerate(zip(posterior.fields, case.truth, strict=True)):
-        add(f"coverage_{name}", coverage(samples[:, channel], truth), own_coverage(samples[:, channel]))
+        add(f"coverage_{name}", coverage(samples[:, channel], truth), leave_one_out_coverage(samples[:, channel]))
 
     drawn, true = torch.from_numpy(samples), torch.from_numpy(case.truth[None].astype(float))
     misfits = [_misfit(fields, posterior.fields, case) for fields in (drawn, true)]
@@ -247,11 +248,11 @@ def score_case(
 
 
 def coverage(samples: np.ndarray, truth: np.ndarray) -> float:
-    """The share of the true values within the mean ± 1.645 standard deviations."""
+    """The fraction of the true values within the mean ± 1.645 standard deviations."""
     return float(np.mean(np.abs(samples.mean(0) - truth) <= INTERVAL * samples.std(0, ddof=1) + 1e-6 * np.abs(truth)))
 
 
-def own_coverage(samples: np.ndarray) -> float:
+def leave_one_out_coverage(samples: np.ndarray) -> float:
     """The coverage of each sample by the others: near 0.9, but not for few samples or for two-valued fields."""
     count, squares = len(samples), (samples - samples.mean(0)) ** 2
     variances = (squares.sum(0) - squares * count / (count - 1)) / (count - 2)
@@ -266,7 +267,8 @@ def _misfit(samples: torch.Tensor, names: Sequence[str], case: Case) -> float:
 
 
 def _check_available(metrics: Sequence[str], pipeline: DiffusionPDEPipeline, case: Case) -> None:
-    if case.reference is None and (needy := [name for name in metrics if name in ENSEMBLE_METRICS]):
-        raise UserError(f"{listing(needy)} compare with reference posteriors. Give cases in PosteriorBench's layout.")
+    wanted = [name for name in metrics if name in ENSEMBLE_METRICS]
+    if wanted and case.reference is None:
+        raise UserError(f"{listing(wanted)} compare with reference posteriors. Give cases in PosteriorBench's layout.")
     if "residual" in metrics and pipeline.residual(torch.tensor(case.truth[None])) is None:
         raise UserError("This model has no residual. In training, data.equation gives it one.")

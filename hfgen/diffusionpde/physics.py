@@ -18,6 +18,9 @@ from torch import Tensor
 Grid = tuple[int, int]
 
 
+# Gaussian random fields
+
+
 def cosine_amplitudes(grid: Grid, alpha: float = 2, tau: float = 3) -> np.ndarray:
     """The spread of each DCT-II coefficient of GRF(α, τ): √(HW)·τ^(α−1)·(π²|k|² + τ²)^(−α/2), 0 at k = 0."""
     squares = np.add.outer(np.arange(grid[0]) ** 2, np.arange(grid[1]) ** 2)
@@ -46,6 +49,8 @@ def periodic_field(random: np.random.Generator, grid: Grid) -> np.ndarray:
     real, imaginary = random.standard_normal((2, *grid))
     return fft.ifft2(amplitudes * (real + 1j * imaginary), norm="forward").real
 
+
+# Poisson, Helmholtz and Darcy
 
 Spacing = tuple[float, float]
 """The distance between rows, and that between columns."""
@@ -87,6 +92,8 @@ def darcy_residual(a: Tensor, u: Tensor, spacing: Spacing) -> Tensor:
 def _divergence(down: Tensor, across: Tensor, spacing: Spacing) -> Tensor:
     return down.diff(dim=-2)[..., 1:-1] / spacing[0] ** 2 + across.diff(dim=-1)[..., 1:-1, :] / spacing[1] ** 2
 
+
+# Burgers and Navier–Stokes
 
 BURGERS_VISCOSITY = 0.01
 FLOW_VISCOSITY = 1e-3
@@ -161,7 +168,10 @@ def _integrate(
         yield state
 
 
+# Symmetries
+
 Symmetry = Callable[[Tensor, Tensor], Tensor]
+"""A map from solutions to solutions. It takes fields [N, C, H, W] and a number in (0, 1) for each sample."""
 
 
 def _half_the_time(change: Callable[[Tensor], Tensor]) -> Symmetry:
@@ -188,8 +198,10 @@ SYMMETRIES: dict[str, Symmetry] = {
 NEED_A_SQUARE = ("transpose", "roll_diagonal")
 
 
-_OF_THE_SQUARE = ("flip_rows", "flip_columns", "transpose")
-_RESOLVED = 384
+# The table of equations
+
+_SQUARE_SYMMETRIES = ("flip_rows", "flip_columns", "transpose")
+_BURGERS_POINTS = 384
 """Burgers' fronts need this many points, so coarser data is solved on a finer grid."""
 
 
@@ -200,13 +212,13 @@ class Equation:
     draw: Callable[[np.random.Generator, Grid], np.ndarray]
     """One sample, [fields, H, W]."""
     residual: Callable[..., Tensor] | None
-    """Of each field and the spacing."""
+    """A function of each field and the spacing."""
     symmetries: tuple[str, ...]
     periodic: tuple[bool, bool] = (False, False)
     """Along rows and along columns. An axis that is not periodic has a node at each end."""
 
     def spacing(self, stored: Grid, grid: Grid) -> Spacing:
-        """Between the nodes of `grid`, which takes every so-many of the `stored` ones."""
+        """Between the nodes of `grid`, a strided subset of the `stored` ones."""
         rows, columns = (
             whole // side / (whole if wraps else whole - 1)
             for whole, side, wraps in zip(stored, grid, self.periodic, strict=True)
@@ -215,7 +227,7 @@ class Equation:
 
     def symmetries_on(self, stored: Grid, grid: Grid) -> tuple[str, ...]:
         """Striding drops the far edge, and with it the flip along that axis."""
-        lost = {name for name, *sides in zip(_OF_THE_SQUARE, stored, grid, strict=False) if sides[0] != sides[1]}
+        lost = {name for name, *sides in zip(_SQUARE_SYMMETRIES, stored, grid, strict=False) if sides[0] != sides[1]}
         if stored[0] != stored[1] or grid[0] != grid[1]:
             lost.update(NEED_A_SQUARE)
         return tuple(name for name in self.symmetries if name not in lost)
@@ -237,7 +249,7 @@ def _helmholtz(random: np.random.Generator, grid: Grid) -> np.ndarray:
 
 
 def _burgers(random: np.random.Generator, grid: Grid) -> np.ndarray:
-    stride = math.ceil(_RESOLVED / grid[1])
+    stride = math.ceil(_BURGERS_POINTS / grid[1])
     return solve_burgers(periodic_line(random, stride * grid[1]), grid[0])[None, :, ::stride]
 
 
@@ -247,9 +259,9 @@ def _navier_stokes(random: np.random.Generator, grid: Grid) -> np.ndarray:
 
 
 EQUATIONS = {
-    "darcy": Equation(("a", "u"), _darcy, darcy_residual, _OF_THE_SQUARE),
-    "poisson": Equation(("f", "u"), _poisson, partial(helmholtz_residual, k=0), (*_OF_THE_SQUARE, "negate")),
-    "helmholtz": Equation(("f", "u"), _helmholtz, helmholtz_residual, (*_OF_THE_SQUARE, "negate")),
+    "darcy": Equation(("a", "u"), _darcy, darcy_residual, _SQUARE_SYMMETRIES),
+    "poisson": Equation(("f", "u"), _poisson, partial(helmholtz_residual, k=0), (*_SQUARE_SYMMETRIES, "negate")),
+    "helmholtz": Equation(("f", "u"), _helmholtz, helmholtz_residual, (*_SQUARE_SYMMETRIES, "negate")),
     "burgers": Equation(("u",), _burgers, burgers_residual, ("reflect", "roll_columns"), (False, True)),
     # Two frames that lie far apart in time obey no local equation.
     "navier-stokes": Equation(("w0", "w1"), _navier_stokes, None, ("roll_diagonal",), (True, True)),

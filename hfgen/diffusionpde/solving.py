@@ -69,8 +69,9 @@ def _is_header(cells: list[str]) -> bool:
     columns = list(map(_column, cells))
     if not set(_REQUIRED) <= set(columns):
         return False
-    for column in (column for column in ("field", *_NUMBERS) if columns.count(column) > 1):
-        raise ValueError(f"it has two columns called {column}")
+    for column in ("field", *_NUMBERS):
+        if columns.count(column) > 1:
+            raise ValueError(f"it has two columns called {column}")
     return True
 
 
@@ -119,7 +120,7 @@ def _sensor(
 log = logging.getLogger(__name__)
 
 _UNUSUAL = 10
-"""In standard deviations of a field."""
+"""A sensor this many standard deviations from the mean of its field gets a warning."""
 
 
 def solve_to(
@@ -145,7 +146,8 @@ def solve_to(
     for observation in observations:
         index = pipeline.fields.index(observation.field)
         mean, std = config.field_mean[index], config.field_std[index]
-        if (distance := (observation.values - mean).abs()).max() > _UNUSUAL * std:
+        distance = (observation.values - mean).abs()
+        if distance.max() > _UNUSUAL * std:
             log.warning(
                 f"warning: A sensor of {observation.field} reads {observation.values[distance.argmax()]:g}, but the "
                 f"training data has {mean:.3g} ± {std:.3g}. Check its units."

@@ -1,6 +1,6 @@
 """Adaptive discriminator augmentation (Karras et al. 2020, arXiv 2006.06676).
 
-The differentiable transforms of appendix B, and the controller of section 3 that adapts their probability.
+The differentiable transforms of appendix B, and the controller that adapts their probability.
 """
 
 import math
@@ -14,36 +14,38 @@ from torch import Tensor, nn
 
 from hfgen.data.warp import rotation, warp
 from hfgen.runtime.randomness import SampleRandom
-from hfgen.stylegan2.layers import Tally
-from hfgen.stylegan2.settings import GROUPS, PIPELINES, TRANSFORMS, AdversarialSettings
+from hfgen.stylegan2.layers import MeanAccumulator
+from hfgen.stylegan2.settings import AUGMENT_PIPELINES, BLIT, GEOMETRY, TRANSFORMS, AdversarialSettings
 
 
 class Draw(NamedTuple):
-    """One transform's random numbers: [4, N] of each kind, of which it uses what it needs."""
+    """One transform's random numbers: [4, N] of each kind. A transform may use fewer than four."""
 
-    fires: Tensor
+    applied: Tensor
     uniform: Tensor
     normal: Tensor
 
     def gaussian(self, std: float, count: int = 1) -> Tensor:
-        """[N, count], and 0 where the transform does not fire."""
-        return (self.fires[0] * std * self.normal[:count]).T
+        """[N, count], and 0 where the transform is not applied."""
+        return (self.applied[0] * std * self.normal[:count]).T
 
     def between(self, limit: float, count: int = 1) -> Tensor:
-        return (self.fires[0] * limit * (2 * self.uniform[:count] - 1)).T
+        return (self.applied[0] * limit * (2 * self.uniform[:count] - 1)).T
 
     def choice(self, options: int) -> Tensor:
-        return (self.fires[0] * (options * self.uniform[0]).floor())[:, None]
+        return (self.applied[0] * (options * self.uniform[0]).floor())[:, None]
 
 
 class Augmentation(NamedTuple):
+    """One random draw of all transforms for a batch. Calling it applies them."""
+
     draws: dict[str, Draw]
     noise: Tensor | None = None
     """Unit noise in the images' shape, for the transform `noise`."""
 
     @classmethod
     def draw(cls, random: SampleRandom, p: Tensor | float, transforms: Collection[str], shape: Collection[int]) -> Self:
-        """Each transform fires with probability p. The two rotations share it between them."""
+        """Each transform is applied with probability p. For `rotate`, that is the chance of either of its two."""
         coins, uniform = random.uniform(2, len(TRANSFORMS), 4).permute(1, 2, 3, 0)
         normal = random.normal(len(TRANSFORMS), 4).permute(1, 2, 0)
         chances = {"rotate": 1 - (1 - p) ** 0.5}
@@ -56,20 +58,20 @@ class Augmentation(NamedTuple):
 
     def __call__(self, images: Tensor) -> Tensor:
         with torch.autocast(images.device.type, enabled=False):
-            images = self._recolour(self._move(images.float()))
+            images = self._transform_colour(self._transform_geometry(images.float()))
             if bands := self.draws.get("imgfilter"):
-                images = _reweigh_bands(images, 2 ** (bands.fires * bands.normal).T)
-            if (noise := self.draws.get("noise")) and self.noise is not None:
-                images = images + noise.gaussian(0.1).abs()[..., None, None] * self.noise
+                images = _reweigh_bands(images, 2 ** (bands.applied * bands.normal).T)
+            if self.noise is not None:
+                images = images + self.draws["noise"].gaussian(0.1).abs()[..., None, None] * self.noise
             if cutout := self.draws.get("cutout"):
                 centres = [(torch.arange(side, device=images.device) + 0.5) / side for side in images.shape[:1:-1]]
                 columns, rows = ((axis - cutout.uniform[i, :, None]).abs() < 0.25 for i, axis in enumerate(centres))
-                images = images * (1 - cutout.fires[0, :, None, None] * rows[:, :, None] * columns[:, None])[:, None]
+                images = images * (1 - cutout.applied[0, :, None, None] * rows[:, :, None] * columns[:, None])[:, None]
             return images
 
-    def _move(self, images: Tensor) -> Tensor:
+    def _transform_geometry(self, images: Tensor) -> Tensor:
         """Compose the map from output to input coordinates, in the paper's order, and resample once."""
-        if not self.draws.keys() & set(GROUPS["b"] + GROUPS["g"]):
+        if not self.draws.keys() & {*BLIT, *GEOMETRY}:
             return images
         matrix = torch.eye(2, device=images.device).expand(len(images), 2, 2)
         offset = images.new_zeros(len(images), 2)
@@ -78,25 +80,26 @@ class Augmentation(NamedTuple):
             return torch.stack([fractions[:, 0] * images.shape[3], fractions[:, 1] * images.shape[2]], dim=1)
 
         if draw := self.draws.get("xflip"):
-            matrix = matrix * torch.cat([sign := 1 - 2 * draw.choice(2), torch.ones_like(sign)], dim=1)[:, None]
+            sign = 1 - 2 * draw.choice(2)
+            matrix = matrix * torch.cat([sign, torch.ones_like(sign)], dim=1)[:, None]
         if draw := self.draws.get("rotate90"):
             matrix = matrix @ rotation(draw.choice(4) * math.pi / 2)
         if draw := self.draws.get("xint"):
             offset = offset - (matrix * in_pixels(draw.between(0.125, 2)).round()[:, None]).sum(2)
         if draw := self.draws.get("scale"):
             matrix = matrix * 2 ** -draw.gaussian(0.2)[:, None]
-        if turns := self.draws.get("rotate"):
-            angles = turns.fires * math.pi * (2 * turns.uniform - 1)
+        if rotate := self.draws.get("rotate"):
+            angles = rotate.applied * math.pi * (2 * rotate.uniform - 1)
             matrix = matrix @ rotation(angles[0])
         if draw := self.draws.get("aniso"):
             matrix = matrix * 2 ** torch.cat([-draw.gaussian(0.2), draw.gaussian(0.2)], dim=1)[:, None]
-        if turns:
+        if rotate:
             matrix = matrix @ rotation(angles[1])
         if draw := self.draws.get("xfrac"):
             offset = offset - (matrix * in_pixels(draw.gaussian(0.125, 2))[:, None]).sum(2)
         return warp(images, matrix, offset)
 
-    def _recolour(self, images: Tensor) -> Tensor:
+    def _transform_colour(self, images: Tensor) -> Tensor:
         v = images.flatten(2)
         if draw := self.draws.get("brightness"):
             v = v + draw.gaussian(0.2)[..., None]
@@ -141,11 +144,13 @@ def _band_matrices(side: int, device: torch.device) -> Tensor:
     return torch.tensor(np.einsum("ijt,bt->bij", windows, band_filters()), dtype=torch.float32, device=device)
 
 
-INTERVAL = 4
-"""Steps between two adjustments."""
+ADA_INTERVAL = 4
+"""Steps between two adjustments of the probability."""
 
 
 class AdaptiveAugmentation(nn.Module):
+    """Augments with the probability `p`, and adapts it to how much the discriminator overfits."""
+
     p: Tensor
     overfitting: Tensor
     """The sum, over the steps since the last adjustment, of the real images' mean sign of the logit."""
@@ -153,20 +158,20 @@ class AdaptiveAugmentation(nn.Module):
     def __init__(self, settings: AdversarialSettings, batch_size: int) -> None:
         super().__init__()
         adapts = settings.augment == "ada"
-        self.transforms = PIPELINES[settings.transforms] if settings.augment else ()
-        self.target, self.signs = settings.ada_target, Tally()
-        self.stride = INTERVAL * batch_size / (1000 * settings.ada_kimg) if adapts else 0
+        self.transforms = AUGMENT_PIPELINES[settings.transforms] if settings.augment else ()
+        self.target, self.signs = settings.ada_target, MeanAccumulator()
+        self.adjustment = ADA_INTERVAL * batch_size / (1000 * settings.ada_kimg) if adapts else 0
         self.register_buffer("p", torch.tensor(0.0 if adapts else float(settings.augment)))
         self.register_buffer("overfitting", torch.zeros(()))
 
     def forward(self, images: Tensor, random: SampleRandom) -> Tensor:
-        return (
-            Augmentation.draw(random, self.p, self.transforms, images.shape[1:])(images) if self.transforms else images
-        )
+        if not self.transforms:
+            return images
+        return Augmentation.draw(random, self.p, self.transforms, images.shape[1:])(images)
 
     def adapt(self, step: int, mean_across_processes: Callable[[Tensor], Tensor]) -> None:
-        """p rises while the discriminator is surer of the real images than the target, and falls otherwise."""
-        self.overfitting += self.signs.take(mean_across_processes, torch.full_like(self.p, self.target))
-        if (step + 1) % INTERVAL == 0:
-            self.p.add_((self.overfitting / INTERVAL - self.target).sign(), alpha=self.stride).clamp_(0, 1)
+        """Raise p while the mean sign of the real images' logits is above the target, and lower it otherwise."""
+        self.overfitting += self.signs.pop(mean_across_processes, torch.full_like(self.p, self.target))
+        if (step + 1) % ADA_INTERVAL == 0:
+            self.p.add_((self.overfitting / ADA_INTERVAL - self.target).sign(), alpha=self.adjustment).clamp_(0, 1)
             self.overfitting.zero_()

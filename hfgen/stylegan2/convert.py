@@ -46,14 +46,14 @@ def convert_stylegan2(snapshot: dict[str, Any]) -> StyleGAN2Pipeline:
 def _generator(stored: Stored) -> ModelMixin:
     config, channels = _config(stored, _GENERATOR_ORDER)
     network = StyleGAN2Generator(out_channels=channels, **config)
-    rules = {f"synthesis.b{side}.": f"blocks.{level}." for level, side in enumerate(network.plan.sides)}
+    rules = {f"synthesis.b{side}.": f"blocks.{level}." for level, side in enumerate(network.spec.sides)}
     return _load(network, stored, rules | {"mapping.w_avg": "w_avg"})
 
 
 def _discriminator(stored: Stored) -> ModelMixin:
     config, channels = _config(stored, _DISCRIMINATOR_ORDER)
     network = StyleGAN2Discriminator(in_channels=channels, **config)
-    rules = {f"b{side}.": f"blocks.{level}." for level, side in enumerate(network.plan.sides[:0:-1])}
+    rules = {f"b{side}.": f"blocks.{level}." for level, side in enumerate(network.spec.sides[:0:-1])}
     return _load(network, stored, rules | {"b4.": "head."})
 
 

@@ -1,7 +1,7 @@
 """Convolutions and resampling that are as quick under a gradient penalty as in an ordinary backward pass.
 
 PyTorch takes the second derivative of a convolution by convolving with a whole feature map as the kernel, and does so
-even for a constant filter. Inside `slope`, the first derivative is written as a convolution of its own instead.
+even for a constant filter. Inside `input_gradient`, the first derivative is written as a plain convolution instead.
 """
 
 import threading
@@ -15,15 +15,15 @@ from torch import Tensor, nn
 _state = threading.local()
 
 
-def slope(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+def input_gradient(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """∂Σfunction(x)/∂x, which can be differentiated again. Compiled code cannot be, so `function` runs eagerly."""
     x = x if x.requires_grad else x.detach().requires_grad_()
-    _state.in_slope = True
+    _state.in_input_gradient = True
     try:
         with torch.compiler.set_stance("force_eager"):
             total = function(x).sum()
     finally:
-        _state.in_slope = False
+        _state.in_input_gradient = False
     return torch.autograd.grad(total, x, create_graph=True)[0]
 
 
@@ -31,7 +31,7 @@ def convolve(
     x: Tensor, weight: Tensor, stride: int = 1, padding: int = 0, transposed: bool = False, groups: int = 1
 ) -> Tensor:
     geometry = ([stride] * 2, [padding] * 2, [1, 1], transposed, [0, 0], groups)
-    if not torch.compiler.is_compiling() and getattr(_state, "in_slope", False):
+    if not torch.compiler.is_compiling() and getattr(_state, "in_input_gradient", False):
         return _Convolve.apply(x, weight.to(x.dtype), geometry)
     return torch.convolution(x, weight.to(x.dtype), None, *geometry)
 
@@ -49,16 +49,13 @@ class _Convolve(torch.autograd.Function):
         stride, padding, dilation, transposed, extra, groups = ctx.geometry
         if not torch.is_grad_enabled():
             wanted = [*ctx.needs_input_grad[:2], False]
-            of_x, of_weight, _ = torch.ops.aten.convolution_backward(grad, x, weight, None, *ctx.geometry, wanted)
-            return of_x, of_weight, None
+            grad_x, grad_weight, _ = torch.ops.aten.convolution_backward(grad, x, weight, None, *ctx.geometry, wanted)
+            return grad_x, grad_weight, None
         if not transposed:  # the rows and columns that the stride left over
             extra = [(side + 2 * padding[0] - weight.shape[2]) % stride[0] for side in x.shape[2:]]
-        # This is the pass that `slope` takes, and it asks for no weight's gradient.
-        return (
-            torch.convolution(grad, weight, None, stride, padding, dilation, not transposed, extra, groups),
-            None,
-            None,
-        )
+        # Only `input_gradient` gets here, and it needs no gradient of the weight.
+        grad_x = torch.convolution(grad, weight, None, stride, padding, dilation, not transposed, extra, groups)
+        return grad_x, None, None
 
 
 class Filter(nn.Module):

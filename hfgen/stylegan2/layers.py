@@ -22,7 +22,7 @@ SQRT_HALF = math.sqrt(0.5)
 
 
 @dataclass(frozen=True)
-class Plan:
+class NetworkSpec:
     """What the blocks of one network have in common."""
 
     resolution: int
@@ -53,8 +53,8 @@ class Plan:
 
 
 @contextmanager
-def own_precision(weight: Tensor) -> Iterator[torch.dtype]:
-    """Switch autocast off, and give the type for the blocks that may run in half: autocast's, or else the weights'."""
+def manual_precision(weight: Tensor) -> Iterator[torch.dtype]:
+    """Switch autocast off, and yield the dtype of the half-precision blocks: autocast's, or else the weights'."""
     device = weight.device.type
     half = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     with torch.autocast(device, enabled=False):
@@ -68,7 +68,7 @@ def activate(x: Tensor, bias: Tensor, gain: float = 1.0, clamp: float | None = N
 
 
 class Dense(nn.Module):
-    """Always in float32. `rate` multiplies its learning rate."""
+    """A linear layer that always computes in float32. `rate` multiplies its learning rate."""
 
     def __init__(
         self, inputs: int, outputs: int, activated: bool = False, rate: float = 1.0, bias: float = 0.0
@@ -84,26 +84,28 @@ class Dense(nn.Module):
 
 
 class Conv(nn.Module):
-    """With a bias and the activation or, if `linear`, with neither."""
+    """A convolution with a bias and the activation or, if `linear`, with neither."""
 
     def __init__(
         self,
         inputs: int,
         outputs: int,
         size: int,
-        plan: Plan,
+        spec: NetworkSpec,
         resample: Literal["up", "down"] | None = None,
         linear: bool = False,
     ) -> None:
         super().__init__()
-        self.resample, self.clamp, self.filter = resample, plan.clamp, Filter(plan.taps)
+        self.resample, self.clamp, self.filter = resample, spec.clamp, Filter(spec.taps)
         self.weight = nn.Parameter(torch.randn(outputs, inputs, size, size))
         self.bias = None if linear else nn.Parameter(torch.zeros(outputs))
 
     def forward(self, x: Tensor, gain: float = 1.0) -> Tensor:
         weight = self.weight * ((gain if self.bias is None else 1) / math.sqrt(math.prod(self.weight.shape[1:])))
-        if self.resample:
-            x = (self.filter.convolve_up if self.resample == "up" else self.filter.convolve_down)(x, weight)
+        if self.resample == "up":
+            x = self.filter.convolve_up(x, weight)
+        elif self.resample == "down":
+            x = self.filter.convolve_down(x, weight)
         else:
             x = convolve(x, weight, padding=weight.shape[2] // 2)
         return x if self.bias is None else activate(x, self.bias[:, None, None], gain, self.clamp)
@@ -117,9 +119,11 @@ class StyledConv(nn.Module):
 
     noise_const: Tensor
 
-    def __init__(self, inputs: int, outputs: int, w_dim: int, side: int, plan: Plan, up: bool, noisy: bool) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, w_dim: int, side: int, spec: NetworkSpec, up: bool, noisy: bool
+    ) -> None:
         super().__init__()
-        self.up, self.clamp, self.filter = up, plan.clamp, Filter(plan.taps)
+        self.up, self.clamp, self.filter = up, spec.clamp, Filter(spec.taps)
         self.affine = Dense(w_dim, inputs, bias=1.0)
         self.weight = nn.Parameter(torch.randn(outputs, inputs, 3, 3))
         self.bias = nn.Parameter(torch.zeros(outputs))
@@ -129,7 +133,7 @@ class StyledConv(nn.Module):
 
     def forward(self, x: Tensor, w: Tensor, noise: Tensor | None, gain: float = 1.0) -> Tensor:
         style, weight = self.affine(w), self.weight.float()
-        if x.dtype == torch.float16:  # against overflow; demodulation cancels both factors
+        if x.dtype == torch.float16:  # avoids overflow; demodulation cancels both factors
             weight = weight / (math.sqrt(weight[0].numel()) * weight.abs().amax((1, 2, 3), keepdim=True))
             style = style / style.abs().amax(1, keepdim=True)
         demodulation = (style.square() @ weight.square().sum((2, 3)).T + 1e-8).rsqrt()
@@ -164,7 +168,10 @@ def _normalised(x: Tensor) -> Tensor:
 
 
 class Mapping(nn.Module):
-    """`embed_dim` and `hidden_dim` default to `w_dim`."""
+    """From a latent and a label to w, or from a label alone to the discriminator's projection.
+
+    `embed_dim` and `hidden_dim` default to `w_dim`.
+    """
 
     def __init__(
         self,
@@ -188,11 +195,12 @@ class Mapping(nn.Module):
 
     def forward(self, z: Tensor | None, labels: Tensor | None) -> Tensor:
         parts = [] if z is None else [z.float()]
-        parts += [] if self.embed is None else [self.embed(labels)]
+        if self.embed is not None:
+            parts.append(self.embed(labels))
         return self.layers(torch.cat([_normalised(part) for part in parts], dim=1))
 
 
-class Tally(nn.Module):
+class MeanAccumulator(nn.Module):
     """The mean of what a step's micro-batches report, over all processes. It is empty between steps."""
 
     sums: Tensor
@@ -202,11 +210,12 @@ class Tally(nn.Module):
         self.register_buffer("sums", torch.zeros(size + 1), persistent=False)
 
     def add(self, value: Tensor) -> None:
-        if self.training and torch.is_grad_enabled():  # validation leaves no trace
+        if self.training and torch.is_grad_enabled():  # validation must not change the statistics
             row = torch.cat([value.detach().flatten(), self.sums.new_ones(1)])
             self.sums.add_(torch.where(row.isfinite().all(), row, 0))
 
-    def take(self, mean_across_processes: Callable[[Tensor], Tensor], otherwise: Tensor) -> Tensor:
+    def pop(self, mean_across_processes: Callable[[Tensor], Tensor], otherwise: Tensor) -> Tensor:
+        """Return the mean, or `otherwise` if no finite value was added, and reset."""
         sums = mean_across_processes(self.sums.clone())
         self.sums.zero_()
         return torch.where(sums[-1] > 0, sums[:-1] / sums[-1], otherwise).reshape(otherwise.shape)

@@ -1,4 +1,7 @@
-"""The four phases of one step."""
+"""StyleGAN2-ADA's training step: the two adversarial losses, and a lazy regulariser after each.
+
+G is the generator, D the discriminator, A the augmentation, x a real image and z a latent.
+"""
 
 import math
 from collections.abc import Iterator
@@ -17,15 +20,17 @@ from hfgen.pipelines.image import names_by_id
 from hfgen.registry import PATH_METRICS
 from hfgen.runtime.randomness import SampleRandom
 from hfgen.stylegan2.ada import AdaptiveAugmentation
-from hfgen.stylegan2.convolution import slope
-from hfgen.stylegan2.layers import Tally
+from hfgen.stylegan2.convolution import input_gradient
+from hfgen.stylegan2.layers import MeanAccumulator
 from hfgen.stylegan2.networks import StyledGenerator, StyleGAN2Discriminator, StyleGAN2Generator
 from hfgen.stylegan2.pipeline import StyledPipeline, StyleGAN2Pipeline
 from hfgen.stylegan2.settings import StyleGAN2Settings, paper_rate, sized_for_cpu, sized_for_gpus
 
 W_AVG_DECAY, PL_DECAY = 0.995, 0.99
 LABEL_POOL = 1000
+"""How many label vectors of the training data the generator keeps."""
 COLLAPSE_RATIO, P_WARNING = 0.15, 0.8
+_SHARED_BY_BOTH_NETWORKS = {"channel_base", "channel_max", "half_levels", "clamp", "resample_taps"}
 
 
 class StyleGAN2(Method):
@@ -43,21 +48,17 @@ class StyleGAN2(Method):
     def __init__(self, settings: StyleGAN2Settings, data: DataInfo) -> None:
         super().__init__(settings, data)
         channels, side, _ = data.shape
-        label_dim, own = data.num_classes or data.label_dim, settings.discriminator
-        pool = min(data.count, LABEL_POOL) if data.label_dim else 0
-        self.generator = self.make_generator(label_dim, pool)
-        shared = settings.model.model_dump(
-            include={"channel_base", "channel_max", "half_levels", "clamp", "resample_taps"}
-        )
-        stated = own.model_dump(exclude={"lr", "freeze"}, exclude_none=True)
-        self.discriminator = StyleGAN2Discriminator(
-            side, channels, label_dim + self.extra_conditions, **shared | stated
-        )
-        self.discriminator.freeze(own.freeze)
+        label_dim = data.num_classes or data.label_dim
+        label_pool = min(data.count, LABEL_POOL) if data.label_dim else 0
+        self.generator = self.make_generator(label_dim, label_pool)
+        options = settings.model.model_dump(include=_SHARED_BY_BOTH_NETWORKS)
+        options |= settings.discriminator.model_dump(exclude={"lr", "freeze"}, exclude_none=True)
+        self.discriminator = StyleGAN2Discriminator(side, channels, label_dim + self.extra_conditions, **options)
+        self.discriminator.freeze(settings.discriminator.freeze)
         self.augment = AdaptiveAugmentation(settings.method, settings.train.batch_size)
         gamma = settings.method.gamma
         self.gamma = 0.0002 * side**2 / settings.train.batch_size if gamma is None else gamma
-        self.ws, self.lengths = Tally(settings.model.w_dim), Tally()
+        self.ws, self.lengths = MeanAccumulator(settings.model.w_dim), MeanAccumulator()
         self.register_buffer("mean_length", torch.zeros(()))
         self.register_buffer("data_spread", torch.zeros(()))
 
@@ -67,91 +68,95 @@ class StyleGAN2(Method):
 
     @property
     def extra_conditions(self) -> int:
-        """How many numbers the discriminator is told besides the label."""
+        """How many numbers the discriminator is conditioned on besides the label."""
         return 0
 
     def phases(self) -> list[Phase]:
         method = self.settings.method
         g = self._lazy_adam("generator", self.generator, None, method.pl_every)
         d = self._lazy_adam("discriminator", self.discriminator, self.settings.discriminator.lr, method.r1_every)
-        return [
-            Phase("generator", self.generator_loss, [g], static=True),
-            *[Phase("path_length", self.path_length_loss, [g], method.pl_every, static=True)] * (method.pl_weight > 0),
-            Phase("discriminator", self.discriminator_loss, [d], static=True),
-            *[Phase("r1", self.r1_loss, [d], method.r1_every, static=True)] * (self.gamma > 0),
-        ]
+        phases = [Phase("generator", self.generator_loss, [g], static=True)]
+        if method.pl_weight > 0:
+            phases.append(Phase("path_length", self.path_length_loss, [g], method.pl_every, static=True))
+        phases.append(Phase("discriminator", self.discriminator_loss, [d], static=True))
+        if self.gamma > 0:
+            phases.append(Phase("r1", self.r1_loss, [d], method.r1_every, static=True))
+        return phases
 
     def generator_loss(self, batch: Batch) -> Loss:
+        """The non-saturating loss: softplus(−D(A(G(z))))."""
         ws = self.styles(batch)
         self.ws.add(ws[:, 0].mean(0))
-        return F.softplus(-self.judge(self.synthesise(ws, batch), batch)).mean()
+        return F.softplus(-self.discriminate(self.synthesise(ws, batch), batch)).mean()
 
     def path_length_loss(self, batch: Batch) -> Loss:
-        few = batch.part(slice(max(1, len(batch.samples) // 2)))
-
-        def along_noise(ws: Tensor) -> Tensor:
-            images = self.synthesise(ws, few)
-            return images * few.random.normal(*images.shape[1:]) / images.shape[2]
-
-        lengths = slope(along_noise, self.styles(few)).square().sum(2).mean(1).sqrt()
-        self.lengths.add(lengths.mean())
-        penalty = (lengths - self.mean_length.lerp(lengths.mean(), 1 - PL_DECAY)).square().mean()
+        """(‖Jᵀy‖ − a)² on half of the batch, with J = ∂G/∂w, y ~ N(0, I/HW), and a the running mean of ‖Jᵀy‖."""
         method = self.settings.method
+        half = batch.part(slice(max(1, len(batch.samples) // 2)))
+
+        def image_times_y(ws: Tensor) -> Tensor:
+            images = self.synthesise(ws, half)
+            return images * half.random.normal(*images.shape[1:]) / images.shape[2]
+
+        lengths = input_gradient(image_times_y, self.styles(half)).square().sum(2).mean(1).sqrt()
+        self.lengths.add(lengths.mean())
+        a = self.mean_length.lerp(lengths.mean(), 1 - PL_DECAY)
+        penalty = (lengths - a).square().mean()
         return method.pl_every * method.pl_weight * penalty, {"loss": penalty, "length": lengths.mean()}
 
     def discriminator_loss(self, batch: Batch) -> Loss:
+        """softplus(D(A(G(z)))) + softplus(−D(A(x)))"""
         with torch.no_grad():
             generated = self.synthesise(self.styles(batch), batch)
-        fake, real = self.judge(generated, batch), self.judge(self.reals(batch), batch)
-        self.augment.signs.add(real.sign().mean())
-        logged = {
-            "real": real.mean(),
-            "fake": fake.mean(),
-            "real_sign": real.sign().mean(),
-            "augment_p": self.augment.p,
-        }
+        fake = self.discriminate(generated, batch)
+        real = self.discriminate(self.real_images(batch), batch)
+        real_sign = real.sign().mean()
+        self.augment.signs.add(real_sign)
+        logged = {"real": real.mean(), "fake": fake.mean(), "real_sign": real_sign, "augment_p": self.augment.p}
         return (F.softplus(fake) + F.softplus(-real)).mean(), logged
 
     def r1_loss(self, batch: Batch) -> Loss:
-        penalty = slope(lambda x: self.judge(x, batch), self.reals(batch)).square().sum((1, 2, 3)).mean()
+        """γ/2·‖∇ₓD(A(x))‖². Like the path length, it is multiplied by the interval at which it runs."""
+        gradient = input_gradient(lambda x: self.discriminate(x, batch), self.real_images(batch))
+        penalty = gradient.square().sum((1, 2, 3)).mean()
         return self.settings.method.r1_every * self.gamma / 2 * penalty, {"loss": penalty}
 
     def after_step(self, progress: Progress) -> None:
         w_avg, mean = self.generator.w_avg, self.mean_across_processes
-        w_avg.lerp_(self.ws.take(mean, w_avg), max(1 - W_AVG_DECAY, 1 / (progress.step + 1)))
-        self.mean_length.lerp_(self.lengths.take(mean, self.mean_length), 1 - PL_DECAY)
+        w_avg.lerp_(self.ws.pop(mean, w_avg), max(1 - W_AVG_DECAY, 1 / (progress.step + 1)))
+        self.mean_length.lerp_(self.lengths.pop(mean, self.mean_length), 1 - PL_DECAY)
         self.augment.adapt(progress.step, mean)
 
     def styles(self, batch: Batch) -> Tensor:
-        """Fresh ws for the batch's labels. Under style mixing, the rows from a random one on have another z."""
+        """New ws for the batch's labels. Style mixing takes the rows after a random cutoff from a second z."""
         generator, random, z_dim = self.generator, batch.random, self.settings.model.z_dim
         ws = generator.styles(random.normal(z_dim), batch.labels)
-        if not (probability := self.settings.method.style_mixing):
+        probability = self.settings.method.style_mixing
+        if not probability:
             return ws
-        crossing = 1 + (random.uniform(1) * (generator.num_ws - 1)).floor()
-        mixed = random.chance(probability, 1) * (torch.arange(generator.num_ws, device=ws.device) >= crossing)
+        cutoff = 1 + (random.uniform(1) * (generator.num_ws - 1)).floor()
+        mixed = random.chance(probability, 1) * (torch.arange(generator.num_ws, device=ws.device) >= cutoff)
         return torch.where(mixed.bool()[:, :, None], generator.styles(random.normal(z_dim), batch.labels), ws)
 
     def noise(self, random: SampleRandom) -> Tensor | None:
-        return random.normal(size) if (size := self.generator.noise_size) else None
+        size = self.generator.noise_size
+        return random.normal(size) if size else None
 
     def synthesise(self, ws: Tensor, batch: Batch) -> Tensor:
         return self.generator(ws, self.noise(batch.random))
 
-    def reals(self, batch: Batch) -> Tensor:
+    def real_images(self, batch: Batch) -> Tensor:
         return batch.samples
 
-    def judge(self, images: Tensor, batch: Batch) -> Tensor:
+    def discriminate(self, images: Tensor, batch: Batch) -> Tensor:
         return self.discriminator(self.augment(images, batch.random), batch.labels)
 
     def pipeline(self, networks: dict[str, Any]) -> StyledPipeline:
-        id2label = names_by_id(self.data.class_names)
-        return self.exports(
-            **{name: networks.get(name) for name in ("generator", *self.exports.dispensable)}, id2label=id2label
-        )
+        components = {name: networks.get(name) for name in ("generator", *self.exports.dispensable)}
+        return self.exports(**components, id2label=names_by_id(self.data.class_names))
 
     def calibrate(self, batches: Iterator[Batch]) -> None:
-        """Keep some label vectors, and measure how far apart two images with the same label, or nearly, are."""
+        """Keep some label vectors. For the collapse warning, measure the distance between images of like labels."""
         spreads, labels = [], []
         for images, rows, _ in batches:
             rows = images.new_zeros(len(images), 1) if rows is None else rows
@@ -159,11 +164,12 @@ class StyleGAN2(Method):
             spreads.append((images - images[partners]).square().mean())
             labels.append(rows)
         self.data_spread.copy_(torch.stack(spreads).mean().sqrt())
-        if (pool := self.generator.labels) is not None:
+        pool = self.generator.labels
+        if pool is not None:
             pool.copy_(torch.cat(labels)[: len(pool)])
 
     def diagnose(self, pipeline: DiffusionPipeline) -> Iterator[str]:
-        if self.augment.stride and self.augment.p > P_WARNING:
+        if self.augment.adjustment and self.augment.p > P_WARNING:
             yield (
                 f"The augmentation probability has passed {P_WARNING} and is capped at 1, so the transforms may leak "
                 "into the samples. More data helps, and so do data.mirror, a higher method.gamma and run.init_from."
@@ -188,7 +194,8 @@ class StyleGAN2(Method):
                 f"{cls.name} makes square images whose side is a power of two, not {height}×{width}. "
                 f"Set data.resolution={nearest}."
             )
-        if settings.discriminator.mbstd_features and micro_batch % (group := settings.discriminator.mbstd_group):
+        group = settings.discriminator.mbstd_group
+        if settings.discriminator.mbstd_features and micro_batch % group:
             raise UserError(
                 f"A micro-batch of {micro_batch} breaks the discriminator's minibatch-std groups of {group}. Choose a "
                 f"train.batch_size and a train.micro_batch that give each process a multiple of {group}, or set "
@@ -197,7 +204,8 @@ class StyleGAN2(Method):
 
     @classmethod
     def suggest(cls, data: DataInfo, gpu_memory: int | None, processes: int = 1) -> Values:
-        return (sized_for_gpus if gpu_memory else sized_for_cpu)(min(data.shape[1], 4096), processes)
+        side = min(data.shape[1], 4096)
+        return sized_for_gpus(side, processes) if gpu_memory else sized_for_cpu(side, processes)
 
     @classmethod
     def inherit(cls, pipeline: DiffusionPipeline) -> Values:
@@ -216,7 +224,7 @@ class StyleGAN2(Method):
         }
 
     def _lazy_adam(self, name: str, network: nn.Module, rate: float | None, interval: int) -> Optimizer:
-        """A regulariser adds a step to every `interval`, so the rate and the decays are scaled to match."""
+        """Lazy regularisation adds one update per `interval` steps, so the rate and the betas are corrected for it."""
         optim, ratio = self.settings.optim, interval / (interval + 1)
         scaled = {"lr": (rate or optim.lr) * ratio, "betas": tuple(beta**ratio for beta in optim.betas)}
         return Optimizer(name, [network], optim.model_copy(update=scaled))

@@ -36,7 +36,7 @@ def path_length(
     batch_size: int,
     world: World,
 ) -> float:
-    """`ppl` steps from a w towards another. The others name their space and place, and crop to a face."""
+    """`ppl` is taken at the ends of paths in W. The others name their space and position, and crop to a face."""
     if not isinstance(pipeline, StyleGAN2Pipeline):
         raise UserError(
             f"{metric} is a score of StyleGAN2 models, and this is {with_article(type(pipeline).__name__)}."
@@ -44,14 +44,12 @@ def path_length(
     if features in ("inception", "custom"):
         raise UserError(f"{metric} cannot be taken in {features} features. Use pixels or a transformers vision model.")
     channels, side, _ = pipeline.image_shape
-    window = (
-        (slice(None),) * 2
-        if metric == "ppl"
-        else (slice(3 * side // 8, 7 * side // 8), slice(side // 4, 3 * side // 4))
-    )
-    perceive = Perceptual(features, (channels, *torch.empty(side, side)[window].shape)).to(world.device)
+    window = (slice(None), slice(None))
+    if metric != "ppl":
+        window = (slice(3 * side // 8, 7 * side // 8), slice(side // 4, 3 * side // 4))
+    perceptual = Perceptual(features, (channels, *torch.empty(side, side)[window].shape)).to(world.device)
     network = in_float32(pipeline.generator)
-    starts, found = range(0, count, batch_size)[world.rank :: world.size], []
+    starts, results = range(0, count, batch_size)[world.rank :: world.size], []
     for start in tqdm(
         starts, unit=" paths", unit_scale=batch_size * world.size, disable=world.rank > 0 or None, leave=False
     ):
@@ -60,8 +58,10 @@ def path_length(
         labels = pipeline.label_rows([classes[index] for index in indices.tolist()]) if classes else None
         labels = labels if pool is None else pool[indices % len(pool)]
         with torch.no_grad(), full_precision(world.device):
-            found.append(_squared_speeds(metric, network, lambda x: perceive(x[:, :, *window]), labels, random).cpu())
-    speeds = torch.cat([part for share in world.gather(found) for part in share]).double()
+            results.append(
+                _squared_speeds(metric, network, lambda x: perceptual(x[:, :, *window]), labels, random).cpu()
+            )
+    speeds = torch.cat([part for parts in world.gather(results) for part in parts]).double()
     low, high = speeds.quantile(0.01, interpolation="lower"), speeds.quantile(0.99, interpolation="higher")
     return float(speeds[(low <= speeds) & (speeds <= high)].mean())
 
@@ -78,18 +78,22 @@ def in_float32(network: Any) -> Any:
 def _squared_speeds(
     metric: str,
     network: Any,
-    perceive: Callable[[Tensor], Tensor],
+    perceptual: Callable[[Tensor], Tensor],
     labels: Tensor | None,
     random: SampleRandom,
 ) -> Tensor:
     first, second = random.normal(2, network.config.z_dim).unbind(1)
-    t = random.uniform(1) * metric.endswith("full")
+    t = random.uniform(1)
+    if not metric.endswith("full"):
+        t = torch.zeros_like(t)
     noise = random.normal(network.noise_size) if network.noise_size else None
 
     def at(t: Tensor) -> Tensor:
         if metric.startswith("ppl_z"):
-            return perceive(network(network.styles(slerp(first, second, t), labels), noise))
-        return perceive(network(network.styles(first, labels).lerp(network.styles(second, labels), t[:, None]), noise))
+            return perceptual(network(network.styles(slerp(first, second, t), labels), noise))
+        return perceptual(
+            network(network.styles(first, labels).lerp(network.styles(second, labels), t[:, None]), noise)
+        )
 
     return (at(t + EPSILON) - at(t)).square().sum(1) / EPSILON**2
 

@@ -14,10 +14,12 @@ from hfgen.errors import UserError
 from hfgen.models.base import StrictModel
 from hfgen.runtime.precision import laid_out
 from hfgen.stylegan2.convolution import Filter
-from hfgen.stylegan2.layers import SQRT_HALF, Conv, Dense, Mapping, Plan, StyledConv, ToImage, own_precision
+from hfgen.stylegan2.layers import SQRT_HALF, Conv, Dense, Mapping, NetworkSpec, StyledConv, ToImage, manual_precision
 
 
 class StyledGenerator(StrictModel):
+    """What every style-based generator has: a mapping from z to ws, the average w, and noise maps."""
+
     w_avg: Tensor
     labels: Tensor | None
     """Label vectors of the training data, to draw from when sampling is given none."""
@@ -39,14 +41,15 @@ class StyledGenerator(StrictModel):
 
     def noise_maps(self, noise: Tensor | None, layers: int) -> list[Tensor | None]:
         """From [N or 1, noise_size] to a map for each layer."""
-        if noise is None or not (sides := self.noise_sides):
+        sides = self.noise_sides
+        if noise is None or not sides:
             return [None] * layers
         flat = noise.split([side**2 for side in sides], dim=1)
         return [values.reshape(-1, 1, side, side) for values, side in zip(flat, sides, strict=True)]
 
     def styles(self, z: Tensor, labels: Tensor | None = None, psi: float = 1.0, cutoff: int | None = None) -> Tensor:
         """ws, [N, num_ws, w_dim]. `psi` pulls its rows, or those below `cutoff`, towards the average w."""
-        with own_precision(self.w_avg):
+        with manual_precision(self.w_avg):
             ws = self.mapping(z, labels)[:, None].repeat(1, self.num_ws, 1)
         if psi != 1:
             ws[:, :cutoff] = self.w_avg.float().lerp(ws[:, :cutoff].clone(), psi)
@@ -56,17 +59,17 @@ class StyledGenerator(StrictModel):
 class SynthesisBlock(nn.Module):
     """One resolution. The first has a learned constant in place of `conv0`."""
 
-    def __init__(self, side: int, plan: Plan, w_dim: int, image_channels: int, noisy: bool) -> None:
+    def __init__(self, side: int, spec: NetworkSpec, w_dim: int, image_channels: int, noisy: bool) -> None:
         super().__init__()
-        inputs, width = plan.channels(side // 2), plan.channels(side)
-        self.side, self.filter = side, Filter(plan.taps)
+        inputs, width = spec.channels(side // 2), spec.channels(side)
+        self.side, self.filter = side, Filter(spec.taps)
         self.const = nn.Parameter(torch.randn(width, 4, 4)) if side == 4 else None
-        self.conv0 = StyledConv(inputs, width, w_dim, side, plan, up=True, noisy=noisy) if side > 4 else None
-        self.conv1 = StyledConv(width, width, w_dim, side, plan, up=False, noisy=noisy)
-        is_residual = plan.arch == "resnet" and side > 4
-        self.skip = Conv(inputs, width, 1, plan, "up", linear=True) if is_residual else None
-        draws = plan.arch == "skip" or side == plan.resolution
-        self.torgb = ToImage(width, image_channels, w_dim, plan.clamp) if draws else None
+        self.conv0 = StyledConv(inputs, width, w_dim, side, spec, up=True, noisy=noisy) if side > 4 else None
+        self.conv1 = StyledConv(width, width, w_dim, side, spec, up=False, noisy=noisy)
+        is_residual = spec.arch == "resnet" and side > 4
+        self.skip = Conv(inputs, width, 1, spec, "up", linear=True) if is_residual else None
+        has_output = spec.arch == "skip" or side == spec.resolution
+        self.torgb = ToImage(width, image_channels, w_dim, spec.clamp) if has_output else None
 
     def forward(
         self, x: Tensor, image: Tensor | None, ws: Tensor, noise: Sequence[Tensor | None]
@@ -115,20 +118,20 @@ class StyleGAN2Generator(StyledGenerator, ConfigMixin):
         resample_taps: Sequence[float] = (1, 3, 3, 1),
         label_pool: int = 0,
     ) -> None:
-        plan = Plan(sample_size, arch, channel_base, channel_max, half_levels, clamp, resample_taps)
+        spec = NetworkSpec(sample_size, arch, channel_base, channel_max, half_levels, clamp, resample_taps)
         mapping = Mapping(z_dim, label_dim, w_dim, mapping_layers, mapping_rate, embed_dim, mapping_dim)
-        noise_sides = [side for side in plan.sides for _ in range(2 * use_noise)][1:]
-        super().__init__(mapping, 2 * len(plan.sides), noise_sides, label_pool)
-        self.plan = plan
-        self.blocks = nn.ModuleList(SynthesisBlock(side, plan, w_dim, out_channels, use_noise) for side in plan.sides)
+        noise_sides = [side for side in spec.sides for _ in range(2)][1:] if use_noise else []
+        super().__init__(mapping, 2 * len(spec.sides), noise_sides, label_pool)
+        self.spec = spec
+        self.blocks = nn.ModuleList(SynthesisBlock(side, spec, w_dim, out_channels, use_noise) for side in spec.sides)
 
     def forward(self, ws: Tensor, noise: Tensor | None = None) -> Tensor:
         """The image of `ws`. `noise` is [N or 1, noise_size]; None leaves it out."""
         maps = [None, *self.noise_maps(noise, self.num_ws - 1)]
         x, image = self.get_parameter("blocks.0.const").expand(len(ws), -1, -1, -1), None
-        with own_precision(self.w_avg) as half:
+        with manual_precision(self.w_avg) as half:
             for level, block in enumerate(self.blocks):
-                x = laid_out(x.to(self.plan.dtype(4 << level, half)))
+                x = laid_out(x.to(self.spec.dtype(4 << level, half)))
                 x, image = block(x, image, ws[:, : 2 * level + 2], maps[2 * level : 2 * level + 2])
         assert image is not None
         return image
@@ -145,19 +148,19 @@ def with_minibatch_std(x: Tensor, group: int | None, features: int) -> Tensor:
 
 
 class DiscriminatorBlock(nn.Module):
-    def __init__(self, side: int, plan: Plan, image_channels: int) -> None:
+    def __init__(self, side: int, spec: NetworkSpec, image_channels: int) -> None:
         super().__init__()
-        width, outputs = plan.channels(side), plan.channels(side // 2)
-        self.filter = Filter(plan.taps) if plan.arch == "skip" else None
-        self.fromrgb = Conv(image_channels, width, 1, plan) if self.filter or side == plan.resolution else None
-        self.conv0 = Conv(width, width, 3, plan)
-        self.conv1 = Conv(width, outputs, 3, plan, "down")
-        self.skip = Conv(width, outputs, 1, plan, "down", linear=True) if plan.arch == "resnet" else None
+        width, outputs = spec.channels(side), spec.channels(side // 2)
+        self.filter = Filter(spec.taps) if spec.arch == "skip" else None
+        self.fromrgb = Conv(image_channels, width, 1, spec) if self.filter or side == spec.resolution else None
+        self.conv0 = Conv(width, width, 3, spec)
+        self.conv1 = Conv(width, outputs, 3, spec, "down")
+        self.skip = Conv(width, outputs, 1, spec, "down", linear=True) if spec.arch == "resnet" else None
 
     def forward(self, x: Tensor | None, image: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         if self.fromrgb is not None:
-            seen = self.fromrgb(laid_out(image.to(dtype)))
-            x = seen if x is None else x.to(dtype) + seen
+            features = self.fromrgb(laid_out(image.to(dtype)))
+            x = features if x is None else x.to(dtype) + features
         assert x is not None
         x, image = x.to(dtype), image if self.filter is None else self.filter.down(image)
         if self.skip is None:
@@ -168,26 +171,27 @@ class DiscriminatorBlock(nn.Module):
 class Head(nn.Module):
     """The 4×4 block, in float32."""
 
-    def __init__(self, plan: Plan, image_channels: int, outputs: int, group: int | None, features: int) -> None:
+    def __init__(self, spec: NetworkSpec, image_channels: int, outputs: int, group: int | None, features: int) -> None:
         super().__init__()
-        width, self.group, self.features = plan.channels(4), group, features
-        sees_image = plan.arch == "skip" or plan.resolution == 4
-        self.fromrgb = Conv(image_channels, width, 1, replace(plan, clamp=None)) if sees_image else None
-        self.conv = Conv(width + features, width, 3, plan)
+        width, self.group, self.features = spec.channels(4), group, features
+        sees_image = spec.arch == "skip" or spec.resolution == 4
+        self.fromrgb = Conv(image_channels, width, 1, replace(spec, clamp=None)) if sees_image else None
+        self.conv = Conv(width + features, width, 3, spec)
         self.fc = Dense(16 * width, width, activated=True)
         self.out = Dense(width, outputs)
 
     def forward(self, x: Tensor | None, image: Tensor) -> Tensor:
-        parts = ([] if x is None else [x.float()]) + (
-            [] if self.fromrgb is None else [self.fromrgb(laid_out(image.float()))]
-        )
-        x = sum(parts[1:], parts[0])
+        if self.fromrgb is not None:
+            features = self.fromrgb(laid_out(image.float()))
+            x = features if x is None else x.float() + features
+        assert x is not None
+        x = x.float()
         x = with_minibatch_std(x, self.group, self.features) if self.features else x
         return self.out(self.fc(self.conv(laid_out(x)).flatten(1)))
 
 
 class StyleGAN2Discriminator(StrictModel, ConfigMixin):
-    """The arguments that it shares with `StyleGAN2Generator` mean the same.
+    """From images to logits. The arguments that it shares with `StyleGAN2Generator` mean the same.
 
     Args:
         arch: `resnet`, `orig` or `skip`.
@@ -220,10 +224,10 @@ class StyleGAN2Discriminator(StrictModel, ConfigMixin):
         outputs: int = 1,
     ) -> None:
         super().__init__()
-        self.plan = Plan(sample_size, arch, channel_base, channel_max, half_levels, clamp, resample_taps)
-        outputs = (projection_dim or self.plan.channels(4)) if label_dim else outputs
-        self.blocks = nn.ModuleList(DiscriminatorBlock(side, self.plan, in_channels) for side in self.plan.sides[:0:-1])
-        self.head = Head(self.plan, in_channels, outputs, mbstd_group, mbstd_features)
+        self.spec = NetworkSpec(sample_size, arch, channel_base, channel_max, half_levels, clamp, resample_taps)
+        outputs = (projection_dim or self.spec.channels(4)) if label_dim else outputs
+        self.blocks = nn.ModuleList(DiscriminatorBlock(side, self.spec, in_channels) for side in self.spec.sides[:0:-1])
+        self.head = Head(self.spec, in_channels, outputs, mbstd_group, mbstd_features)
         self.mapping = None
         if label_dim:
             self.mapping = Mapping(0, label_dim, outputs, mapping_layers, mapping_rate, embed_dim, mapping_dim)
@@ -237,17 +241,17 @@ class StyleGAN2Discriminator(StrictModel, ConfigMixin):
     def forward(self, images: Tensor, labels: Tensor | None = None, fade: Tensor | None = None) -> Tensor:
         """Logits, [N, 1]. Never mix real and generated images in one call: they would share minibatch statistics.
 
-        A `skip` network can grow: smaller images enter at their own block, and `fade` is that block's share.
+        A `skip` network can grow: smaller images enter at their own block, and `fade` is that block's weight.
         """
-        x, entry, first = None, (self.plan.resolution // images.shape[2]).bit_length() - 1, images
-        with own_precision(self.head.out.weight) as half:
+        x, entry, first = None, (self.spec.resolution // images.shape[2]).bit_length() - 1, images
+        with manual_precision(self.head.out.weight) as half:
             for level, block in list(enumerate(self.blocks))[entry:]:
                 if level == entry > 0:  # so that nothing jumps when the block before it starts to fade in
                     x = block.get_submodule("fromrgb")(laid_out(images))
                 if level == entry + 1 and fade is not None and x is not None:
                     halved = laid_out(F.avg_pool2d(first, 2))
                     x, images = block.get_submodule("fromrgb")(halved).lerp(x.float(), fade), halved.lerp(images, fade)
-                x, images = block(x, images, self.plan.dtype(self.plan.resolution >> level, half))
+                x, images = block(x, images, self.spec.dtype(self.spec.resolution >> level, half))
             output = self.head(x, images)
             if self.mapping is None:
                 return output

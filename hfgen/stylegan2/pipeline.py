@@ -3,10 +3,10 @@
 import contextlib
 import io
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,7 +29,7 @@ NOISE_MODES = ("const", "random", "none")
 
 
 class StyledPipeline(ImagePipeline):
-    """A subclass has the component `generator`, and can be called with `ws`."""
+    """Labels, styles and noise for any style-based generator. A subclass has `generator`, and is called with `ws`."""
 
     scoring_options = {"noise_mode": "random"}
 
@@ -59,9 +59,10 @@ class StyledPipeline(ImagePipeline):
     def prepare_inputs(
         self, batch_size: int | None, labels: Labels | None, generator: Generators | None, latents: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        """A model of label vectors that is given none draws from those that it kept of its training data."""
+        """Without labels, a model of label vectors draws from the ones that it kept from its training data."""
         z, rows = super().prepare_inputs(batch_size, labels, generator, latents)
-        if rows is None and (pool := self.generator.labels) is not None:
+        pool = self.generator.labels
+        if rows is None and pool is not None:
             rows = pool[randn_tensor((len(z), len(pool)), generator, self.device).argmax(1)]
         return z, rows
 
@@ -84,7 +85,7 @@ class StyledPipeline(ImagePipeline):
         if not 0 <= cutoff <= self.generator.num_ws:
             raise UserError(f"The cutoff is a row of ws, from 0 to {self.generator.num_ws}, not {cutoff}.")
         is_fine = torch.arange(self.generator.num_ws, device=self.device)[:, None] >= cutoff
-        return torch.where(is_fine, self.checked(fine), self.checked(coarse))
+        return torch.where(is_fine, self.check_styles(fine), self.check_styles(coarse))
 
     def animate(
         self, ws: Tensor, path: str | Path | None = None, num_frames: int = 30, fps: float = 30, overwrite: bool = False
@@ -92,13 +93,51 @@ class StyledPipeline(ImagePipeline):
         """A smooth loop through `ws`, with `num_frames` from each to the next. `path` ends in .gif, .webp or .png."""
         file = None if path is None else Path(path).expanduser()
         outputs = file and Outputs.beside([file], "animation", overwrite)
-        route = loop_through(self.checked(ws), num_frames)
-        images = [image for few in route.split(default_batch_size(self)) for image in self(ws=few).images]
+        path_ws = spline_loop(self.check_styles(ws), num_frames)
+        images = [image for batch in path_ws.split(default_batch_size(self)) for image in self(ws=batch).images]
         if file and outputs:
             save_animation(images, outputs, file.name, fps)
         return images
 
-    def given_styles(
+    def search_styles(
+        self,
+        synthesise: Callable[[Tensor], Tensor],
+        target: Tensor,
+        start: Tensor,
+        w_samples: Tensor,
+        steps: int,
+        features: str,
+        extended: bool,
+        random: torch.Generator,
+        extra: Sequence[Tensor] = (),
+    ) -> Tensor:
+        """The ws for which `synthesise` comes nearest to `target`, by Adam from the w `start`.
+
+        The spread of `w_samples` sets the step size, and noise that fades out avoids early minima. The tensors in
+        `extra`, on which `synthesise` also depends, are optimised in place at a lower rate.
+        """
+        perceptual = Perceptual(features, target.shape[1:]).to(target.device)
+        target_features, w_std = perceptual(target), w_samples.var(0).mean().sqrt()
+        offset = start.new_zeros(1, self.generator.num_ws if extended else 1, len(start)).requires_grad_()
+        adam = torch.optim.Adam([{"params": [tensor]} for tensor in (offset, *extra)])
+
+        def styles(offset: Tensor) -> Tensor:
+            return (start + w_std * offset).expand(-1, self.generator.num_ws, -1)
+
+        for step in self.progress_bar(range(steps)):
+            done = step / steps
+            for index, group in enumerate(adam.param_groups):
+                group["lr"] = (0.02 if index else 0.1) * min(1, 20 * done) * (1 + math.cos(math.pi * done)) / 2
+            jitter = 0.3 * max(0, 1 - done / 0.75) ** 2 * torch.randn(offset.shape, generator=random)
+            with torch.enable_grad():
+                image = synthesise(styles(offset + jitter.to(offset.device)))
+                loss = F.mse_loss(image, target) + (perceptual(image) - target_features).square().sum()
+                loss.backward(inputs=[offset, *extra])
+            adam.step()
+            adam.zero_grad()
+        return styles(offset.detach()).contiguous()
+
+    def resolve_styles(
         self,
         ws: Tensor | None,
         batch_size: int | None,
@@ -112,17 +151,18 @@ class StyledPipeline(ImagePipeline):
             return self.styles(batch_size, labels, psi, generator, latents, cutoff)
         if latents is not None or labels is not None or psi != 1:
             raise UserError("ws are finished styles. Give latents, labels and truncation to pipe.styles instead.")
-        return self.checked(ws)
+        return self.check_styles(ws)
 
     def noise(self, mode: str, count: int, generator: Generators | None) -> Tensor | None:
         if mode not in NOISE_MODES:
             raise UserError(f"Unknown noise_mode {mode!r}. Choose one of {listing(NOISE_MODES)}.")
-        if mode == "random" and (size := self.generator.noise_size):
-            return randn_tensor((count, size), generator, self.device, torch.float32)
+        if mode == "random" and self.generator.noise_size:
+            return randn_tensor((count, self.generator.noise_size), generator, self.device, torch.float32)
         return self.generator.const_noise() if mode == "const" else None
 
-    def checked(self, ws: Tensor) -> Tensor:
-        if ws.shape[1:] != (shape := (self.generator.num_ws, self.generator.config.w_dim)):
+    def check_styles(self, ws: Tensor) -> Tensor:
+        shape = (self.generator.num_ws, self.generator.config.w_dim)
+        if ws.shape[1:] != shape:
             raise UserError(f"ws should be [N, {shape[0]}, {shape[1]}], not {list(ws.shape)}.")
         return ws.to(self.device, torch.float32)
 
@@ -179,10 +219,9 @@ class StyleGAN2Pipeline(StyledPipeline):
             ws: Finished styles, [N, num_ws, w_dim], in place of latents, labels and truncation.
         """
         self.check_output_type(output_type)
-        ws = self.given_styles(ws, batch_size, class_labels, truncation_psi, generator, latents, truncation_cutoff)
-        return self.format_output(
-            self.generator(ws, self.noise(noise_mode, len(ws), generator)), output_type, return_dict
-        )
+        ws = self.resolve_styles(ws, batch_size, class_labels, truncation_psi, generator, latents, truncation_cutoff)
+        images = self.generator(ws, self.noise(noise_mode, len(ws), generator))
+        return self.format_output(images, output_type, return_dict)
 
     def project(
         self,
@@ -200,14 +239,13 @@ class StyleGAN2Pipeline(StyledPipeline):
             extended: Let every row move on its own (W+): a closer fit, which edits less well.
         """
         random = torch.Generator().manual_seed(seed)
-        cloud = self.styles(1000, class_labels, generator=random)[:, 0]
+        w_samples = self.styles(1000, class_labels, generator=random)[:, 0]
         target = read_target(image, self.image_shape).to(self.device)
-        search = Search(cloud.mean(0), cloud, self.generator.num_ws, extended, random)
-        draw = partial(self.generator, noise=self.generator.const_noise())
-        return search.run(draw, target, features, self.progress_bar(range(steps)), steps)
+        synthesise = partial(self.generator, noise=self.generator.const_noise())
+        return self.search_styles(synthesise, target, w_samples.mean(0), w_samples, steps, features, extended, random)
 
 
-def loop_through(keys: Tensor, frames: int) -> Tensor:
+def spline_loop(keys: Tensor, frames: int) -> Tensor:
     """The closed cubic spline through `keys`, at `frames` points from each to the next."""
     from scipy.interpolate import CubicSpline
 
@@ -218,8 +256,10 @@ def loop_through(keys: Tensor, frames: int) -> Tensor:
 
 
 def read_target(image: Image.Image | str | Path, shape: Sequence[int]) -> Tensor:
+    """The image to project, [1, C, H, W], decoded as training data is."""
     if isinstance(image, Image.Image):
-        image.save(buffer := io.BytesIO(), "tiff", exif=image.getexif())
+        buffer = io.BytesIO()
+        image.save(buffer, "tiff", exif=image.getexif())
         name, content = "the image", buffer.getvalue()
     else:
         name, content = str(image), Path(image).expanduser().read_bytes()
@@ -228,42 +268,3 @@ def read_target(image: Image.Image | str | Path, shape: Sequence[int]) -> Tensor
     if isinstance(pixels, Broken):
         raise UserError(f"Cannot read {name}: {pixels.reason}.")
     return from_bytes(torch.tensor(pixels)[None])
-
-
-class Search(NamedTuple):
-    """For the ws of an image, from the w `start`. `cloud` is a sample of w, whose spread sets the stride."""
-
-    start: Tensor
-    cloud: Tensor
-    rows: int
-    extended: bool
-    random: torch.Generator
-
-    def run(
-        self,
-        draw: Callable[[Tensor], Tensor],
-        target: Tensor,
-        features: str,
-        steps: Iterable[int],
-        count: int,
-        others: Sequence[Tensor] = (),
-    ) -> Tensor:
-        """Noise that fades out keeps it from early minima. `others`, on which `draw` depends too, move more slowly."""
-        perceive, spread = Perceptual(features, target.shape[1:]).to(target.device), self.cloud.var(0).mean().sqrt()
-        offset = self.start.new_zeros(1, self.rows if self.extended else 1, len(self.start)).requires_grad_()
-        adam, wanted = torch.optim.Adam([{"params": [tensor]} for tensor in (offset, *others)]), perceive(target)
-
-        def styles(offset: Tensor) -> Tensor:
-            return (self.start + spread * offset).expand(-1, self.rows, -1)
-
-        for done in (step / count for step in steps):
-            for index, group in enumerate(adam.param_groups):
-                group["lr"] = (0.02 if index else 0.1) * min(1, 20 * done) * (1 + math.cos(math.pi * done)) / 2
-            jitter = 0.3 * max(0, 1 - done / 0.75) ** 2 * torch.randn(offset.shape, generator=self.random)
-            with torch.enable_grad():
-                image = draw(styles(offset + jitter.to(offset.device)))
-                loss = F.mse_loss(image, target) + (perceive(image) - wanted).square().sum()
-                loss.backward(inputs=[offset, *others])
-            adam.step()
-            adam.zero_grad()
-        return styles(offset.detach()).contiguous()

@@ -1,5 +1,6 @@
 """StyleGAN2-ADA's settings, and those that are chosen for the data when there is no config."""
 
+import math
 from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
@@ -23,26 +24,30 @@ Architecture = Annotated[Literal["orig", "skip", "resnet"], AnyCase]
 Width = Annotated[PositiveCount, Field(le=8192)]
 Depth = Annotated[Count, Field(le=64)]
 
-GROUPS = {
-    "b": ("xflip", "rotate90", "xint"),
-    "g": ("scale", "rotate", "aniso", "xfrac"),
-    "c": ("brightness", "contrast", "lumaflip", "hue", "saturation"),
-    "f": ("imgfilter",),
-    "n": ("noise",),
-    "u": ("cutout",),
+BLIT = ("xflip", "rotate90", "xint")
+GEOMETRY = ("scale", "rotate", "aniso", "xfrac")
+COLOUR = ("brightness", "contrast", "lumaflip", "hue", "saturation")
+TRANSFORMS = (*BLIT, *GEOMETRY, *COLOUR, "imgfilter", "noise", "cutout")
+AUGMENT_PIPELINES = {
+    "blit": BLIT,
+    "geom": GEOMETRY,
+    "color": COLOUR,
+    "filter": ("imgfilter",),
+    "noise": ("noise",),
+    "cutout": ("cutout",),
+    "bg": (*BLIT, *GEOMETRY),
+    "bgc": (*BLIT, *GEOMETRY, *COLOUR),
+    "bgc0": ("xint", "scale", "aniso", "xfrac", *COLOUR),
+    "bgcf": (*BLIT, *GEOMETRY, *COLOUR, "imgfilter"),
+    "bgcfn": (*BLIT, *GEOMETRY, *COLOUR, "imgfilter", "noise"),
+    "bgcfnc": TRANSFORMS,
 }
-TRANSFORMS = tuple(name for group in GROUPS.values() for name in group)
-_LETTERS = {"blit": "b", "geom": "g", "color": "c", "filter": "f", "noise": "n", "cutout": "u", "bgcfnc": "bgcfnu"}
-PIPELINES = {
-    name: tuple(transform for letter in letters for transform in GROUPS[letter])
-    for name, letters in (_LETTERS | {name: name for name in ("bg", "bgc", "bgcf", "bgcfn")}).items()
-}
-PIPELINES["bgc0"] = tuple(name for name in PIPELINES["bgc"] if name not in ("xflip", "rotate90", "rotate"))
+"""The values of `method.transforms`."""
 
 
 class GeneratorSettings(Section):
     arch: Architecture = "skip"
-    """The generator's: skip, orig or resnet."""
+    """The generator's architecture: skip, orig or resnet."""
     z_dim: Width = 512
     """The length of a latent z."""
     w_dim: Width = 512
@@ -68,10 +73,13 @@ class GeneratorSettings(Section):
     resample_taps: Annotated[list[Positive], Listed, Field(min_length=2)] = [1, 3, 3, 1]
     """The resampling filter."""
 
+    def ignored_keys(self) -> dict[str, str]:
+        return {"mapping_dim": "a mapping of one layer has no hidden layers"} if self.mapping_layers == 1 else {}
+
 
 class DiscriminatorSettings(Section):
     arch: Architecture = "resnet"
-    """resnet, orig or skip."""
+    """The discriminator's architecture: resnet, orig or skip."""
     channel_base: PositiveCount | None = None
     """By default the generator's."""
     channel_max: Width | None = None
@@ -89,12 +97,20 @@ class DiscriminatorSettings(Section):
     lr: Positive | None = None
     """The discriminator's learning rate; by default optim.lr."""
     freeze: Count = 0
-    """Freeze-D: keep this many layers as they start, from the highest resolution down. 4, 7, 10: 1, 2, 3 blocks."""
+    """Freeze-D: do not train this many layers, from the highest resolution down. A block has 3, the first 4."""
+
+    def ignored_keys(self) -> dict[str, str]:
+        ignored = {}
+        if not self.mbstd_features:
+            ignored["mbstd_group"] = "discriminator.mbstd_features=0 leaves the minibatch standard deviation out"
+        if not self.mapping_layers:
+            ignored["mapping_rate"] = "discriminator.mapping_layers=0 leaves that mapping out"
+        return ignored
 
 
 class AdversarialSettings(Section):
     gamma: NonNegative | None = None
-    """The weight of R1; by default 0.0002·resolution²/batch. Of all settings, this one most repays a search."""
+    """The weight of R1; by default 0.0002·resolution²/batch. It is the first setting to tune."""
     r1_every: PositiveCount = 16
     """Steps between R1 phases."""
     pl_weight: NonNegative = 2
@@ -115,8 +131,8 @@ class AdversarialSettings(Section):
     @field_validator("transforms")
     @classmethod
     def _is_known(cls, name: str) -> str:
-        if name not in PIPELINES:
-            raise ValueError(f"should be one of {listing(PIPELINES, 20)}")
+        if name not in AUGMENT_PIPELINES:
+            raise ValueError(f"should be one of {listing(AUGMENT_PIPELINES, 20)}")
         return name
 
 
@@ -141,11 +157,11 @@ def paper_rate(side: int) -> float:
 def sized_for_gpus(side: int, processes: int) -> Values:
     """The paper's `auto`."""
     batch_size = max(min(processes * min(4096 // side, 32), 64), processes)
-    share = -(-batch_size // processes)
+    local_batch = math.ceil(batch_size / processes)
     return {
         "model.channel_base": 32768 if side >= 512 else 16384,
         "model.mapping_layers": 2,
-        "discriminator.mbstd_group": next(size for size in (4, 3, 2, 1) if share % size == 0),
+        "discriminator.mbstd_group": next(size for size in (4, 3, 2, 1) if local_batch % size == 0),
         "optim.lr": paper_rate(side),
         "ema.halflife_kimg": 10 * batch_size / 32,
         "train.batch_size": batch_size,
@@ -168,6 +184,6 @@ def sized_for_cpu(side: int, processes: int) -> Values:
         "method.ada_kimg": 50,
         "optim.lr": 0.015,
         "optim.schedule": "cosine",
-        "train.batch_size": 16 + -16 % (4 * processes),
+        "train.batch_size": 4 * processes * math.ceil(4 / processes),
         "train.minutes": 10,
     }

@@ -37,8 +37,15 @@ def run(options: argparse.Namespace) -> None:
         raise UserError(
             f"{options.model} holds {with_article(type(pipeline).__name__)}, which has no shape. Use hfgen sample."
         )
-    chosen = options.seed, options.classes, options.truncation, options.frames
     render_to(
-        options.out.expanduser(), pipeline, *chosen, options.mesh_resolution, options.threshold, options.overwrite
+        options.out.expanduser(),
+        pipeline,
+        seed=options.seed,
+        label=options.classes,
+        truncation_psi=options.truncation,
+        frames=options.frames,
+        mesh_resolution=options.mesh_resolution,
+        threshold=options.threshold,
+        overwrite=options.overwrite,
     )
     print(options.out)

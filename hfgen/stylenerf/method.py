@@ -3,12 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from diffusers import DiffusionPipeline
 from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 
 from hfgen.config.text import Values
 from hfgen.data.dataset import DataInfo
@@ -20,8 +19,8 @@ from hfgen.runtime.randomness import SampleRandom
 from hfgen.stylegan2.method import StyleGAN2
 from hfgen.stylegan2.networks import StyleGAN2Discriminator
 from hfgen.stylenerf.layers import PixelLayer
-from hfgen.stylenerf.networks import Growth, Scene, StyleNeRFGenerator, enlarged
-from hfgen.stylenerf.pipeline import StyleNeRFPipeline, looking_at
+from hfgen.stylenerf.networks import Growth, Scene, StyleNeRFGenerator, upsample
+from hfgen.stylenerf.pipeline import StyleNeRFPipeline, predict_camera
 from hfgen.stylenerf.rendering import on_screen
 from hfgen.stylenerf.settings import StyleNeRFSettings
 from hfgen.stylenerf.views import contact_sheet
@@ -42,11 +41,10 @@ class StyleNeRF(StyleGAN2):
     def __init__(self, settings: StyleNeRFSettings, data: DataInfo) -> None:
         super().__init__(settings, data)
         method, side = settings.method, data.shape[1]
-        self.helpers: list[nn.Module] = []
         if method.camera_predictor:
-            self.camera_predictor = self._reader(settings.model.render_size, 3)
+            self.camera_predictor = self._regressor(settings.model.render_size, 3)
         if method.encoder:
-            self.encoder = self._reader(side, settings.model.w_dim)
+            self.encoder = self._regressor(side, settings.model.w_dim)
             self.perceptual = Perceptual(method.encoder_features, data.shape)
         self.frozen = ("perceptual",) if method.encoder else ()
         self.levels, self.is_grown = len(self.generator.blocks), True
@@ -59,7 +57,7 @@ class StyleNeRF(StyleGAN2):
 
     @property
     def extra_conditions(self) -> int:
-        return 3 * self.settings.method.camera_predictor
+        return 3 if self.settings.method.camera_predictor else 0
 
     @property
     def growth(self) -> Growth:
@@ -67,66 +65,71 @@ class StyleNeRF(StyleGAN2):
 
     def phases(self) -> list[Phase]:
         first, *others = super().phases()
-        helpers = [Optimizer("helpers", self.helpers, self.settings.optim)] if self.helpers else []
-        return [replace(first, optimizers=[*first.optimizers, *helpers]), *others]
+        helpers = [getattr(self, name) for name in ("camera_predictor", "encoder") if hasattr(self, name)]
+        if helpers:
+            first = replace(first, optimizers=[*first.optimizers, Optimizer("helpers", helpers, self.settings.optim)])
+        return [first, *others]
 
     def before_step(self, progress: Progress) -> None:
-        """What changes at every step goes into buffers, so that graphs are captured anew only when a block joins."""
+        """Set the growth. It is kept in buffers, so that CUDA graphs are captured again only when a block is added."""
         start, end = self.settings.method.growth
-        grown = float(
-            np.clip((progress.fraction - start) / (end - start), 0, 1) if end > start else progress.fraction >= end
-        )
+        if end > start:
+            grown = min(max((progress.fraction - start) / (end - start), 0.0), 1.0)
+        else:
+            grown = float(progress.fraction >= end)
         self.levels, fade = self.generator.growth(grown)
         self.is_grown = grown == 1
         self.generator.progress.fill_(grown)
         self.fade.fill_(fade)
 
     def generator_loss(self, batch: Batch) -> Loss:
+        """softplus(−D(A(G(z)))) + β·L_NeRF-path, plus the losses of the camera predictor and the encoder, if any."""
         method, ws = self.settings.method, self.styles(batch)
         self.ws.add(ws[:, 0].mean(0))
         scene, modes = self.scene(ws, batch)
         image = self.render(scene, batch.random)
-        logged = {"loss": (loss := F.softplus(-self.judge(image, batch)).mean()), "growth": self.generator.progress}
+        loss = F.softplus(-self.discriminate(image, batch)).mean()
+        logged = {"loss": loss, "growth": self.generator.progress}
         if method.nerf_path_weight and self.growth.levels:
-            logged["nerf_path"] = self.nerf_path_gap(scene, image, batch.random)
+            logged["nerf_path"] = self.nerf_path_loss(scene, image, batch.random)
             loss = loss + method.nerf_path_weight * logged["nerf_path"]
         if method.camera_predictor:
-            logged["camera"] = F.mse_loss(looking_at(self.camera_predictor, image), modes)
+            logged["camera"] = F.mse_loss(predict_camera(self.camera_predictor, image), modes)
             loss = loss + logged["camera"]
         if method.encoder:
-            logged["rebuilding"] = self.rebuilding_error(scene, batch)
-            loss = loss + logged["rebuilding"]
+            logged["reconstruction"] = self.reconstruction_loss(scene, batch)
+            loss = loss + logged["reconstruction"]
         return loss, logged
 
-    def nerf_path_gap(self, scene: Scene, image: Tensor, random: SampleRandom) -> Tensor:
-        """On a lattice of pixels at a random offset: the image against a rendering without early aggregation."""
+    def nerf_path_loss(self, scene: Scene, image: Tensor, random: SampleRandom) -> Tensor:
+        """The squared difference of the image from a rendering without early aggregation, on a random pixel lattice."""
         side = image.shape[2]
         count = min(side, self.settings.method.nerf_path_side)
-        offsets, steps = (random.uniform(2) * (side // count)).long(), torch.arange(count**2, device=image.device)
-        rows, columns = (
-            offsets[:, :1] + steps // count * (side // count),
-            offsets[:, 1:] + steps % count * (side // count),
-        )
+        stride = side // count
+        offsets, index = (random.uniform(2) * stride).long(), torch.arange(count**2, device=image.device)
+        rows, columns = offsets[:, :1] + index // count * stride, offsets[:, 1:] + index % count * stride
         traced = self.generator.trace(scene, self.growth, on_screen(rows, columns, side), random)
-        shown = image.flatten(2).take_along_dim((rows * side + columns)[:, None], dim=2)
-        return (traced.transpose(1, 2) - shown).square().sum(1).mean()
+        pixels = image.flatten(2).take_along_dim((rows * side + columns)[:, None], dim=2)
+        return (traced.transpose(1, 2) - pixels).square().sum(1).mean()
 
-    def rebuilding_error(self, scene: Scene, batch: Batch) -> Tensor:
+    def reconstruction_loss(self, scene: Scene, batch: Batch) -> Tensor:
+        """The distance of the real images from renderings of their encoded w, in pixels and in features."""
         ws = (self.generator.w_avg + self.encoder(batch.samples))[:, None].expand_as(scene.ws)
         if self.settings.method.camera_predictor:
             scene = scene._replace(cameras=self.generator.prior.cameras(self.predicted_modes(batch.samples)))
-        pair = self.render(scene._replace(ws=ws), batch.random), self.reals(batch)
-        ours, theirs = (self.perceptual(enlarged(x, self.data.shape[1] // x.shape[2])) for x in pair)
-        return 2 * F.smooth_l1_loss(*pair) + 10 * (ours - theirs).square().sum(1).mean()
+        fake, real = self.render(scene._replace(ws=ws), batch.random), self.real_images(batch)
+        factor = self.data.shape[1] // real.shape[2]
+        fake_features, real_features = (self.perceptual(upsample(images, factor)) for images in (fake, real))
+        return 2 * F.smooth_l1_loss(fake, real) + 10 * (fake_features - real_features).square().sum(1).mean()
 
     def after_step(self, progress: Progress) -> None:
         super().after_step(progress)
         for layer in self.generator.modules():
             if isinstance(layer, PixelLayer):
-                layer.magnitude.lerp_(layer.seen.take(self.mean_across_processes, layer.magnitude), 1 - MAGNITUDE_DECAY)
+                layer.magnitude.lerp_(layer.seen.pop(self.mean_across_processes, layer.magnitude), 1 - MAGNITUDE_DECAY)
 
     def scene(self, ws: Tensor, batch: Batch) -> tuple[Scene, Tensor]:
-        """With a camera and a background for each of `ws`; and the cameras as modes."""
+        """Draw a camera and a background for each of `ws`. Also return the cameras as modes (see `CameraPrior`)."""
         random, prior = batch.random, self.generator.prior
         modes = prior.modes(random.uniform(3))
         if self.settings.method.data_cameras:
@@ -139,24 +142,24 @@ class StyleNeRF(StyleGAN2):
     def synthesise(self, ws: Tensor, batch: Batch) -> Tensor:
         return self.render(self.scene(ws, batch)[0], batch.random)
 
-    def reals(self, batch: Batch) -> Tensor:
+    def real_images(self, batch: Batch) -> Tensor:
         """At the current resolution, and faded in as the generator's images are."""
-        images = F.avg_pool2d(batch.samples, 1 << len(self.generator.blocks) - self.growth.levels)
-        return enlarged(F.avg_pool2d(images, 2), 2).lerp(images, self.growth.fade) if self.growth.levels else images
+        images = F.avg_pool2d(batch.samples, 2 ** (len(self.generator.blocks) - self.growth.levels))
+        return upsample(F.avg_pool2d(images, 2), 2).lerp(images, self.growth.fade) if self.growth.levels else images
 
-    def judge(self, images: Tensor, batch: Batch) -> Tensor:
-        """The predictor sees an image before its augmentation, which would change the pose."""
+    def discriminate(self, images: Tensor, batch: Batch) -> Tensor:
+        """The camera predictor sees an image before its augmentation, which would change the pose."""
         conditions = [] if batch.labels is None else [batch.labels]
-        conditions += [self.predicted_modes(images)] if self.extra_conditions else []
+        if self.settings.method.camera_predictor:
+            conditions.append(self.predicted_modes(images))
         fade = self.fade if self.levels and not self.is_grown else None
-        return self.discriminator(
-            self.augment(images, batch.random), torch.cat(conditions, 1) if conditions else None, fade
-        )
+        augmented = self.augment(images, batch.random)
+        return self.discriminator(augmented, torch.cat(conditions, 1) if conditions else None, fade)
 
     @torch.no_grad()
     def predicted_modes(self, images: Tensor) -> Tensor:
-        """Kept within reach of the prior, and at a distance that it allows."""
-        angles, radius = looking_at(self.camera_predictor, images).split([2, 1], dim=1)
+        """The predicted cameras, with the angles clamped to near the prior and the radius to within it."""
+        angles, radius = predict_camera(self.camera_predictor, images).split([2, 1], dim=1)
         return torch.cat([angles.clamp(-1, 2), radius.clamp(0, 1)], dim=1)
 
     def preview(self, pipeline: DiffusionPipeline, max_batch: int) -> Image.Image:
@@ -190,15 +193,12 @@ class StyleNeRF(StyleGAN2):
 
     @classmethod
     def inherit(cls, pipeline: DiffusionPipeline) -> Values:
-        """A model that has grown stays grown."""
+        """A fully grown model is fine-tuned at its full resolution from the start."""
         inherited = super().inherit(pipeline) | {"method.camera_predictor": pipeline.camera_predictor is not None}
         inherited |= {f"camera.{key}": value for key, value in (pipeline.generator.config.camera or {}).items()}
         return inherited | ({"method.growth": [0, 0]} if pipeline.generator.progress == 1 else {})
 
-    def _reader(self, side: int, outputs: int) -> StyleGAN2Discriminator:
-        """A discriminator's body that gives some numbers for each image on its own."""
+    def _regressor(self, side: int, outputs: int) -> StyleGAN2Discriminator:
+        """The discriminator's architecture without minibatch statistics, with `outputs` numbers for each image."""
         sizes = {key: self.discriminator.config[key] for key in ("channel_base", "channel_max", "half_levels", "clamp")}
-        self.helpers.append(
-            reader := StyleGAN2Discriminator(side, self.data.shape[0], mbstd_features=0, outputs=outputs, **sizes)
-        )
-        return reader
+        return StyleGAN2Discriminator(side, self.data.shape[0], mbstd_features=0, outputs=outputs, **sizes)

@@ -1,7 +1,7 @@
 """Scores of 3-D consistency. They catch a billboard, or a texture that sticks to the screen."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -41,15 +41,17 @@ class Reprojection(NamedTuple):
 
 
 def reproject(first: View, second: View, tolerance: float) -> Reprojection:
-    """Lift the first view by its depth, and look its points up in the second, where the depths agree."""
+    """Unproject the first view by its depth, and compare it with the second where their depths agree."""
     side = first.depth.shape[2]
     origins, directions = first.cameras.rays(pixel_grid(side, first.depth.device))
     screen, depth = second.cameras.project(origins + first.depth.flatten(1)[..., None] * directions)
     grid = torch.stack([screen[..., 0], -screen[..., 1]], dim=2).unflatten(1, (side, side))
-    found = F.grid_sample(torch.cat([second.depth, second.opacity, second.images], dim=1), grid, align_corners=False)
+    looked_up = F.grid_sample(
+        torch.cat([second.depth, second.opacity, second.images], dim=1), grid, align_corners=False
+    )
     solid = first.opacity[:, 0] > SOLID
-    seen = solid & (found[:, 1] > SOLID) & ((found[:, 0] - depth.reshape(-1, side, side)).abs() < tolerance)
-    warped, unwarped = found[:, 2:] - first.images, second.images - first.images
+    seen = solid & (looked_up[:, 1] > SOLID) & ((looked_up[:, 0] - depth.reshape(-1, side, side)).abs() < tolerance)
+    warped, unwarped = looked_up[:, 2:] - first.images, second.images - first.images
     sums = ((errors.mean(1) * seen).sum() for errors in (warped.abs(), warped.square(), unwarped.abs()))
     return Reprojection(*sums, seen.sum(), solid.sum())  # type: ignore[call-arg]
 
@@ -59,46 +61,31 @@ def plane_residual(view: View) -> Tensor:
     origins, directions = view.cameras.rays(pixel_grid(view.depth.shape[2], view.depth.device))
     points = (origins + view.depth.flatten(1)[..., None] * directions).cpu().double()
     solid = (view.opacity.flatten(1) > SOLID).cpu()[..., None]
-    share = solid / solid.sum(1, keepdim=True).clamp(min=1)
-    centred = points - (share * points).sum(1, keepdim=True)
-    return torch.linalg.eigvalsh((share * centred).mT @ centred)[:, 0].clamp(min=0).sqrt().float()
+    weights = solid / solid.sum(1, keepdim=True).clamp(min=1)
+    centred = points - (weights * points).sum(1, keepdim=True)
+    return torch.linalg.eigvalsh((weights * centred).mT @ centred)[:, 0].clamp(min=0).sqrt().float()
 
 
-IDENTITIES, TURN, MAX_SIDE = 256, 0.3, 128
+MAX_OBJECTS, MAX_SIDE = 256, 128
+TURN = 0.3
+"""The yaw between the two views that are compared, in radians."""
 DEPTH_TOLERANCE = 0.02
-"""As a share of the depth range."""
-
-
-def scores(
-    metrics: Sequence[str], pipeline: ImagePipeline, features: str, sampled: Sampled, world: World
-) -> dict[str, float]:
-    with full_precision(world.device):
-        return shape_scores(metrics, pipeline, sampled.classes, sampled.count, sampled.seed, world)
+"""As a fraction of the depth range."""
 
 
 @torch.no_grad()
-def shape_scores(
-    metrics: Collection[str], pipeline: ImagePipeline, classes: Sequence[int], count: int, seed: int, world: World
+def scores(
+    metrics: Sequence[str], pipeline: ImagePipeline, features: str, sampled: Sampled, world: World
 ) -> dict[str, float]:
     if not isinstance(pipeline, StyleNeRFPipeline):
         raise UserError(f"{', '.join(metrics)}: {with_article(type(pipeline).__name__)} has no shape to score.")
-    network, extent, found = pipeline.generator, pipeline.generator.prior.extent, []
-    mine = range(min(count, IDENTITIES))[world.rank :: world.size]
-    for index in tqdm(mine, unit=" objects", unit_scale=world.size, disable=world.rank > 0 or None, leave=False):
-        ws = pipeline.styles(1, classes[index] if classes else None, generator=numbered_generators([index], seed))
-        first, second = (_view(pipeline, ws, side * TURN / 2) for side in (-1, 1))
-        gap = torch.zeros(())
-        if "path_gap" in metrics:
-            scene, growth = pipeline.scene(ws), network.growth()
-            gap = (
-                ((network(scene, growth).clamp(-1, 1) - network.traced_image(scene, growth).clamp(-1, 1)) / 2)
-                .square()
-                .mean()
-            )
-        found.append(
-            [*map(float, (gap, plane_residual(first)[0], *reproject(first, second, DEPTH_TOLERANCE * 2 * extent)))]
-        )
-    gap, residual, *rest = torch.tensor([row for share in world.gather(found) for row in share]).mean(0)
+    rows, local = [], range(min(sampled.count, MAX_OBJECTS))[world.rank :: world.size]
+    for index in tqdm(local, unit=" objects", unit_scale=world.size, disable=world.rank > 0 or None, leave=False):
+        label = sampled.classes[index] if sampled.classes else None
+        with full_precision(world.device):
+            ws = pipeline.styles(1, label, generator=numbered_generators([index], sampled.seed))
+            rows.append(_measure_object(pipeline, ws, with_gap="path_gap" in metrics))
+    gap, residual, *rest = torch.tensor([row for part in world.gather(rows) for row in part]).mean(0)
     means = Reprojection(*rest)
     scores = {
         "reprojection": means.error / means.pixels,
@@ -107,9 +94,21 @@ def shape_scores(
         "reprojection_coverage": means.pixels / means.solid_pixels,
         "path_gap": gap.sqrt(),
         "path_gap_psnr": _decibels(gap),
-        "flatness": residual / extent,
+        "flatness": residual / pipeline.generator.prior.extent,
     }
     return {name: float(score) for name, score in scores.items() if name.startswith(tuple(metrics))}
+
+
+def _measure_object(pipeline: StyleNeRFPipeline, ws: Tensor, with_gap: bool) -> list[float]:
+    """The squared NeRF-path gap, the plane residual, and the sums of a `Reprojection`."""
+    network, gap = pipeline.generator, 0.0
+    first, second = _view(pipeline, ws, -TURN / 2), _view(pipeline, ws, TURN / 2)
+    if with_gap:
+        scene, growth = pipeline.scene(ws), network.growth()
+        image, traced = network(scene, growth).clamp(-1, 1), network.traced_image(scene, growth).clamp(-1, 1)
+        gap = float(((image - traced) / 2).square().mean())
+    sums = reproject(first, second, DEPTH_TOLERANCE * 2 * network.prior.extent)
+    return [gap, float(plane_residual(first)[0]), *map(float, sums)]
 
 
 def _view(pipeline: StyleNeRFPipeline, ws: Tensor, turn: float) -> View:

@@ -15,8 +15,8 @@ from torch import Tensor
 from hfgen.errors import UserError
 from hfgen.pipelines.image import Generators, Labels
 from hfgen.registry import SHAPE_METRICS
-from hfgen.stylegan2.pipeline import Search, StyledPipeline, read_target
-from hfgen.stylenerf.networks import Scene, enlarged
+from hfgen.stylegan2.pipeline import StyledPipeline, read_target
+from hfgen.stylenerf.networks import Scene, upsample
 from hfgen.stylenerf.rendering import MAX_PITCH, Cameras
 from hfgen.stylenerf.views import extract_mesh
 
@@ -39,8 +39,8 @@ class Projection(NamedTuple):
     pitch: float
 
 
-def looking_at(predictor: Any, images: Tensor) -> Tensor:
-    """The camera modes that a predictor reads from images of any size."""
+def predict_camera(predictor: Any, images: Tensor) -> Tensor:
+    """The cameras of images of any size, as modes (see `CameraPrior`)."""
     return 0.5 + predictor(F.avg_pool2d(images, images.shape[2] // predictor.config.sample_size))
 
 
@@ -50,7 +50,7 @@ class StyleNeRFPipeline(StyledPipeline):
     Args:
         generator: The averaged generator, which makes the images.
         discriminator: For fine-tuning. The pipeline loads without it.
-        camera_predictor, encoder: If they were trained, `project` starts from their answers.
+        camera_predictor, encoder: If they were trained, `project` starts from their outputs.
         id2label: Class names by id.
     """
 
@@ -104,15 +104,16 @@ class StyleNeRFPipeline(StyledPipeline):
         What is left out is drawn as in training. With `ws`, it is the middle of the prior, and a latent of zeros.
         """
         self.check_output_type(output_type)
-        styles = self.given_styles(ws, batch_size, class_labels, truncation_psi, generator, latents, truncation_cutoff)
-        drawn = None
+        styles = self.resolve_styles(
+            ws, batch_size, class_labels, truncation_psi, generator, latents, truncation_cutoff
+        )
+        noise = None
         if ws is None:
-            drawn = randn_tensor(
-                (len(styles), 3 + self.generator.config.background_dim), generator, self.device, torch.float32
-            )
-        scene = self.scene(styles, yaw, pitch, fov, radius, background, drawn)
+            shape = (len(styles), 3 + self.generator.config.background_dim)
+            noise = randn_tensor(shape, generator, self.device, torch.float32)
+        scene = self.scene(styles, yaw, pitch, fov, radius, background, noise)
         images = self.generator(scene, self.generator.growth(), self.noise(noise_mode, len(scene.ws), generator))
-        return self.format_output(enlarged(images, self.image_shape[1] // images.shape[2]), output_type, return_dict)
+        return self.format_output(upsample(images, self.image_shape[1] // images.shape[2]), output_type, return_dict)
 
     def geometry(self, ws: Tensor, size: int | None = None, **camera: PerImage) -> Geometry:
         """Depth, opacity and normals, from a ray for each pixel. `camera` is any of yaw, pitch, fov and radius."""
@@ -120,7 +121,7 @@ class StyleNeRFPipeline(StyledPipeline):
 
     def mesh(self, ws: Tensor, resolution: int = 128, threshold: float | None = None) -> Any:
         """The first of `ws` as a `trimesh.Trimesh`: where the density, on a grid of that side, crosses `threshold`."""
-        return extract_mesh(self.generator, self.checked(ws), resolution, threshold)
+        return extract_mesh(self.generator, self.check_styles(ws), resolution, threshold)
 
     def scene(
         self,
@@ -130,23 +131,21 @@ class StyleNeRFPipeline(StyledPipeline):
         fov: PerImage = None,
         radius: PerImage = None,
         background: Tensor | None = None,
-        drawn: Tensor | None = None,
+        noise: Tensor | None = None,
     ) -> Scene:
-        """`drawn` is unit noise for what is left out: three numbers for each camera, and then its background."""
+        """`noise` is unit noise for what is left out: three numbers for each camera, and then its background."""
         prior, width = self.generator.prior, self.generator.config.background_dim
-        modes = (
-            torch.full((1, 3), 0.5)
-            if drawn is None
-            else prior.modes(torch.special.ndtr(drawn[:, :3]).clamp(1e-6, 1 - 1e-6))
-        )
+        modes = torch.full((1, 3), 0.5)
+        if noise is not None:
+            modes = prior.modes(torch.special.ndtr(noise[:, :3]).clamp(1e-6, 1 - 1e-6))
         stated = zip((yaw, pitch, radius, fov), prior.cameras(modes), strict=True)
         camera = [
             torch.as_tensor(own if value is None else value).to(self.device, torch.float32).reshape(-1)
             for value, own in stated
         ]
         if background is None:
-            background = torch.zeros(1, width) if drawn is None else drawn[:, 3:]
-        parts = [self.checked(ws), *camera, background.to(self.device, torch.float32)]
+            background = torch.zeros(1, width) if noise is None else noise[:, 3:]
+        parts = [self.check_styles(ws), *camera, background.to(self.device, torch.float32)]
         if len({len(part) for part in parts} - {1}) > 1 or background.shape[1:] != (width,):
             raise UserError(f"Give one camera and one background (of {width} numbers) for all images, or one for each.")
         ws, *camera, background = (part.expand(max(map(len, parts)), *part.shape[1:]) for part in parts)
@@ -176,27 +175,26 @@ class StyleNeRFPipeline(StyledPipeline):
         """The ws and the camera whose image is nearest to `image`. The arguments are `StyleGAN2Pipeline`'s."""
         network, random = self.generator, torch.Generator().manual_seed(seed)
         target = read_target(image, self.image_shape).to(self.device)
-        cloud, growth = self.styles(1000, class_labels, generator=random)[:, 0], network.growth()
+        w_samples, growth = self.styles(1000, class_labels, generator=random)[:, 0], network.growth()
         with torch.no_grad():
-            start = cloud.mean(0) if self.encoder is None else network.w_avg + self.encoder(target)[0]
-            modes = self._first_camera(start.expand(1, network.num_ws, -1), target)
-        plain, modes = self.scene(start.expand(1, network.num_ws, -1)), modes.clone().requires_grad_()
+            start = w_samples.mean(0) if self.encoder is None else network.w_avg + self.encoder(target)[0]
+            modes = self._initial_camera(start.expand(1, network.num_ws, -1), target)
+        default_scene, modes = self.scene(start.expand(1, network.num_ws, -1)), modes.clone().requires_grad_()
 
         def cameras() -> Cameras:
-            return network.prior.cameras(modes)._replace(radius=plain.cameras.radius)
+            return network.prior.cameras(modes)._replace(radius=default_scene.cameras.radius)
 
-        def draw(ws: Tensor) -> Tensor:
-            image = network(Scene(ws, cameras(), plain.background), growth, network.const_noise())
-            return enlarged(image, target.shape[2] // image.shape[2])
+        def synthesise(ws: Tensor) -> Tensor:
+            image = network(Scene(ws, cameras(), default_scene.background), growth, network.const_noise())
+            return upsample(image, target.shape[2] // image.shape[2])
 
-        search = Search(start, cloud, network.num_ws, extended, random)
-        ws = search.run(draw, target, features, self.progress_bar(range(steps)), steps, [modes])
+        ws = self.search_styles(synthesise, target, start, w_samples, steps, features, extended, random, [modes])
         return Projection(ws, cameras().yaw.item(), cameras().pitch.item())
 
-    def _first_camera(self, ws: Tensor, target: Tensor) -> Tensor:
-        """The predictor's, or else the best of a few across the prior."""
+    def _initial_camera(self, ws: Tensor, target: Tensor) -> Tensor:
+        """Where projection starts: the predicted camera, or else the best of nine yaws across the prior."""
         if self.camera_predictor is not None:
-            return looking_at(self.camera_predictor, target)
+            return predict_camera(self.camera_predictor, target)
         modes = torch.full((9, 3), 0.5, device=self.device)
         modes[:, 0] = torch.linspace(0, 1, 9)
         views = self(ws=ws, yaw=self.generator.prior.cameras(modes).yaw, output_type="raw").images

@@ -63,7 +63,11 @@ def pixel_grid(side: int, device: torch.device | None = None) -> Tensor:
 
 @dataclass(frozen=True)
 class CameraPrior:
-    """Three intervals. Under `normal`, the half-width of the first two is one standard deviation."""
+    """The distribution of training cameras: an interval each for yaw, pitch and radius.
+
+    A camera's modes are those three numbers, scaled so that 0 and 1 are the ends of each interval. Under `normal`, the
+    half-width of the first two intervals is one standard deviation.
+    """
 
     distribution: str = "normal"
     yaw: Sequence[float] = (-0.3, 0.3)
@@ -77,7 +81,7 @@ class CameraPrior:
         check_camera_prior(self)
 
     def modes(self, uniform: Tensor) -> Tensor:
-        """From uniform numbers, [N, 3], to draws in which 0 and 1 are the ends of each interval."""
+        """From uniform numbers, [N, 3], to the modes of random cameras."""
         angles, radius = uniform.split([2, 1], dim=1)
         if self.distribution == "normal":
             angles = 0.5 + torch.erfinv(2 * angles - 1) / math.sqrt(2)  # an Apple GPU has no ndtri
@@ -98,27 +102,27 @@ Field = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 class Samples(NamedTuple):
-    """Along each of [N, P] rays. `depths` are not in order."""
+    """The samples along each of [N, P] rays. `depths` are not sorted."""
 
     depths: Tensor
     weights: Tensor
     hidden: Tensor
 
 
-def encode(points: Tensor, frequencies: int) -> Tensor:
+def positional_encoding(points: Tensor, frequencies: int) -> Tensor:
     """For k = 0, 1, …: sin(2ᵏπp) of every coordinate, then cos(2ᵏπp)."""
     angles = points.float()[..., None, :] * (math.pi * 2.0 ** torch.arange(frequencies, device=points.device))[:, None]
     return torch.cat([angles.sin(), angles.cos()], dim=-1).flatten(-2)
 
 
-def weigh(densities: Tensor, spacings: Tensor, closed: bool) -> Tensor:
+def compositing_weights(densities: Tensor, spacings: Tensor, closed: bool) -> Tensor:
     """w = α·T for samples in order. The last has no spacing: it stops the ray if `closed`, and is otherwise empty."""
     optical = densities[..., :-1] * spacings
     transmittance = (-F.pad(optical, (1, 0)) @ _running_sum(densities.shape[-1], densities.device)).exp()
     return transmittance * F.pad(-(-optical).expm1(), (0, 1), value=float(closed))
 
 
-def spaced(count: int, like: Tensor, random: SampleRandom | None) -> Tensor:
+def stratified_samples(count: int, like: Tensor, random: SampleRandom | None) -> Tensor:
     """[N, P, count] from 0 to 1. With `random`, each is redrawn between the midpoints to its neighbours."""
     even = torch.linspace(0, 1, count, device=like.device)
     if random is None:
@@ -128,7 +132,7 @@ def spaced(count: int, like: Tensor, random: SampleRandom | None) -> Tensor:
 
 
 @torch.no_grad()
-def resample(positions: Tensor, weights: Tensor, levels: Tensor) -> Tensor:
+def importance_samples(positions: Tensor, weights: Tensor, levels: Tensor) -> Tensor:
     """Invert, at `levels`, the distribution that gives each inner sample's weight to the bin between its midpoints."""
     edges, masses = (positions[..., 1:] + positions[..., :-1]) / 2, weights[..., 1:-1] + 1e-5
     cdf = F.pad(masses / masses.sum(-1, keepdim=True), (1, 0)) @ _running_sum(edges.shape[-1], edges.device)
@@ -152,20 +156,24 @@ def march(
     """Stratified and then importance samples, between `extent` before the origin and `extent` behind it."""
     near, length = origins.norm(dim=2, keepdim=True) - extent, directions.norm(dim=2, keepdim=True)
 
-    def look(positions: Tensor) -> tuple[Tensor, Tensor]:
+    def query(positions: Tensor) -> tuple[Tensor, Tensor]:
         raw, hidden = field(origins[:, :, None] + (near + 2 * extent * positions)[..., None] * directions[:, :, None])
         return density(raw, density_scale, random), hidden
 
     def weights_of(positions: Tensor, densities: Tensor) -> Tensor:
-        return weigh(densities, positions.diff() * (2 * extent * length), closed)
+        return compositing_weights(densities, positions.diff() * (2 * extent * length), closed)
 
-    positions = spaced(counts[0], directions, random)
-    densities, hidden = look(positions)
+    positions = stratified_samples(counts[0], directions, random)
+    densities, hidden = query(positions)
     weights = weights_of(positions, densities)
     if counts[1]:
-        levels = random.uniform(directions.shape[1], counts[1]) if random else spaced(counts[1], directions, None)
-        finer = resample(positions, weights, levels)
-        pairs = zip((positions, densities, hidden), (finer, *look(finer)), strict=True)
+        levels = (
+            random.uniform(directions.shape[1], counts[1])
+            if random
+            else stratified_samples(counts[1], directions, None)
+        )
+        finer = importance_samples(positions, weights, levels)
+        pairs = zip((positions, densities, hidden), (finer, *query(finer)), strict=True)
         positions, densities, hidden = (torch.cat(pair, dim=2) for pair in pairs)
         # Sorting the weights back is cheaper than sorting the features.
         ordered, order = positions.sort(stable=True)
@@ -173,22 +181,30 @@ def march(
     return Samples(near + 2 * extent * positions, weights, hidden)
 
 
-def march_outside(
+def march_background(
     field: Field, origins: Tensor, directions: Tensor, start: float, count: int, random: SampleRandom | None = None
 ) -> Samples:
     """The inverted sphere of NeRF++: where a ray leaves spheres of radius 1/q, for q from `start` down to 0."""
-    q, unit = start * (1 - spaced(count, directions, random))[..., None], F.normalize(directions, dim=2)[:, :, None]
+    q, unit = (
+        start * (1 - stratified_samples(count, directions, random))[..., None],
+        F.normalize(directions, dim=2)[:, :, None],
+    )
     nearest = origins[:, :, None] - (origins[:, :, None] * unit).sum(3, keepdim=True) * unit
     outward = q * nearest + (1 - (q * nearest).square().sum(3, keepdim=True)).clamp(min=0).sqrt() * unit
     raw, hidden = field(torch.cat([outward, q], dim=3))
-    return Samples(1 / q[..., 0], weigh(density(raw, 1.0, random), -q[..., 0].diff(), closed=True), hidden)
+    return Samples(
+        1 / q[..., 0], compositing_weights(density(raw, 1.0, random), -q[..., 0].diff(), closed=True), hidden
+    )
 
 
 def density(raw: Tensor, scale: float, random: SampleRandom | None) -> Tensor:
-    """The noise keeps a field that is empty everywhere from staying so."""
-    return scale * F.relu(raw.float() + random.normal(*raw.shape[1:]) if random else raw.float())
+    """ReLU of the raw density. The noise of training gives a gradient to a field that is empty everywhere."""
+    raw = raw.float()
+    if random is not None:
+        raw = raw + random.normal(*raw.shape[1:])
+    return scale * F.relu(raw)
 
 
 def _running_sum(size: int, device: torch.device) -> Tensor:
-    """As a matrix, which unlike `cumsum` is deterministic on a GPU."""
+    """The matrix of a cumulative sum, which unlike `cumsum` is deterministic on a GPU."""
     return torch.ones(size, size, device=device).triu()

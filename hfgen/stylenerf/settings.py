@@ -94,22 +94,31 @@ class RadianceSettings(GeneratorSettings):
     upsampler: Annotated[Literal["nn_cat", "pixelshuffle"], AnyCase] = "nn_cat"
     """The learned part of each doubling: nn_cat or pixelshuffle."""
 
+    def ignored_keys(self) -> dict[str, str]:
+        ignored = super().ignored_keys()
+        if self.background == "styled":
+            ignored["background_dim"] = "model.background=styled reads ws, and has no latent of its own"
+        elif self.background == "none":
+            keys = (key for key in type(self).model_fields if key.startswith("background_"))
+            ignored |= dict.fromkeys(keys, "model.background=none has no background field")
+        return ignored
+
 
 class NeRFMethodSettings(AdversarialSettings):
     growth: Annotated[tuple[Probability, Probability], Listed] = (0.02, 0.2)
     """The fractions of the run between which the 2-D blocks fade in, one after the other. 0,0 starts with all."""
     nerf_path_weight: NonNegative = 2
-    """The weight of the gap between the image and a rendering of single pixels; 0 is off."""
+    """The weight of the NeRF-path loss, between the image and a rendering of single pixels; 0 is off."""
     nerf_path_side: PositiveCount = 16
-    """That gap is taken on a lattice of this many pixels a side."""
+    """That loss is taken on a lattice of this many pixels a side."""
     camera_predictor: bool = False
-    """Train a network that tells an image's camera, and condition the discriminator on its answer."""
+    """Train a network that predicts an image's camera, and condition the discriminator on its prediction."""
     data_cameras: bool = False
     """Render from the cameras predicted for real images, more often as the model grows. Needs camera_predictor."""
     encoder: bool = False
-    """Also train an encoder from images to w, through which the generator has to rebuild the real ones."""
+    """Also train an encoder from images to w, through which the generator has to reconstruct the real ones."""
     encoder_features: Text = "pixels"
-    """Where that rebuilding is also measured: a `transformers` vision model by id or folder."""
+    """Where that reconstruction is also measured: a `transformers` vision model by id or folder."""
 
     @model_validator(mode="after")
     def _has_what_it_needs(self) -> Self:

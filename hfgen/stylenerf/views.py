@@ -17,12 +17,12 @@ from hfgen.pipelines.drawing import grid, save_animation, to_bytes, to_image
 from hfgen.pipelines.image import ClassId
 from hfgen.runtime.randomness import numbered_generators
 
-STRIP = 8
+STRIP_VIEWS = 8
 """The views in a strip, and in a set of depth maps."""
 
 
 def geometry_images(pipeline: Any, ws: Tensor, size: int, **camera: Tensor) -> tuple[Tensor, Tensor]:
-    """In the models' range: depth, from white at the front to black behind and where nothing is; and normals."""
+    """Depth and normals as images in [−1, 1]. Depth is white in front, and black behind and where nothing is."""
     depth, opacity, normals = pipeline.geometry(ws, size, **camera)
     prior = pipeline.generator.prior
     nearness = (sum(prior.radius) / 2 + prior.extent - depth) / (2 * prior.extent)
@@ -30,7 +30,7 @@ def geometry_images(pipeline: Any, ws: Tensor, size: int, **camera: Tensor) -> t
 
 
 def contact_sheet(pipeline: Any, seed: int) -> Image.Image:
-    """An identity in each row: from five sides, and then its depth from three."""
+    """An object in each row: from five sides, and then its depth from three."""
     channels, side, _ = pipeline.image_shape
     prior, rows = pipeline.generator.prior, []
     yaw = prior.cameras(torch.linspace(0.05, 0.95, 5)[:, None].expand(-1, 3)).yaw
@@ -53,7 +53,7 @@ def render_to(
     overwrite: bool = False,
 ) -> None:
     """The views and the mesh of the object in the seed's first sample."""
-    names = ["orbit.gif", "strip.png", "depth/cameras.csv", *(f"depth/{index}.png" for index in range(STRIP))]
+    names = ["orbit.gif", "strip.png", "depth/cameras.csv", *(f"depth/{index}.png" for index in range(STRIP_VIEWS))]
     outputs = Outputs(out, [*names, "mesh.ply"] if mesh_resolution else names, "views", overwrite)
     first_class = ClassId(0) if pipeline.num_classes else None
     ws = pipeline.styles(1, label or first_class, truncation_psi, numbered_generators([0], seed))
@@ -62,7 +62,7 @@ def render_to(
     if mesh is not None:
         with outputs.writing("mesh.ply") as draft:
             mesh.export(draft, "ply")
-    outputs.remove_earlier()  # the mesh of another object
+    outputs.remove_earlier()  # an earlier call may have left the mesh of another object
 
 
 def write_views(pipeline: Any, ws: Tensor, outputs: Outputs, frames: int) -> None:
@@ -76,37 +76,29 @@ def write_views(pipeline: Any, ws: Tensor, outputs: Outputs, frames: int) -> Non
             )
         ]
     zoom = max(1, 128 // side)
-    enlarged = [image.resize((zoom * side,) * 2, Image.Resampling.NEAREST) for image in images]
-    save_animation(enlarged, outputs, "orbit.gif", 25)
+    zoomed = [image.resize((zoom * side,) * 2, Image.Resampling.NEAREST) for image in images]
+    save_animation(zoomed, outputs, "orbit.gif", 25)
 
-    few = pipeline.orbit(STRIP)
-    depth, normals = geometry_images(pipeline, ws, min(side, 256), **few)
+    cameras = pipeline.orbit(STRIP_VIEWS)
+    depth, normals = geometry_images(pipeline, ws, min(side, 256), **cameras)
     for index, values in enumerate(depth[:, 0].cpu().numpy()):
         with outputs.writing(f"depth/{index}.png") as draft:
             Image.fromarray(((values + 1) * 32767.5).clip(0, 65535).astype(np.uint16)).save(draft, "png")
     lines = [
-        f"{index}.png,{yaw:.6f},{pitch:.6f}\n" for index, (yaw, pitch) in enumerate(zip(*few.values(), strict=True))
+        f"{index}.png,{yaw:.6f},{pitch:.6f}\n" for index, (yaw, pitch) in enumerate(zip(*cameras.values(), strict=True))
     ]
     with outputs.writing("depth/cameras.csv") as draft:
         draft.write_text("file_name,yaw,pitch\n" + "".join(lines))
-    tiles = [*pipeline(ws=ws, **few).images, *map(to_image, to_bytes(depth)), *map(to_image, to_bytes(normals))]
+    tiles = [*pipeline(ws=ws, **cameras).images, *map(to_image, to_bytes(depth)), *map(to_image, to_bytes(normals))]
     pixels = [np.asarray(tile.convert("RGB").resize(tiles[-1].size, Image.Resampling.LANCZOS)) for tile in tiles]
     with outputs.writing("strip.png") as draft:
-        grid(np.stack(pixels), STRIP, min_side=96).save(draft, "png")
+        grid(np.stack(pixels), STRIP_VIEWS, min_side=96).save(draft, "png")
 
 
 log = logging.getLogger(__name__)
 
-MAX_RESOLUTION = 512
+MAX_MESH_RESOLUTION = 512
 _CHUNK = 2**16
-
-
-def check_libraries() -> None:
-    try:
-        import skimage.measure  # noqa: F401
-        import trimesh  # noqa: F401
-    except ImportError:
-        raise UserError("A mesh needs `pip install scikit-image trimesh`.") from None
 
 
 def surface(density: Callable[[Tensor], Tensor], extent: float, resolution: int, threshold: float | None) -> Any:
@@ -114,17 +106,19 @@ def surface(density: Callable[[Tensor], Tensor], extent: float, resolution: int,
 
     By default that is the density at which a layer a tenth of the ball's width stops half of the light.
     """
-    check_libraries()
-    import trimesh
-    from skimage.measure import marching_cubes
+    try:
+        import trimesh
+        from skimage.measure import marching_cubes
+    except ImportError:
+        raise UserError("A mesh needs `pip install scikit-image trimesh`.") from None
 
-    if not 8 <= resolution <= MAX_RESOLUTION:
-        raise UserError(f"A mesh's resolution lies between 8 and {MAX_RESOLUTION}, not {resolution}.")
+    if not 8 <= resolution <= MAX_MESH_RESOLUTION:
+        raise UserError(f"A mesh's resolution lies between 8 and {MAX_MESH_RESOLUTION}, not {resolution}.")
     axis = torch.linspace(-extent, extent, resolution)
     volume = np.empty((resolution,) * 3, np.float32)
     for index, x in enumerate(axis):
         points = torch.cartesian_prod(x[None], axis, axis)
-        values = torch.cat([density(few).cpu() for few in points.split(_CHUNK)])
+        values = torch.cat([density(chunk).cpu() for chunk in points.split(_CHUNK)])
         volume[index] = values.masked_fill(points.norm(dim=1) >= extent, torch.nan).reshape(resolution, -1)
     low, high = float(np.nanmin(volume)), float(np.nanmax(volume))
     level = np.log(2) / (0.2 * extent) if threshold is None else threshold
@@ -140,6 +134,7 @@ def surface(density: Callable[[Tensor], Tensor], extent: float, resolution: int,
 
 @torch.no_grad()
 def extract_mesh(network: Any, ws: Tensor, resolution: int, threshold: float | None) -> Any:
+    """The foreground of the first of `ws` as a `trimesh.Trimesh` with vertex colours."""
     field, channels = network.foreground, network.config.out_channels
 
     def at(points: Tensor) -> tuple[Tensor, Tensor]:
@@ -153,7 +148,7 @@ def extract_mesh(network: Any, ws: Tensor, resolution: int, threshold: float | N
     )
     vertices = torch.tensor(mesh.vertices, dtype=torch.float32)
     colours = torch.cat(
-        [network.colours(field.emit(at(few)[1], ws[:1]), ws[:1])[0, 0] for few in vertices.split(_CHUNK // 16)]
+        [network.colours(field.read_out(at(chunk)[1], ws[:1]), ws[:1])[0, 0] for chunk in vertices.split(_CHUNK // 16)]
     )
     colours = colours[:, :3] if channels >= 3 else colours[:, :1].expand(-1, 3)
     mesh.visual.vertex_colors = (127.5 * colours + 128).clamp(0, 255).byte().cpu().numpy()

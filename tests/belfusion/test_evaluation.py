@@ -61,14 +61,14 @@ def test_the_models_own_protocol_is_the_default():
 
 
 def test_the_frechet_distance_is_in_the_features_that_are_named():
-    (pipe := random_pipeline()).save_pretrained("judge")
+    (pipe := random_pipeline()).save_pretrained("other")
 
     def last_height(observed, futures):
         return observed[:, -1, 12:13, 1]
 
     own = scores(pipe, metrics="fd", features=last_height)
     assert (own.features, own.scores["zero_velocity_fd"]) == ("last_height", pytest.approx(0, abs=1e-9))
-    codes = [scores(pipe, metrics="fd", features=name).scores for name in ("behaviour", "judge", "kinetic")]
+    codes = [scores(pipe, metrics="fd", features=name).scores for name in ("behaviour", "other", "kinetic")]
     assert codes[0] == pytest.approx(codes[1])
     assert codes[0] != pytest.approx(codes[2])
     with pytest.raises(UserError, match="should be kinetic, behaviour or a motion model"):

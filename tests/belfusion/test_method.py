@@ -188,3 +188,10 @@ def test_the_papers_configs_give_each_stage_its_schedule(config, epochs, rates):
     assert [stage.optim.lr for stage in stages] == pytest.approx(rates, rel=1e-3)
     assert [stage.train.epochs for stage in (*stages, settings)] == [500, 500, 500, epochs]
     assert all(stage.optim.amsgrad and stage.optim.schedule == "step" for stage in stages)
+
+
+def test_a_key_of_the_unet_is_refused_for_the_mlp():
+    with pytest.raises(UserError, match=r"model\.channel_mult would have no effect"):
+        train(model__channel_mult=[1, 2])
+    assert not Path("run").exists()
+    assert not validate(BeLFusion.schema, {"model.arch": "unet", "model.channel_mult": [1, 2]}).ignored_keys()

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from hfgen import BehaviourDenoiser, BehaviourModel, ObservationEncoder
-from hfgen.belfusion.networks import CodeRange, ObservationDecoder, Unroller
+from hfgen.belfusion.networks import CodeRange, ConstantInputGRU, ObservationDecoder
 
 
 def count(*networks):
@@ -16,14 +16,14 @@ def count(*networks):
 def test_parameter_counts_are_the_papers(size, expected):
     with torch.device("meta"):
         behaviour, observation = BehaviourModel(size), ObservationEncoder(size)
-        counts = [count(behaviour.encoder), count(behaviour.coupler), count(Unroller(128, 128, size))]
+        counts = [count(behaviour.encoder), count(behaviour.coupler), count(ConstantInputGRU(128, 128, size))]
         assert [*counts, count(observation), count(observation, ObservationDecoder(size, 64, True))] == expected
         assert count(BehaviourDenoiser()) == 12_657_121
 
 
 def test_the_unrolled_gru_equals_pytorchs():
     torch.manual_seed(0)
-    unroller, constant = Unroller(5, 7, 3), torch.randn(4, 5)
+    unroller, constant = ConstantInputGRU(5, 7, 3), torch.randn(4, 5)
     torch.testing.assert_close(unroller.states(constant, 9), unroller.gru(constant[:, None].repeat(1, 9, 1))[0])
 
 
@@ -44,4 +44,4 @@ def test_a_codes_range_becomes_the_unit_range_even_where_it_is_constant():
     codes, scaling = torch.tensor([[1.0, 5], [3, 5], [2, 5]]), CodeRange(2)
     scaling.fit(codes)
     assert scaling(codes).tolist() == [[-1, 0], [1, 0], [0, 0]]
-    torch.testing.assert_close(scaling.undo(scaling(codes)), codes)
+    torch.testing.assert_close(scaling.inverse(scaling(codes)), codes)

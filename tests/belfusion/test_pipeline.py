@@ -9,7 +9,7 @@ from PIL import Image, ImageSequence
 
 import hfgen
 from hfgen.belfusion.data.skeleton import upright
-from hfgen.belfusion.data.space import turned
+from hfgen.belfusion.data.space import rotate_y
 from hfgen.belfusion.data.windows import relative
 from hfgen.belfusion.pipeline import sqrt_scheduler
 from hfgen.cli import main
@@ -67,8 +67,8 @@ def test_futures_do_not_depend_on_the_batch_the_root_or_earlier_frames(pipe):
 def test_futures_turn_with_the_observation_and_keep_its_up_axis(pipe):
     latents, angle = torch.randn(3, 8, generator=seeded()), torch.tensor([2.0])
     plain = pipe(walk(), latents=latents, output_type="pt").futures
-    other = turned(torch.from_numpy(walk())[None], angle)[0].numpy() @ upright("z").T
-    expected = turned(plain[None], angle)[0].numpy() @ upright("z").T
+    other = rotate_y(torch.from_numpy(walk())[None], angle)[0].numpy() @ upright("z").T
+    expected = rotate_y(plain[None], angle)[0].numpy() @ upright("z").T
     np.testing.assert_allclose(pipe(other, latents=latents, up_axis="z").futures, expected, atol=1e-5)
 
 

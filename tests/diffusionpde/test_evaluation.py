@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import hfgen
-from hfgen.diffusionpde.metrics import ENSEMBLE_METRICS, coverage, own_coverage
+from hfgen.diffusionpde.metrics import ENSEMBLE_METRICS, coverage, leave_one_out_coverage
 from hfgen.errors import UserError
 from support.fields import save_to_disk
 from support.known_answer import draw, exact_pipeline
@@ -95,6 +95,6 @@ def test_a_mistake_is_named(pipe, arguments, message):
 
 def test_the_floor_of_the_coverage_leaves_each_sample_out():
     samples = np.random.default_rng(0).standard_normal((6, 30, 30))
-    assert own_coverage(samples) == pytest.approx(
+    assert leave_one_out_coverage(samples) == pytest.approx(
         np.mean([coverage(np.delete(samples, i, 0), samples[i]) for i in range(6)])
     )

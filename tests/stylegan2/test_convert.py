@@ -12,7 +12,7 @@ import hfgen
 from hfgen.pipelines import convert as importing
 from hfgen.pipelines.snapshot import read_snapshot
 from hfgen.stylegan2.convert import convert_stylegan2
-from hfgen.stylegan2.convolution import slope
+from hfgen.stylegan2.convolution import input_gradient
 from support import reference, runs
 
 FOLDER = reference.FOLDER.with_name("stylegan2")
@@ -44,20 +44,20 @@ def test_styles_and_images(case):
 
 def test_logits_and_r1(case):
     pipe, v, c = case
-    judge = pipe.discriminator
-    assert reference.error(judge(v["image"], c), v["logits"]) < 2e-5
-    gradient = slope(lambda x: judge(x, c), v["image"])
+    discriminator = pipe.discriminator
+    assert reference.error(discriminator(v["image"], c), v["logits"]) < 2e-5
+    gradient = input_gradient(lambda x: discriminator(x, c), v["image"])
     penalty = gradient.square().sum((1, 2, 3))
     assert reference.error(gradient, v["r1_grad"]) < 1e-4
     assert reference.error(penalty, v["r1_penalty"]) < 1e-4
-    (on_weight,) = torch.autograd.grad(penalty.mean(), judge.blocks[-1].conv1.weight)
+    (on_weight,) = torch.autograd.grad(penalty.mean(), discriminator.blocks[-1].conv1.weight)
     assert reference.error(on_weight, v["r1_weight_grad"]) < 1e-3
 
 
 def test_path_lengths(case):
     pipe, v, _ = case
     network, direction = pipe.generator, v["pl_noise"] / v["pl_noise"].shape[2]
-    jacobian = slope(lambda ws: network(ws, network.const_noise()) * direction, v["w"])
+    jacobian = input_gradient(lambda ws: network(ws, network.const_noise()) * direction, v["w"])
     assert reference.error(jacobian.square().sum(2).mean(1).sqrt(), v["pl_lengths"]) < 1e-4
 
 

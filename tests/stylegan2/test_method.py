@@ -184,6 +184,9 @@ def test_commands(capsys):
         ({"data__source": "plain.npy", "data__conditional": True}, "has no labels"),
         ({"train__batch_size": 6, "discriminator__mbstd_group": 4}, "mbstd_group=2"),
         ({"data__resolution": 28}, "data.resolution=32"),
+        ({"model__mapping_layers": 1, "model__mapping_dim": 4}, "mapping_dim would have no effect"),
+        ({"discriminator__mbstd_features": 0, "discriminator__mbstd_group": 4}, "mbstd_group would have no effect"),
+        ({"discriminator__mapping_layers": 0, "discriminator__mapping_rate": 1}, "mapping_rate would have no effect"),
     ],
 )
 def test_what_cannot_work_is_refused(changes, remedy):

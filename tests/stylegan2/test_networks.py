@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from hfgen import StyleGAN2Discriminator, StyleGAN2Generator
-from hfgen.stylegan2.convolution import Filter, slope
+from hfgen.stylegan2.convolution import Filter, input_gradient
 from support import reference
 
 SMALL = {"sample_size": 16, "label_dim": 3, "channel_max": 8, "mapping_layers": 1}
@@ -27,16 +27,17 @@ def test_resampling_follows_its_definition(taps):
 def test_penalties_have_the_gradients_that_pytorch_gives(arch):
     torch.manual_seed(0)
     generator = StyleGAN2Generator(z_dim=4, w_dim=4, arch=arch, **SMALL)
-    judge = StyleGAN2Discriminator(arch=arch, **SMALL)
+    discriminator = StyleGAN2Discriminator(arch=arch, **SMALL)
     ws, labels = torch.randn(4, 6, 4, requires_grad=True), torch.eye(4, 3)
-    weights = [*generator.blocks.parameters(), *judge.parameters()]
+    weights = [*generator.blocks.parameters(), *discriminator.parameters()]
 
     def both(ws):
-        return judge(generator(ws, generator.const_noise()), labels)
+        return discriminator(generator(ws, generator.const_noise()), labels)
 
     (plain,) = torch.autograd.grad(both(ws).sum(), ws, create_graph=True)
     ours, theirs = (
-        torch.autograd.grad(g.square().sum(), weights, materialize_grads=True) for g in (slope(both, ws), plain)
+        torch.autograd.grad(g.square().sum(), weights, materialize_grads=True)
+        for g in (input_gradient(both, ws), plain)
     )
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
 

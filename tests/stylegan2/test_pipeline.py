@@ -58,7 +58,7 @@ def test_an_animation_replaces_only_an_earlier_one(pipe):
     assert Image.open("photo.png").n_frames == 6
 
 
-def test_projection_finds_a_image_that_the_generator_made(pipe):
+def test_projection_finds_an_image_that_the_generator_made(pipe):
     wanted = pipe(generator=torch.manual_seed(3), truncation_psi=1.5).images[0]
 
     def error(image):

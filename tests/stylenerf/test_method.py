@@ -81,7 +81,7 @@ def test_cameras_are_drawn_for_samples_and_held_for_styles(run):
             pipe(ws=ws, **options)
 
 
-def test_projection_fits_a_image_from_another_side(run):
+def test_projection_fits_an_image_from_another_side(run):
     pipe = hfgen.AutoPipeline.from_pretrained(run, camera_predictor=None, encoder=None)
     pipe.set_progress_bar_config(disable=True)
     wanted = pipe(ws=pipe.styles(generator=torch.manual_seed(1)), yaw=0.25).images[0]
@@ -130,6 +130,9 @@ def test_render_and_eval(run, capsys):
         ({"model__render_size": 32}, "cannot be doubled"),
         ({"data__resolution": 48}, "power of two"),
         ({"method__data_cameras": True}, "camera_predictor"),
+        ({"model__background": "none", "model__background_samples": 4}, "background_samples would have no effect"),
+        ({"model__background": "styled", "model__background_dim": 4}, "background_dim would have no effect"),
+        ({"model__mapping_dim": 4}, "mapping_dim would have no effect"),
     ],
 )
 def test_what_cannot_work_is_refused(changes, reason):

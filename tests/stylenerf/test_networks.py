@@ -3,10 +3,10 @@ import torch
 import torch.nn.functional as F
 
 from hfgen import StyleGAN2Discriminator, StyleNeRFGenerator, StyleNeRFPipeline
-from hfgen.stylegan2.layers import Plan, activate
+from hfgen.stylegan2.layers import NetworkSpec, activate
 from hfgen.stylenerf import networks
 from hfgen.stylenerf.layers import Upsampler
-from hfgen.stylenerf.networks import Growth, enlarged
+from hfgen.stylenerf.networks import Growth, upsample
 from hfgen.stylenerf.rendering import pixel_grid
 
 SMALL = {"z_dim": 4, "w_dim": 4, "mapping_layers": 1, "render_size": 8, "frequencies": 4, "field_width": 8}
@@ -41,19 +41,21 @@ def test_growth_is_continuous_in_both_networks():
     network, scene = model()
     assert [network.growth(alpha) for alpha in (0, 0.25, 0.5, 1)] == [(0, 1), (1, 0.5), (2, 0), (2, 1)]
     small = network(scene, Growth(1))
-    torch.testing.assert_close(network(scene, Growth(2, 0.0)), enlarged(small, 2))
+    torch.testing.assert_close(network(scene, Growth(2, 0.0)), upsample(small, 2))
     screen = pixel_grid(3)
     torch.testing.assert_close(network.trace(scene, Growth(2, 0.0), screen), network.trace(scene, Growth(1), screen))
-    judge, large = StyleGAN2Discriminator(32, arch="skip", channel_max=4), network(scene, Growth(2))
+    discriminator, large = StyleGAN2Discriminator(32, arch="skip", channel_max=4), network(scene, Growth(2))
     for images in (small, large):
-        torch.testing.assert_close(judge(images, fade=torch.tensor(0.0)), judge(F.avg_pool2d(images, 2)))
-    torch.testing.assert_close(judge(large, fade=torch.tensor(1.0)), judge(large))
+        torch.testing.assert_close(
+            discriminator(images, fade=torch.tensor(0.0)), discriminator(F.avg_pool2d(images, 2))
+        )
+    torch.testing.assert_close(discriminator(large, fade=torch.tensor(1.0)), discriminator(large))
 
 
 @pytest.mark.parametrize("kind", ["nn_cat", "pixelshuffle"])
 def test_upsamplers_follow_their_definition(kind):
     torch.manual_seed(0)
-    layer, x = Upsampler(8, kind, Plan(8, "skip", 64, 8, 0, None, (1, 3, 3, 1))), torch.randn(1, 8, 3, 3)
+    layer, x = Upsampler(8, kind, NetworkSpec(8, "skip", 64, 8, 0, None, (1, 3, 3, 1))), torch.randn(1, 8, 3, 3)
 
     def adapter(x):
         first, second = (weight.T[:, :, None, None] / len(weight) ** 0.5 for weight in (layer.weight0, layer.weight1))

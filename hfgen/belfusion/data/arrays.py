@@ -62,9 +62,9 @@ def read_arrays(file: File, settings: MotionDataSettings) -> Iterator[Clip | Bro
         if isinstance(value, dict):
             yield from _by_subject_and_action(name, value, fields)
         elif "clip_offsets" in content:
-            yield from _several(name, _cut(value, content["clip_offsets"]), fields)
+            yield from _make_clips(name, _split_at(value, content["clip_offsets"]), fields)
         elif isinstance(value, list) or value.ndim == 4:
-            yield from _several(name, list(value), fields)
+            yield from _make_clips(name, list(value), fields)
         else:
             yield make_clip(name, value, fields)
 
@@ -125,14 +125,14 @@ def _load_arrays(file: File) -> dict[str, Any]:
             return {entry.filename.removesuffix(".npy"): read_npy(archive.open(entry)) for entry in members}
 
 
-def _cut(positions: np.ndarray, offsets: np.ndarray) -> list[np.ndarray]:
+def _split_at(positions: np.ndarray, offsets: np.ndarray) -> list[np.ndarray]:
     if len(offsets) < 2 or offsets[0] != 0 or offsets[-1] != len(positions) or (np.diff(offsets) < 0).any():
         raise ValueError(f"its clip_offsets should rise from 0 to {len(positions)}, the number of its frames")
     return [positions[start:stop] for start, stop in pairwise(offsets)]
 
 
-def _several(name: str, arrays: list[Any], fields: Fields) -> Iterator[Clip | Broken]:
-    """A field has one value for all clips, or one for each."""
+def _make_clips(name: str, arrays: list[Any], fields: Fields) -> Iterator[Clip | Broken]:
+    """A clip of each array. A field has one value for all clips, or one for each."""
     lists = {
         key: value
         for key, value in fields.items()

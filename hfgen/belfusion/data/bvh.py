@@ -33,16 +33,17 @@ class _Joint:
 
 
 def read_bvh(name: str, raw: bytes) -> Clip:
-    """End sites become joints called `<parent>_End`. An opening T-pose is dropped."""
+    """End sites become joints called `<parent>_End`. A leading T-pose is dropped."""
     text = decode_text(raw, name)
-    if not (motion := _MOTION.search(text)):
+    motion = _MOTION.search(text)
+    if not motion:
         raise ValueError("it is not a whole BVH file: the lines MOTION, Frames: and Frame Time: are missing")
     joints = _hierarchy(text[: motion.start()])
     skeleton = Skeleton.of([joint.parent for joint in joints], [joint.name for joint in joints])
     rows = _rows(text[motion.end() :], int(motion[1]), sum(len(joint.channels) for joint in joints))
     chunks = [_pose(skeleton, joints, rows[start : start + _CHUNK]) for start in range(0, len(rows), _CHUNK)]
     positions = np.concatenate(chunks)
-    positions = positions[1:] if _opens_with_a_jump(positions, skeleton) else positions
+    positions = positions[1:] if _starts_with_t_pose(positions, skeleton) else positions
 
     offsets = np.array([[joint.offset for joint in joints]])
     rest = forward_kinematics(skeleton, offsets, np.tile(np.eye(3), (1, len(joints), 1, 1)))
@@ -56,26 +57,26 @@ def _number(text: str) -> float:
 
 def _hierarchy(text: str) -> list[_Joint]:
     joints: list[_Joint] = []
-    opened: list[int] = []
+    stack: list[int] = []
     for statement in _STATEMENT.finditer(text):
-        if statement["joint"] and joints and not opened:
+        if statement["joint"] and joints and not stack:
             raise ValueError(f"it holds a second skeleton, {statement['joint'].strip()}. Export one to a file")
-        if statement["joint"] or (statement["site"] and opened):
-            name = (statement["joint"] or f"{joints[opened[-1]].name}_End").strip()
-            joints.append(_Joint(name, opened[-1] if opened else -1))
-            opened.append(len(joints) - 1)
-        elif not opened:
+        if statement["joint"] or (statement["site"] and stack):
+            name = (statement["joint"] or f"{joints[stack[-1]].name}_End").strip()
+            joints.append(_Joint(name, stack[-1] if stack else -1))
+            stack.append(len(joints) - 1)
+        elif not stack:
             raise ValueError(f"its hierarchy has {statement[0].split()[0]} outside any joint")
         elif statement["close"]:
-            opened.pop()
+            stack.pop()
         elif statement["offset"]:
-            joints[opened[-1]].offset = [_number(value) for value in statement["offset"].split()]
+            joints[stack[-1]].offset = [_number(value) for value in statement["offset"].split()]
         else:
-            channels = joints[opened[-1]].channels = statement["channels"].lower().split()
+            channels = joints[stack[-1]].channels = statement["channels"].lower().split()
             kinds = {channel[1:] for channel in channels}
             if len(channels) != int(statement["count"]) or kinds - {"position", "rotation", "scale"}:
-                raise ValueError(f"the channels of {joints[opened[-1]].name} are damaged")
-    if opened or not joints:
+                raise ValueError(f"the channels of {joints[stack[-1]].name} are damaged")
+    if stack or not joints:
         raise ValueError("its hierarchy is empty or lacks a closing brace")
     return joints
 
@@ -103,11 +104,11 @@ def _pose(skeleton: Skeleton, joints: list[_Joint], rows: np.ndarray) -> np.ndar
     return forward_kinematics(skeleton, offsets, rotations)
 
 
-def _opens_with_a_jump(positions: np.ndarray, skeleton: Skeleton) -> bool:
+def _starts_with_t_pose(positions: np.ndarray, skeleton: Skeleton) -> bool:
     """Whether the first frame is far from the second, compared with how the figure moves afterwards."""
-    opening = positions[:12] - positions[:12, :1]
-    steps = np.linalg.norm(np.diff(opening, axis=0), axis=2).max(axis=1)
-    reach = skeleton.reach(skeleton.bone_lengths(opening))
+    start = positions[:12] - positions[:12, :1]
+    steps = np.linalg.norm(np.diff(start, axis=0), axis=2).max(axis=1)
+    reach = skeleton.reach(skeleton.bone_lengths(start))
     return len(steps) > 1 and bool(steps[0] > max(4 * np.median(steps[1:]), 0.08 * reach))
 
 

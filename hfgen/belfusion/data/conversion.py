@@ -1,10 +1,9 @@
 """Converting clips to one skeleton and one frame rate, in metres with y up."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
+from statistics import mode
 
 import numpy as np
 
@@ -22,15 +21,14 @@ from hfgen.belfusion.data.sources import nothing_usable
 from hfgen.data.records import Broken
 from hfgen.errors import UserError, listing
 
-T = TypeVar("T")
-
 HUMAN_REACH = 2.1
+"""In metres, along the bones from a hand to a foot."""
 _LIKELY, _POSSIBLE = 1.7, 3.0
 """How many times larger or smaller than expected a figure may be: in a guessed unit, and in a stated one."""
 
 
-class Conformer:
-    """The first clips decide the format, unless a model does. What is refused or guessed is collected."""
+class ClipConverter:
+    """Converts to a model's format, or else to that of the first clips. It records what it skips and guesses."""
 
     def __init__(self, settings: MotionDataSettings, model: MotionFormat | None, broken: list[Broken]) -> None:
         frames = settings.model_dump(include={"observed_frames", "future_frames"}, exclude_none=True)
@@ -39,17 +37,17 @@ class Conformer:
 
     def __call__(self, clips: list[Clip], keep_end: bool = False) -> list[Clip]:
         """Each result keeps its file's `unit` and `up_axis`. With `keep_end`, resampling keeps the last frame."""
-        clips = self._each(self._described, clips)
+        clips = self._map_clips(self._with_settings, clips)
         skeleton = self.format.skeleton if self.format else self._choose_skeleton(clips)
-        clips = self._with_axes(self._each(lambda clip: _on_skeleton(clip, skeleton), clips))
-        form = self.format = self.format or self._measure(clips, skeleton)
+        clips = self._with_up_axes(self._map_clips(lambda clip: _on_skeleton(clip, skeleton), clips))
+        form = self.format = self.format or self._measure_format(clips, skeleton)
         guessed = {clip.name for clip in clips if clip.unit is None}
-        clips = self._each(lambda clip: _converted(clip, form, keep_end), clips)
+        clips = self._map_clips(lambda clip: _converted(clip, form, keep_end), clips)
         if units := [clip.unit for clip in clips if clip.name in guessed and clip.unit != 1]:
-            self._note(f"Taking one unit as {_commonest(units):.4g} m, from the figure's size; data.unit sets it.")
+            self._note(f"Taking one unit as {mode(units):.4g} m, from the figure's size; data.unit sets it.")
         return clips
 
-    def _each(self, change: Callable[[Clip], Clip], clips: list[Clip]) -> list[Clip]:
+    def _map_clips(self, change: Callable[[Clip], Clip], clips: list[Clip]) -> list[Clip]:
         changed = []
         for clip in clips:
             try:
@@ -63,10 +61,11 @@ class Conformer:
         return changed
 
     def _note(self, note: str) -> None:
-        self.notes += [] if note in self.notes else [note]
+        if note not in self.notes:
+            self.notes.append(note)
 
-    def _described(self, clip: Clip) -> Clip:
-        """Settings beat what a file states."""
+    def _with_settings(self, clip: Clip) -> Clip:
+        """Fill in the skeleton, rate, unit and axis. Settings take precedence over what a file states."""
         settings, positions = self.settings, clip.positions
         skeleton = clip.skeleton or settings.stated_skeleton() or (self.format and self.format.skeleton)
         if not skeleton:
@@ -76,17 +75,19 @@ class Conformer:
             )
         if not clip.skeleton:
             positions = positions[:, columns_of(skeleton, positions.shape[1])]
-        if not (fps := settings.source_fps or clip.fps):
-            if not (fps := settings.fps or (self.format.fps if self.format else None)):
+        fps = settings.source_fps or clip.fps
+        if not fps:
+            fps = settings.fps or (self.format.fps if self.format else None)
+            if not fps:
                 raise UserError(f"{clip.name} does not state its frames per second. Set data.source_fps.")
             self._note(f"Taking files that state no frame rate to be at {fps:g} fps; data.source_fps sets it.")
         unit, up_axis = settings.unit or clip.unit, settings.up_axis or clip.up_axis
-        return replace(clip, positions=_marked(positions), skeleton=skeleton, fps=fps, unit=unit, up_axis=up_axis)
+        return replace(clip, positions=_gaps_as_nan(positions), skeleton=skeleton, fps=fps, unit=unit, up_axis=up_axis)
 
     def _choose_skeleton(self, clips: list[Clip]) -> Skeleton:
         """The stated joints, or else those of the commonest skeleton that lie apart from their parents."""
         stated, joints = self.settings.stated_skeleton(), self.settings.joints
-        skeleton = stated or _commonest(clip.skeleton for clip in clips)
+        skeleton = stated or mode(clip.skeleton for clip in clips)
         assert skeleton is not None
         if not (joints or stated):
             lengths = skeleton.bone_lengths(next(clip for clip in clips if clip.skeleton == skeleton).positions)
@@ -99,8 +100,8 @@ class Conformer:
         except ValueError as error:
             raise UserError(f"data.joints does not fit the skeleton of {self.settings.source}: {error}.") from None
 
-    def _with_axes(self, clips: list[Clip]) -> list[Clip]:
-        """One guess serves all clips that need it, since a single figure may be lying down."""
+    def _with_up_axes(self, clips: list[Clip]) -> list[Clip]:
+        """Guess one up axis for all clips that state none, since a single figure may be lying down."""
         unknown = [(clip.positions, clip.skeleton) for clip in clips if not clip.up_axis and clip.skeleton]
         if not unknown:
             return clips
@@ -108,7 +109,7 @@ class Conformer:
         self._note(f"Taking {axis} as up, from the figure's trunk; data.up_axis sets it.")
         return [replace(clip, up_axis=clip.up_axis or axis) for clip in clips]
 
-    def _measure(self, clips: list[Clip], skeleton: Skeleton) -> MotionFormat:
+    def _measure_format(self, clips: list[Clip], skeleton: Skeleton) -> MotionFormat:
         settings = self.settings
         some = clips[:: 1 + len(clips) // 200]
         lengths = [skeleton.bone_lengths(clip.positions) for clip in some]
@@ -117,7 +118,7 @@ class Conformer:
         if not reach:
             raise UserError(f"All joints of {settings.source} lie in one place, or are missing. Export it again.")
         unit = some[typical].unit or _guess_unit(reach, HUMAN_REACH)
-        rate = _commonest(clip.fps or 0 for clip in clips)
+        rate = mode(clip.fps or 0 for clip in clips)
         fps = settings.fps or (rate if rate <= 60 else rate / math.ceil(rate / 30))
         return MotionFormat(
             joint_names=list(skeleton.names),
@@ -126,7 +127,7 @@ class Conformer:
             fps=fps,
             observed_frames=settings.observed_frames or max(3, round(fps / 2)),
             future_frames=settings.future_frames or round(2 * fps),
-            up_axis=_commonest(str(clip.up_axis) for clip in clips),
+            up_axis=mode(str(clip.up_axis) for clip in clips),
             unit=unit,
         )
 
@@ -140,12 +141,8 @@ def resample(positions: np.ndarray, ratio: float, keep_end: bool = False) -> np.
     return before + (times % 1).astype(np.float32)[:, None, None] * (after - before)
 
 
-def _commonest(values: Iterable[T]) -> T:
-    return Counter(values).most_common(1)[0][0]
-
-
-def _marked(positions: np.ndarray) -> np.ndarray:
-    """NaN for all the marks of a gap. Trackers write zeros for a lost frame."""
+def _gaps_as_nan(positions: np.ndarray) -> np.ndarray:
+    """Mark every gap with NaN. Gaps are also written as infinity, and by trackers as a frame of zeros."""
     lost = ~np.isfinite(positions).all(axis=2) | (positions == 0).all(axis=(1, 2), keepdims=True)[..., 0]
     return np.where(np.expand_dims(lost, 2), np.nan, positions) if lost.any() else positions
 
@@ -168,10 +165,12 @@ def _guess_unit(reach: float, expected: float, usual: float = 1.0) -> float:
 
 def _converted(clip: Clip, form: MotionFormat, keep_end: bool) -> Clip:
     assert clip.fps and clip.up_axis
-    if not (reach := form.skeleton.reach(form.skeleton.bone_lengths(clip.positions))):
+    reach = form.skeleton.reach(form.skeleton.bone_lengths(clip.positions))
+    if not reach:
         raise ValueError("all its joints lie in one place, or are missing")
     unit = clip.unit or _guess_unit(reach, form.reach, form.unit)
-    if not 1 / _POSSIBLE < (ratio := unit * reach / form.reach) < _POSSIBLE:
+    ratio = unit * reach / form.reach
+    if not 1 / _POSSIBLE < ratio < _POSSIBLE:
         raise ValueError(f"in a unit of {unit:g} m, its figure has {ratio:.2g} times the usual size. Check data.unit")
     positions = resample(clip.positions, clip.fps / form.fps, keep_end) @ (unit * upright(clip.up_axis))
     return replace(clip, positions=positions, fps=form.fps, unit=unit)

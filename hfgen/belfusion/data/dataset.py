@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from hfgen.belfusion.data.conversion import Conformer
+from hfgen.belfusion.data.conversion import ClipConverter
 from hfgen.belfusion.data.settings import MotionDataSettings
 from hfgen.belfusion.data.skeleton import Clip, MotionFormat
 from hfgen.belfusion.data.sources import (
-    Shelf,
+    ClipReader,
     hold_out_subjects,
     nothing_usable,
     of_subjects,
@@ -36,7 +36,9 @@ class MotionInfo(DataInfo):
 
 
 @dataclass(frozen=True)
-class _AsCut:
+class _IdentityDecoder:
+    """Windows are arrays already."""
+
     shape: tuple[int, ...]
 
     def __call__(self, record: Record) -> np.ndarray:
@@ -96,7 +98,7 @@ class MotionDataset(Dataset):
         return checksum(repr((clips, self.validation and self.validation.digest())).encode())
 
     def check_broken(self, broken: Iterable[Broken]) -> None:
-        """Clips count, not windows. Those that are only short, or have gaps, do not."""
+        """Refuse a source with too many unreadable clips. Clips that are only short, or have gaps, do not count."""
         lost = [entry for entry in broken if entry.samples]
         if len(lost) > max(10, (len(lost) + len(self.origins)) / 20):
             raise UserError(
@@ -112,33 +114,36 @@ def open_motion(
 
     `stride` spaces the windows in place of `data.stride`, and does not change who is held out.
     """
-    shelf = Shelf(settings)
-    conform = Conformer(settings, model, shelf.broken)
-    clips = shelf.chosen(for_testing=model is not None and not (settings.validation or settings.validation_subjects))
-    clips, held_out, keys = _hold_out(conform(clips), shelf, conform)
-    assert conform.format is not None
-    form = conform.format if model else _with_scaling(conform.format, clips, settings)
+    reader = ClipReader(settings)
+    convert = ClipConverter(settings, model, reader.broken)
+    clips = reader.chosen(for_testing=model is not None and not (settings.validation or settings.validation_subjects))
+    clips, held_out, keys = _hold_out(convert(clips), reader, convert)
+    assert convert.format is not None
+    form = convert.format if model else _with_scaling(convert.format, clips, settings)
     found = {
         key: getattr(form, key) for key in ("fps", "observed_frames", "future_frames", "pose_offset", "pose_scale")
     }
-    found |= {"joints": form.joint_names} | ({"revision": shelf.repository.commit} if shelf.repository else {})
+    found["joints"] = form.joint_names
+    if reader.repository:
+        found["revision"] = reader.repository.commit
     settings = settings.model_copy(update=found | {"validation_keys": keys})
 
     def dataset(clips: list[Clip], role: str, futures: int) -> MotionDataset:
-        known = len(shelf.broken)
-        if not len(windows := Windows.cut(clips, form, stride or settings.stride, first_frame, shelf.broken)):
+        known = len(reader.broken)
+        windows = Windows.cut(clips, form, stride or settings.stride, first_frame, reader.broken)
+        if not len(windows):
             remedy = "Use longer clips, or lower data.observed_frames and data.future_frames."
-            raise UserError(f"{nothing_usable(settings, shelf.broken[known:], role)}\n{remedy}")
+            raise UserError(f"{nothing_usable(settings, reader.broken[known:], role)}\n{remedy}")
         if futures:
             windows.similar = similar_windows(windows.last_observed(), settings.multimodal_threshold, futures)
         return MotionDataset(
             settings=settings,
             source=Source(
-                [windows], split=shelf.split, decoded=True, broken=shelf.broken, notes=shelf.notes + conform.notes
+                [windows], split=reader.split, decoded=True, broken=reader.broken, notes=reader.notes + convert.notes
             ),
             parts=whole([windows]),
-            decoder=_AsCut((form.frames + futures * form.future_frames, form.joints, 3)),
-            hub_id=shelf.repository.id if shelf.repository else None,
+            decoder=_IdentityDecoder((form.frames + futures * form.future_frames, form.joints, 3)),
+            hub_id=reader.repository.id if reader.repository else None,
             format=form,
             windows=windows,
             origins=[replace(clip, positions=np.empty(0)) for clip in clips],
@@ -154,20 +159,23 @@ def open_motion(
     return training
 
 
-def _hold_out(clips: list[Clip], shelf: Shelf, conform: Conformer) -> tuple[list[Clip], list[Clip], list[int] | None]:
+def _hold_out(
+    clips: list[Clip], reader: ClipReader, convert: ClipConverter
+) -> tuple[list[Clip], list[Clip], list[int] | None]:
     """The clips to train on, those to validate on, and the `data.validation_keys` that make the same choice again.
 
     No subject is among both, unless there is only one.
     """
-    settings, wanted, keys = shelf.settings, shelf.settings.validation, None
+    settings, wanted, keys = reader.settings, reader.settings.validation, None
     if isinstance(wanted, str):
         trained = {clip.subject for clip in clips}
-        other = shelf.clips(shelf.choose(wanted))
-        if not (unseen := [clip for clip in other if clip.subject not in trained]):
+        other = reader.clips(reader.choose(wanted))
+        unseen = [clip for clip in other if clip.subject not in trained]
+        if not unseen:
             raise UserError(f"data.validation={wanted} has only subjects that are trained on. Give a fraction instead.")
         if shared := sorted({str(clip.subject) for clip in other if clip.subject in trained}):
-            shelf.notes.append(f"Not validating on the subjects {listing(shared)}, who are trained on too.")
-        return clips, conform(unseen), None
+            reader.notes.append(f"Not validating on the subjects {listing(shared)}, who are trained on too.")
+        return clips, convert(unseen), None
     if settings.validation_subjects:
         held_out = of_subjects(clips, settings.validation_subjects, "data.validation_subjects")
     elif wanted and settings.validation_keys:
@@ -182,16 +190,17 @@ def _hold_out(clips: list[Clip], shelf: Shelf, conform: Conformer) -> tuple[list
     else:
         return clips, [], None
     taken = set(held_out)
-    if not (rest := [clip for clip in clips if clip not in taken]):
+    rest = [clip for clip in clips if clip not in taken]
+    if not rest:
         raise UserError("data.validation_subjects leaves no subject to train on. Name fewer.")
     by_clip = rest[0].subject == held_out[0].subject
     names = dict.fromkeys(clip.name if by_clip else clip.subject for clip in held_out)
-    shelf.notes.append(f"Holding out the {'clips' if by_clip else 'subjects'} {listing(names)}.")
+    reader.notes.append(f"Holding out the {'clips' if by_clip else 'subjects'} {listing(names)}.")
     return rest, held_out, keys
 
 
 def _with_scaling(form: MotionFormat, clips: list[Clip], settings: MotionDataSettings) -> MotionFormat:
-    """The statistics are those of the training poses in every heading, where training turns them."""
+    """Add the statistics of `data.normalize`. If training rotates the poses, they are taken over all headings."""
     if settings.normalize == "off":
         return form
     if settings.pose_offset and settings.pose_scale:
@@ -215,8 +224,9 @@ def _with_scaling(form: MotionFormat, clips: list[Clip], settings: MotionDataSet
 
 
 def read_clip(settings: MotionDataSettings, model: MotionFormat, keep_end: bool = True) -> tuple[Clip, list[str]]:
-    """The source's only clip, or else its first, in a model's format; and what the user should hear of it."""
-    shelf = Shelf(settings)
-    conform, clips = Conformer(settings, model, shelf.broken), shelf.chosen(for_testing=True)
-    others = [f"Using {clips[0].name}, the first of {len(clips):,} clips; data.clips names another."] * (len(clips) > 1)
-    return conform(clips[:1], keep_end)[0], others + conform.notes
+    """The source's only clip, or else its first, in a model's format; and notes on how it was read."""
+    reader = ClipReader(settings)
+    convert, clips = ClipConverter(settings, model, reader.broken), reader.chosen(for_testing=True)
+    if len(clips) > 1:
+        convert.notes.append(f"Using {clips[0].name}, the first of {len(clips):,} clips; data.clips names another.")
+    return convert(clips[:1], keep_end)[0], convert.notes

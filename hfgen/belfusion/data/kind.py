@@ -15,7 +15,8 @@ from hfgen.data.opening import Kind
 from hfgen.data.scan import Scan
 from hfgen.data.writing import write_npz, write_shards
 
-_MARKS = {"parents", "joint_names", "clip_offsets", "positions", "positions_3d", "betas"}
+_GROUP_CLIPS = 16
+_MOTION_NAMES = {"parents", "joint_names", "clip_offsets", "positions", "positions_3d", "betas"}
 """Names of arrays and columns that only motion has."""
 
 
@@ -26,12 +27,11 @@ def recognises(source: str) -> bool:
         path = Path(source).expanduser()
         files = sorted(islice(path.rglob("*.*"), 200)) if path.is_dir() else [path]
         shards = [file for file in files if file.suffix.lower() in (".npz", ".zip", ".parquet")][:3]
-        names = [file.name for file in files if file.suffix != ".npy"] + [
-            name for shard in shards for name in _contents(shard)
-        ]
+        names = [file.name for file in files if file.suffix != ".npy"]
+        names += [name for shard in shards for name in _contents(shard)]
     except (OSError, ValueError, RuntimeError, zipfile.BadZipFile):
         return False
-    return any(name.lower().endswith(".bvh") or name.removesuffix(".npy") in _MARKS for name in names)
+    return any(name.lower().endswith(".bvh") or name.removesuffix(".npy") in _MOTION_NAMES for name in names)
 
 
 def _contents(path: Path) -> list[str]:
@@ -41,10 +41,8 @@ def _contents(path: Path) -> list[str]:
         return archive.namelist()
 
 
-_GROUP_CLIPS = 16
-
-
 def pack(scan: Scan, out: Path) -> None:
+    """Write whole clips on one skeleton, in metres with y up: to a `.npz` file, or to parquet shards."""
     dataset = scan.dataset
     assert isinstance(dataset, MotionDataset)
     dataset.check_broken(dataset.source.broken)

@@ -41,7 +41,7 @@ class MotionDataSettings(DataSettings):
     validation: Annotated[Fraction | PositiveCount | Text, Field(union_mode="left_to_right")] | None = None
     """Hold out whole subjects with about this fraction or number of the windows, or name the split to validate on."""
     select_by: Annotated[Literal["content", "position"], AnyCase] | None = None
-    """content, or position for a run that has not recorded whom it holds out."""
+    """content, or position for a run that has not recorded its held-out subjects."""
     validation_subjects: Names | None = None
     """Hold out these subjects."""
     subjects: Names | None = None

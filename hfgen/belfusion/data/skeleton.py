@@ -1,4 +1,4 @@
-"""Skeletons, clips recorded on them, and their geometry. Settings import this, so it needs only NumPy."""
+"""Skeletons, clips recorded on them, and their geometry. The settings import this, so it uses no PyTorch."""
 
 import re
 from collections import Counter
@@ -24,7 +24,7 @@ def plain_name(joint: str) -> str:
 
 @dataclass(frozen=True)
 class Skeleton:
-    """Invalid trees raise a ValueError that continues a sentence about their file."""
+    """A tree of named joints. Its errors are ValueErrors whose text is meant to follow a file's name."""
 
     names: tuple[str, ...]
     parents: tuple[int, ...]
@@ -75,7 +75,8 @@ class Skeleton:
         for joint in self.order:
             parent = self.parents[joint]
             above[joint] = parent if parent < 0 or parent in kept else above[parent]
-        if len(roots := [joint for joint in kept if above[joint] < 0]) > 1:
+        roots = [joint for joint in kept if above[joint] < 0]
+        if len(roots) > 1:
             raise ValueError(f"no chosen joint connects {listing(self.names[joint] for joint in roots)}")
         kept.sort(key=lambda joint: above[joint] >= 0)
         parents = [-1, *(kept.index(above[joint]) for joint in kept[1:])]
@@ -107,7 +108,7 @@ class Skeleton:
 
     @property
     def limbs(self) -> list[tuple[int, int]]:
-        """Bones as indices among the joints without the root. The root's own give way to a ring of its children."""
+        """Bones as indices among the joints without the root. A ring through the root's children replaces its bones."""
         ring = self.children[0]
         across = {(min(pair), max(pair)) for pair in zip(ring, ring[1:] + ring[:1], strict=True) if len(ring) > 1}
         bones = [(parent, joint) for joint, parent in enumerate(self.parents) if parent > 0]
@@ -121,7 +122,7 @@ class Skeleton:
         return np.ma.median(np.ma.masked_invalid(lengths), axis=0).filled(0)
 
     def reach(self, bone_lengths: Sequence[float] | np.ndarray) -> float:
-        """The longest way along the bones. In a person it runs from a hand to a foot, and is about 2 m."""
+        """The length of the longest chain of bones. In a person it runs from a hand to a foot: about 2 m."""
         below, longest = [0.0] * len(self), 0.0
         for joint in self.order[:0:-1]:
             parent, way = self.parents[joint], below[joint] + float(bone_lengths[joint])
@@ -168,6 +169,8 @@ def columns_of(skeleton: Skeleton, count: int) -> list[int]:
 
 @dataclass(frozen=True)
 class MotionFormat:
+    """The form of the motion that a model works on. It is saved with the model."""
+
     joint_names: list[str]
     """The root first. Poses are relative to it and leave it out."""
     parents: list[int]
@@ -177,9 +180,9 @@ class MotionFormat:
     observed_frames: int
     future_frames: int
     up_axis: str = "y"
-    """That of the training files."""
+    """The up axis of the training files."""
     unit: float = 1.0
-    """That of the training files, in metres."""
+    """The unit of the training files, in metres."""
     pose_offset: list[float] | None = None
     pose_scale: list[float] | None = None
 
@@ -193,7 +196,7 @@ class MotionFormat:
 
     @property
     def joints(self) -> int:
-        """Without the root."""
+        """The number of joints, without the root."""
         return len(self.parents) - 1
 
     @property
@@ -217,6 +220,8 @@ AXES = {
 
 @dataclass(frozen=True, eq=False)
 class Clip:
+    """A recording of one figure, with what its file says about it."""
+
     name: str
     positions: np.ndarray
     """float32 [frames, joints, 3], with NaN in the gaps."""
@@ -229,7 +234,7 @@ class Clip:
     label: str | None = None
     split: str | None = None
     checksum: str | None = None
-    """Of its content as the file holds it."""
+    """A hash of the clip as its file holds it."""
 
 
 def upright(up_axis: str) -> np.ndarray:

@@ -38,11 +38,13 @@ _READERS: dict[str, Callable[[File, MotionDataSettings], Iterable[Clip | Broken]
     **dict.fromkeys(("npy", "npz"), read_arrays),
     **dict.fromkeys(("parquet", "arrow", "feather", "jsonl"), read_table),
 }
-_AT_ONCE = 32
+_FILES_AT_ONCE = 32
+_NUMBERED = re.compile(r"(?i)(?:s|p|sub|subj|subject|actor)?[-_ ]?\d+(?=[-_ .]|$)")
+_SPELLED_OUT = re.compile(r"(?i)(?<![a-z])(?:subject|actor)[-_ ]?\d+")
 
 
-class Shelf:
-    """A source's splits. Where they lie in files of their own, only those that are asked for are read."""
+class ClipReader:
+    """The clips of `data.source` by split. Where splits have their own files, only those asked for are read."""
 
     def __init__(self, settings: MotionDataSettings) -> None:
         self.settings = settings
@@ -51,10 +53,10 @@ class Shelf:
         self.repository: Repository | None = None
         self.files: splits.Splits = {}
         self.split: str | None = None
-        """The one that was chosen, of several."""
+        """The split that was chosen, if there are several."""
         self._clips: dict[str, list[Clip]] = {}
         if settings.source == walkers.SOURCE:
-            self._sort(walkers.clips(), "train")
+            self._group_by_split(walkers.clips(), "train")
             return
         if settings.source is None or settings.source.startswith("builtin:"):
             raise UserError(f"Set data.source to motion capture, or to {walkers.SOURCE}, the only built-in motion.")
@@ -69,7 +71,7 @@ class Shelf:
             self.files = splits.by_layout(files, found.companions, True, settings.split)
         if len(self.files) == 1:
             name, only = self.files.popitem()
-            self._sort(self._read(only), name)
+            self._group_by_split(self._read(only), name)
 
     def chosen(self, for_testing: bool) -> list[Clip]:
         """The clips that the settings ask for. For testing, by default the test split, or named ones of any split."""
@@ -83,7 +85,7 @@ class Shelf:
                 self.notes.append(f"Using the split {split}, of {listing(self.files)}.")
             clips = self.clips(split)
         clips = of_subjects(clips, settings.subjects, "data.subjects") if settings.subjects else clips
-        return named(clips, settings.clips) if settings.clips else clips
+        return of_names(clips, settings.clips) if settings.clips else clips
 
     def choose(self, wanted: str | None) -> str:
         return splits.choose(self.files, wanted)
@@ -93,8 +95,8 @@ class Shelf:
             self._clips[split] = self._read(self.files[split])
         return self._clips[split]
 
-    def _sort(self, clips: Iterable[Clip], default: str) -> None:
-        """Splits that are stated inside the files."""
+    def _group_by_split(self, clips: Iterable[Clip], default: str) -> None:
+        """Group clips by the split that their file states for them."""
         for clip in clips:
             self._clips.setdefault(clip.split or default, []).append(clip)
         self.files = {name: [] for name in self._clips}
@@ -123,25 +125,28 @@ class Shelf:
 
     def _read(self, files: list[File]) -> list[Clip]:
         clips, size = [], 0
-        for result in self._results(files):
+        for result in self._read_files(files):
             if isinstance(result, Broken):
                 self.broken.append(result)
                 continue
             clips.append(replace(result, checksum=result.checksum or checksum(result.positions)))
-            if (size := size + result.positions.nbytes) > MAX_BYTES:
+            size += result.positions.nbytes
+            if size > MAX_BYTES:
                 raise UserError(f"{self.settings.source} holds over {MAX_BYTES >> 30} GiB of positions. Use a part.")
         if not clips:
             raise nothing_usable(self.settings, self.broken)
         return clips
 
-    def _results(self, files: list[File]) -> Iterator[Clip | Broken]:
+    def _read_files(self, files: list[File]) -> Iterator[Clip | Broken]:
         with tqdm(total=len(files), unit=" files", disable=None, leave=False, delay=2) as progress:
-            for start in range(0, len(files), _AT_ONCE):
-                for results in thread_map(self._file, files[start : start + _AT_ONCE], 8 if files[0].remote else 1):
+            for start in range(0, len(files), _FILES_AT_ONCE):
+                for results in thread_map(
+                    self._read_file, files[start : start + _FILES_AT_ONCE], 8 if files[0].remote else 1
+                ):
                     progress.update()
                     yield from results
 
-    def _file(self, file: File) -> list[Clip | Broken]:
+    def _read_file(self, file: File) -> list[Clip | Broken]:
         try:
             results = list(_READERS[suffix_of(file.name)](file, self.settings))
         except HfgenError:
@@ -159,27 +164,24 @@ def nothing_usable(settings: MotionDataSettings, broken: list[Broken], role: str
     return UserError(f"No {role} of {settings.source} can be used.{''.join(lines[:3])}")
 
 
-_NUMBERED = re.compile(r"(?i)(?:s|p|sub|subj|subject|actor)?[-_ ]?\d+(?=[-_ .]|$)")
-_SPELLED_OUT = re.compile(r"(?i)(?<![a-z])(?:subject|actor)[-_ ]?\d+")
-
-
 def with_origin(clip: Clip, path: str | None) -> Clip:
     """Fill in the subject and the class from the path of a file that holds only this clip."""
     if path is None:
         return replace(clip, subject=clip.subject or clip.name)
     *folders, name = (part for part in path.split("/") if not is_split_name(part))
     # The same number in two folders may be two people. Taking them for one can never leak.
-    numbers = (number[0] for part in (*folders, name) if (number := _NUMBERED.match(part) or _SPELLED_OUT.search(part)))
+    matches = (_NUMBERED.match(part) or _SPELLED_OUT.search(part) for part in (*folders, name))
+    numbers = (match[0] for match in matches if match)
     subject = next(numbers, path.rpartition("/")[0] if folders else clip.name)
     return replace(clip, subject=clip.subject or subject, label=clip.label or next(iter(folders), None))
 
 
 def of_subjects(clips: list[Clip], wanted: Sequence[str], key: str) -> list[Clip]:
-    """By subject, or by any folder that a clip lies in."""
+    """The clips whose subject, or any of whose folders, matches one of `wanted`."""
     return _matching(clips, wanted, key, lambda clip: [*_own_name(clip).split("/")[:-1], str(clip.subject)])
 
 
-def named(clips: list[Clip], wanted: Sequence[str]) -> list[Clip]:
+def of_names(clips: list[Clip], wanted: Sequence[str]) -> list[Clip]:
     return _matching(clips, wanted, "data.clips", lambda clip: [_own_name(clip)])
 
 
@@ -191,7 +193,8 @@ def _own_name(clip: Clip) -> str:
 def _matching(clips: list[Clip], wanted: Sequence[str], key: str, names_of: Callable[[Clip], list[str]]) -> list[Clip]:
     names, chosen = list(dict.fromkeys(name for clip in clips for name in names_of(clip))), set()
     for pattern in wanted:
-        if not (found := {name for name in names if _fits(name, pattern)}):
+        found = {name for name in names if _fits(name, pattern)}
+        if not found:
             raise UserError(f"{key}: there is no {pattern}.{did_you_mean(pattern, names)} Use {listing(names, 20)}.")
         chosen |= found
     return [clip for clip in clips if chosen.intersection(names_of(clip))]
@@ -203,8 +206,8 @@ def _fits(name: str, pattern: str) -> bool:
     return name == pattern or fnmatchcase(name, pattern)
 
 
-def hold_out_subjects(clips: list[Clip], share: float) -> list[Clip]:
-    """Whole subjects with about `share` of the frames; whole clips where there is only one subject.
+def hold_out_subjects(clips: list[Clip], fraction: float) -> list[Clip]:
+    """Whole subjects with about `fraction` of the frames; whole clips where there is only one subject.
 
     The choice depends on neither the seed nor the windows' length, so all stages and all runs make the same one.
     """
@@ -215,10 +218,10 @@ def hold_out_subjects(clips: list[Clip], share: float) -> list[Clip]:
         frames[group] += len(clip.positions)
     if len(frames) == 1:
         raise UserError(f"data.validation holds out whole clips, and {clips[0].name} is the only one. Add another.")
-    names, missing = sorted(frames), share * frames.total()
+    names, missing = sorted(frames), fraction * frames.total()
     held: set[str] = set()
     for name in (names[index] for index in shuffled(len(names), "subjects")):
-        if frames[name] < min(2 * missing, missing + share * frames.total() / 4) and len(held) + 1 < len(names):
+        if frames[name] < min(2 * missing, missing + fraction * frames.total() / 4) and len(held) + 1 < len(names):
             held.add(name)
             missing -= frames[name]
     held = held or {min(names, key=frames.__getitem__)}
@@ -226,7 +229,7 @@ def hold_out_subjects(clips: list[Clip], share: float) -> list[Clip]:
 
 
 def record_held_out(clips: list[Clip], held_out: list[Clip]) -> list[int]:
-    """The keys by which `recall_held_out` finds them again: their subjects' or, where those say nothing, their own."""
+    """The keys by which `recall_held_out` finds them again: their subjects', or their own if those do not differ."""
     one_subject, taken = len({clip.subject for clip in clips}) == 1, set(held_out)
     keys = {
         own if one_subject or clip.subject == clip.name else _subject_key(clip)

@@ -10,7 +10,7 @@ from hfgen.errors import UserError, listing
 from hfgen.runtime.randomness import SampleRandom
 
 
-def turned(poses: Tensor, angles: Tensor) -> Tensor:
+def rotate_y(poses: Tensor, angles: Tensor) -> Tensor:
     """[N, ..., 3] about y, each by its angle in radians."""
     x, y, z = poses.unbind(-1)
     angles = angles.reshape(-1, *[1] * (x.ndim - 1))
@@ -29,28 +29,32 @@ class PoseSpace(nn.Module):
 
     offset: Tensor
     scale: Tensor
-    twins: Tensor
+    opposite: Tensor
 
     def __init__(self, form: MotionFormat, align_heading: bool) -> None:
         super().__init__()
         if align_heading and not form.skeleton.sides:
             raise UserError(f"model.align_heading needs joints named left and right, not {listing(form.joint_names)}.")
         self.format, self.align_heading = form, align_heading
-        twins = list(range(form.joints))
+        opposite = list(range(form.joints))
         for left, right in form.skeleton.sides:
-            twins[left - 1], twins[right - 1] = right - 1, left - 1
-        for name, values in (("offset", form.pose_offset or 0.0), ("scale", form.pose_scale or 1.0), ("twins", twins)):
+            opposite[left - 1], opposite[right - 1] = right - 1, left - 1
+        for name, values in (
+            ("offset", form.pose_offset or 0.0),
+            ("scale", form.pose_scale or 1.0),
+            ("opposite", opposite),
+        ):
             self.register_buffer(name, torch.tensor(values), persistent=False)
 
     def encode(self, poses: Tensor, last_observed: int) -> tuple[Tensor, Tensor | None]:
-        """[N, frames, joints, 3] as [N, frames, D], and the turn that `decode` needs."""
-        turn = heading(poses[:, last_observed], self.format) if self.align_heading else None
-        poses = poses if turn is None else turned(poses, turn)
-        return (poses.flatten(-2) - self.offset) / self.scale, turn
+        """[N, frames, joints, 3] as [N, frames, D], and the angles that `decode` needs to undo the alignment."""
+        angles = heading(poses[:, last_observed], self.format) if self.align_heading else None
+        poses = poses if angles is None else rotate_y(poses, angles)
+        return (poses.flatten(-2) - self.offset) / self.scale, angles
 
-    def decode(self, flat: Tensor, turn: Tensor | None = None) -> Tensor:
+    def decode(self, flat: Tensor, angles: Tensor | None = None) -> Tensor:
         poses = (flat * self.scale + self.offset).unflatten(-1, (-1, 3))
-        return poses if turn is None else turned(poses, -turn)
+        return poses if angles is None else rotate_y(poses, -angles)
 
     def augment(self, poses: Tensor, random: SampleRandom, mirror: bool, swap_sides: bool, rotate: bool) -> Tensor:
         """One draw for each window: either horizontal coordinate may be negated, and then the whole is turned."""
@@ -58,5 +62,5 @@ class PoseSpace(nn.Module):
             x, z = (1 - 2 * random.chance(0.5, 2, 1, 1)).unbind(1)
             poses = poses * torch.stack([x, torch.ones_like(x), z], dim=-1)
             if swap_sides:
-                poses = torch.where((x * z < 0)[..., None], poses[:, :, self.twins], poses)
-        return turned(poses, (360 * random.uniform()).floor() * (math.pi / 180)) if rotate else poses
+                poses = torch.where((x * z < 0)[..., None], poses[:, :, self.opposite], poses)
+        return rotate_y(poses, (360 * random.uniform()).floor() * (math.pi / 180)) if rotate else poses

@@ -23,7 +23,8 @@ def relative(positions: np.ndarray) -> np.ndarray:
 def describe_gaps(clip: Clip, frames: slice = slice(None)) -> str | None:
     assert clip.skeleton and clip.fps
     lost = np.isnan(clip.positions).any(axis=2)
-    if not len(times := np.arange(len(lost))[frames][lost[frames].any(axis=1)] / clip.fps):
+    times = np.arange(len(lost))[frames][lost[frames].any(axis=1)] / clip.fps
+    if not len(times):
         return None
     joints = listing(np.array(clip.skeleton.names)[lost[frames].any(axis=0)])
     return f"the joints {joints} have gaps between {times[0]:.2f} s and {times[-1]:.2f} s"
@@ -31,7 +32,7 @@ def describe_gaps(clip: Clip, frames: slice = slice(None)) -> str | None:
 
 @dataclass(eq=False)
 class Windows:
-    """A block of the data layer. Windows overlap, so they are cut only when read."""
+    """All windows as one `Block` of records. They overlap, so each is copied out only when it is read."""
 
     positions: np.ndarray
     """The frames of all clips, end to end."""
@@ -41,13 +42,13 @@ class Windows:
     labels: np.ndarray
     """Each window's class id."""
     similar: np.ndarray | None = None
-    """For each window, those whose futures follow its own frames in a record."""
+    """For each window, the similar windows whose futures are appended to its record."""
 
     name, size = "windows", 0
 
     @classmethod
     def cut(cls, clips: list[Clip], form: MotionFormat, stride: int, first: int, broken: list[Broken]) -> Self:
-        starts, passed = [], 0
+        starts, offset = [], 0
         for clip in clips:
             gaps = np.concatenate([[0], np.isnan(clip.positions).any(axis=(1, 2)).cumsum()])
             fitting = np.arange(first, len(gaps) - form.frames, stride)
@@ -58,8 +59,8 @@ class Windows:
             elif lost := len(fitting) - len(whole):
                 reason = f"{describe_gaps(clip)}, so {lost:,} of its {len(fitting):,} windows are left out"
                 broken.append(Broken(clip.name, reason, 0))
-            starts.append(passed + whole)
-            passed += len(clip.positions)
+            starts.append(offset + whole)
+            offset += len(clip.positions)
         ids = np.unique([clip.label or "" for clip in clips], return_inverse=True)[1]
         labels = np.repeat(ids, [len(own) for own in starts])
         positions = np.concatenate([clip.positions for clip in clips])
@@ -106,10 +107,10 @@ def similar_sets(poses: np.ndarray, threshold: float, rows: np.ndarray) -> Itera
     squares, at_once = points.square().sum(1), max(1, _PAIRS // len(points))
     distances = torch.empty(min(at_once, len(rows)), len(points))
     for chunk in np.split(rows, range(at_once, len(rows), at_once)):
-        rests = torch.addmm(squares, points[chunk], points.T, alpha=-2, out=distances[: len(chunk)]).numpy()
-        for row, rest in zip(chunk.tolist(), rests, strict=True):
-            rest[row] = -np.inf
-            yield np.flatnonzero(rest < threshold**2 - float(squares[row]))
+        partial_distances = torch.addmm(squares, points[chunk], points.T, alpha=-2, out=distances[: len(chunk)]).numpy()
+        for row, distance in zip(chunk.tolist(), partial_distances, strict=True):
+            distance[row] = -np.inf
+            yield np.flatnonzero(distance < threshold**2 - float(squares[row]))
 
 
 def similar_windows(poses: np.ndarray, threshold: float, count: int) -> np.ndarray:

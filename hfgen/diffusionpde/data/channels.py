@@ -13,12 +13,12 @@ from hfgen.diffusionpde.physics import Grid
 from hfgen.errors import HfgenError, UserError, did_you_mean, first_line, listing
 
 Shapes = Mapping[str, tuple[int, ...]]
-"""Of one sample."""
+"""The shape of each array of one sample."""
 
-FEW = 4
+MAX_CHANNEL_AXIS = 4
 """An axis up to this long is taken for channels."""
-_MOST_BY_DEFAULT = 8
-_MOST_SLICES, _MOST_VALUES = 2**16, 2**28
+_MAX_BY_DEFAULT = 8
+_MAX_SLICES, _MAX_VALUES = 2**16, 2**28
 
 _LAYOUTS = [
     ({"thresh_a_data", "thresh_p_data"}, {"a": "thresh_a_data", "u": "thresh_p_data"}),  # DiffusionPDE
@@ -39,9 +39,9 @@ class UnknownField(UserError):
 class Channel(NamedTuple):
     variable: str
     axes: tuple[int, int]
-    """Those of the rows and of the columns."""
+    """The axes of the rows and of the columns."""
     position: tuple[int, ...]
-    """Along the others."""
+    """The index along the other axes."""
 
 
 @dataclass(frozen=True)
@@ -49,39 +49,42 @@ class Channels:
     chosen: dict[str, Channel]
     shapes: Shapes
     grid: Grid
-    usual: list[Channel]
+    default: list[Channel]
     """What would have been chosen without `data.fields`."""
     notes: list[str]
 
     @classmethod
-    def choose(cls, shapes: Shapes, settings: FieldDataSettings, where: str, marks: Sequence[str] = ()) -> Self:
-        """`marks` are further names that may tell a published layout."""
+    def choose(cls, shapes: Shapes, settings: FieldDataSettings, where: str, extra_names: Sequence[str] = ()) -> Self:
+        """`extra_names` are further names that may identify a published layout."""
         grids = {name: shape for name, shape in shapes.items() if sum(side > 1 for side in shape) >= 2}
         held = listing((f"{name} {list(shape)}" for name, shape in shapes.items()), 12) or "no arrays"
         if not grids:
             raise UserError(f"{where} has no field on a grid. A sample there has {held}. data.axes names the axes.")
         slices = {name: _slices(name, grids, settings.axes) for name in grids}
         known = {name: channel for group in slices.values() for name, channel in group.items()}
-        layout = next((fields for needed, fields in _LAYOUTS if needed <= {*shapes, *known, *marks}), {})
+        layout = next((fields for needed, fields in _LAYOUTS if needed <= {*shapes, *known, *extra_names}), {})
         layout = {name: stored for name, stored in layout.items() if stored in known}
 
         chosen: dict[str, Channel] = {}
         for name in settings.fields or layout or grids:
             variable = name if name in grids else name.rstrip("_0123456789")
-            if (stored := layout.get(name, name)) in known:
+            stored = layout.get(name, name)
+            if stored in known:
                 group = {name: known[stored]}
             elif variable in grids and not slices[variable]:
                 raise UserError(
                     f"Cannot tell which axes of the field {variable} in {where} are its grid: a sample is "
                     f"{list(grids[variable])}. Set data.axes, such as nchw or nhwc."
                 )
-            elif not (group := slices.get(name, {})):
+            elif slices.get(name):
+                group = slices[name]
+            else:
                 hint = did_you_mean(name, [*layout, *known])
                 raise UnknownField(f"{where} has no field {name}.{hint} A sample there has {held}. Set data.fields.")
             if set(group.values()) & set(chosen.values()):
                 raise UserError(f"data.fields names the field {name} twice. Keep one.")
             chosen |= group
-        if len(chosen) > (MAX_FIELDS if settings.fields else _MOST_BY_DEFAULT):
+        if len(chosen) > (MAX_FIELDS if settings.fields else _MAX_BY_DEFAULT):
             raise UserError(f"{where} has {len(chosen)} channels: {listing(chosen)}. Choose some with data.fields.")
 
         sizes = {name: (grids[key][rows], grids[key][columns]) for name, (key, (rows, columns), _) in chosen.items()}
@@ -92,13 +95,14 @@ class Channels:
         notes = [
             f"Taking {grid[0]}×{grid[1]} for the grid of {name}, of which a sample is {list(shape)}."
             for name, shape in used.items()
-            if math.prod(shape) > FEW * math.prod(grid) and not settings.axes
+            if math.prod(shape) > MAX_CHANNEL_AXIS * math.prod(grid) and not settings.axes
         ]
         return cls(chosen, used, grid, [known[name] for name in layout.values() or known], notes)
 
     def check(self, shapes: Shapes) -> None:
         for variable, expected in self.shapes.items():
-            if (shape := shapes.get(variable)) != expected:
+            shape = shapes.get(variable)
+            if shape != expected:
                 found = "is missing" if shape is None else f"is {list(shape)}"
                 raise ValueError(f"the field {variable} {found}, where earlier samples have {list(expected)}")
 
@@ -120,10 +124,11 @@ class Channels:
 def _slices(name: str, grids: Shapes, stated: str | None) -> dict[str, Channel]:
     """A variable's channels by name; none if its axes are ambiguous."""
     shape = grids[name]
-    if (axes := _grid_axes(shape, grids, (stated or "").replace("n", ""))) is None:
+    axes = _grid_axes(shape, grids, (stated or "").replace("n", ""))
+    if axes is None:
         return {}
     others = [side for axis, side in enumerate(shape) if axis not in axes]
-    if math.prod(others) > _MOST_SLICES or math.prod(shape) > _MOST_VALUES:
+    if math.prod(others) > _MAX_SLICES or math.prod(shape) > _MAX_VALUES:
         raise UserError(f"One sample of the field {name} is {list(shape)}, which is too large. Check data.axes.")
     return {
         name + "".join(f"_{i}" for i, side in zip(index, others, strict=True) if side > 1): Channel(name, axes, index)
@@ -132,7 +137,7 @@ def _slices(name: str, grids: Shapes, stated: str | None) -> dict[str, Channel]:
 
 
 def _grid_axes(shape: tuple[int, ...], grids: Shapes, stated: str) -> tuple[int, int] | None:
-    """As stated; else the pair that has another field's grid; else two neighbours that are clearly the longest."""
+    """The grid's axes: as stated, or those that match another field's grid, or two adjacent and clearly longest."""
     if len(stated) == len(shape):
         return stated.index("h"), stated.index("w")
     long = [axis for axis, side in enumerate(shape) if side > 1]
@@ -140,10 +145,11 @@ def _grid_axes(shape: tuple[int, ...], grids: Shapes, stated: str) -> tuple[int,
         return long[0], long[1]
     plain = {tuple(side for side in other if side > 1) for other in grids.values()}
     pairs = [(axis, axis + 1) for axis in range(len(shape) - 1)]
-    if len(matching := [pair for pair in pairs if (shape[pair[0]], shape[pair[1]]) in plain]) == 1:
+    matching = [pair for pair in pairs if (shape[pair[0]], shape[pair[1]]) in plain]
+    if len(matching) == 1:
         return matching[0]
     for rows, columns in pairs:
         rest, shorter = max(shape[:rows] + shape[columns + 1 :]), min(shape[rows], shape[columns])
-        if rest < shorter and (rest <= max(FEW, shorter / 2) or shape[rows] == shape[columns]):
+        if rest < shorter and (rest <= max(MAX_CHANNEL_AXIS, shorter / 2) or shape[rows] == shape[columns]):
             return rows, columns
     return None

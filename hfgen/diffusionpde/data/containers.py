@@ -35,7 +35,7 @@ def variables(file: File) -> dict[str, Variable]:
 
 @contextmanager
 def reading(name: str) -> Iterator[None]:
-    """Each of these libraries has errors of its own for a damaged file."""
+    """Turn any error into a UserError that names the file, since each library raises its own for a damaged one."""
     try:
         yield
     except (HfgenError, MemoryError):

@@ -22,10 +22,11 @@ from hfgen.diffusionpde.physics import EQUATIONS, Grid
 from hfgen.errors import UserError, first_line, listing
 from hfgen.files import decode_text
 
+_PROBE_VALUES, _PROBE_BYTES = 2**22, 2**28
 STORED_STD = 0.5
 """The spread of the published datasets that are normalised on disk."""
 TOLERANCE = 1.5
-"""On the mean's error in standard deviations, plus the error of the logarithm of the standard deviation."""
+"""The largest `Statistics.distance` at which measured statistics agree with published ones."""
 
 
 class Statistics(NamedTuple):
@@ -39,6 +40,7 @@ class Statistics(NamedTuple):
         return cls(samples.mean((0, 2, 3), np.float64), samples.std((0, 2, 3), np.float64))
 
     def distance(self, other: "Statistics") -> float:
+        """The error of the mean in standard deviations, plus the error of the standard deviation's logarithm."""
         ratio = np.maximum(other.std / self.std, 1e-9)
         return float(np.mean(np.abs(other.mean - self.mean) / self.std + np.abs(np.log(ratio))))
 
@@ -54,9 +56,9 @@ def published_moments(metadata: File, channels: Channels) -> Statistics | None:
         raise UserError(
             f"Cannot read the mean and std under `stats` in {metadata.name}: {first_line(error)}."
         ) from None
-    if len(mean) < len(channels.usual) or not set(channels.chosen.values()) <= set(channels.usual):
+    if len(mean) < len(channels.default) or not set(channels.chosen.values()) <= set(channels.default):
         return None
-    order = [channels.usual.index(channel) for channel in channels.chosen.values()]
+    order = [channels.default.index(channel) for channel in channels.chosen.values()]
     for name, index in zip(channels.chosen, order, strict=True):
         if not (np.isfinite(mean[index]) and 0 < std[index] < np.inf):
             raise UserError(f"{metadata.name} gives the field {name} a std of {std[index]:g} about {mean[index]:g}.")
@@ -64,7 +66,7 @@ def published_moments(metadata: File, channels: Channels) -> Statistics | None:
 
 
 def is_stored_normalised(stored: Statistics, published: Statistics, where: str) -> bool:
-    """The files do not say, so the values decide."""
+    """Decided from the values, since the files do not say."""
     normalised = Statistics(np.zeros_like(stored.mean), np.full_like(stored.std, STORED_STD))
     as_physical, as_normalised = published.distance(stored), normalised.distance(stored)
     if min(as_physical, as_normalised) > TOLERANCE:
@@ -83,12 +85,9 @@ def per_field(values: list[float], names: list[str], key: str) -> list[float]:
 
 
 def two_values(field: np.ndarray) -> tuple[float, float] | None:
-    """Those of a field that takes no others, such as the permeability of two materials."""
+    """The values of a field that takes only two, such as the permeability of two materials."""
     low, high = field.min(), field.max()
     return (float(low), float(high)) if low < high and ((field == low) | (field == high)).all() else None
-
-
-_PROBE_VALUES, _PROBE_BYTES = 2**22, 2**28
 
 
 @dataclass(frozen=True)
@@ -153,7 +152,7 @@ class FieldDataset(Dataset):
         return f"{self.info.count:,} samples of the fields {listing(self.info.fields)} on {height}×{width}{held_out}"
 
 
-class _Opened(NamedTuple):
+class _Split(NamedTuple):
     source: Source
     channels: Channels
     solver: Solver | None = None
@@ -176,7 +175,7 @@ def open_fields(settings: FieldDataSettings, for_testing: bool = False) -> Field
     for name, mean, std in zip(names, *measured, strict=True):
         if std <= 1e-7 * abs(mean) and not (settings.field_std or for_testing):
             raise UserError(f"The field {name} is constant, at {mean:g}. Leave it out of data.fields.")
-    usual = published if published and published.distance(measured) < TOLERANCE else measured
+    statistics = published if published and published.distance(measured) < TOLERANCE else measured
 
     found: dict[str, Any] = {
         "fields": list(channels.chosen),
@@ -184,8 +183,8 @@ def open_fields(settings: FieldDataSettings, for_testing: bool = False) -> Field
         "equation": _equation(settings, names, solver),
         "scale": list(decoder.scale),
         "offset": list(decoder.offset),
-        "field_mean": per_field(settings.field_mean or usual.mean.tolist(), names, "data.field_mean"),
-        "field_std": per_field(settings.field_std or usual.std.tolist(), names, "data.field_std"),
+        "field_mean": per_field(settings.field_mean or statistics.mean.tolist(), names, "data.field_mean"),
+        "field_std": per_field(settings.field_std or statistics.std.tolist(), names, "data.field_std"),
     }
     repository = listed.repository if listed else None
     settings = settings.model_copy(update=found | ({"revision": repository.commit} if repository else {}))
@@ -202,12 +201,13 @@ def open_fields(settings: FieldDataSettings, for_testing: bool = False) -> Field
     return dataset.select(open_other)
 
 
-def _open_split(listed: Listing | None, settings: FieldDataSettings) -> _Opened:
+def _open_split(listed: Listing | None, settings: FieldDataSettings) -> _Split:
     if listed is None:
         source, solver = generate(settings)
-        return _Opened(source, solver.channels, solver)
+        return _Split(source, solver.channels, solver)
     found = find_files(listed, settings)
-    files = found.splits[split := splits.choose(found.splits, settings.split)]
+    split = splits.choose(found.splits, settings.split)
+    files = found.splits[split]
     metadata = found.metadata(files[0])
     read = read_tables if found.is_table else read_arrays
     source, channels = read(files, settings, ["metadata.json"] if metadata else [])
@@ -215,7 +215,7 @@ def _open_split(listed: Listing | None, settings: FieldDataSettings) -> _Opened:
     if len(found.splits) > 1:
         source.split = split
         source.notes.append(f"Using the split {split}, of {listing(found.splits)}.")
-    return _Opened(source, channels, None, published_moments(metadata, channels) if metadata else None)
+    return _Split(source, channels, None, published_moments(metadata, channels) if metadata else None)
 
 
 def _names(settings: FieldDataSettings, channels: Channels) -> list[str]:
@@ -256,29 +256,28 @@ def _with_units(
     if published and not (scale or offset) and is_stored_normalised(stored, published, "metadata.json"):
         scale, offset = (published.std / STORED_STD).tolist(), published.mean.tolist()
         notes.append("The fields are stored normalised; metadata.json gives their physical units.")
-    scale, offset = (
-        per_field(scale or [1.0], names, "data.scale"),
-        per_field(offset or [0.0], names, "data.offset"),
-    )
+    scale = per_field(scale or [1.0], names, "data.scale")
+    offset = per_field(offset or [0.0], names, "data.offset")
     return replace(decoder, scale=tuple(scale), offset=tuple(offset))
 
 
 def _probe(source: Source, decoder: FieldDecoder, grid: Grid, where: str) -> np.ndarray:
-    """Up to 1,024 samples from all over the source. Those that are broken are noted there."""
+    """Up to 1,024 samples from all over the source. Broken ones are added to `source.broken`."""
     wanted = min(1024, max(16, _PROBE_VALUES // (len(decoder.names) * math.prod(grid))))
     most = min(8, max(1, _PROBE_BYTES // max(1, source.blocks[0].size)))
-    blocks = source.blocks[:: -(-len(source.blocks) // most)]
+    blocks = source.blocks[:: math.ceil(len(source.blocks) / most)]
 
     def decoded() -> Iterator[np.ndarray | Broken]:
         for block in map(read_block, blocks):
             if isinstance(block, Broken):
                 yield block
             else:
-                rows = range(0, len(block), -(-len(block) * len(blocks) // wanted))
+                rows = range(0, len(block), math.ceil(len(block) * len(blocks) / wanted))
                 yield from (decoder(block[row]) for row in rows)
 
     results = list(decoded())
     source.broken += [result for result in results if isinstance(result, Broken)]
-    if not (samples := [result for result in results if not isinstance(result, Broken)]):
+    samples = [result for result in results if not isinstance(result, Broken)]
+    if not samples:
         raise UserError(f"None of the samples tried in {where} can be used. {': '.join(source.broken[0][:2])}.")
     return np.stack(samples)

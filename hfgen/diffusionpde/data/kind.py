@@ -31,13 +31,13 @@ def recognises(source: str) -> bool:
         shapes = npz_shapes(LocalFile(path.name, path.parent))
         words = {word for name in shapes for word in name.split("_")}
         stacks = [shape for shape in shapes.values() if len(shape) == 3]
-        return (
-            len(stacks) > 1 == len(set(stacks)) and "images" not in words and not any(map(splits.is_split_name, words))
-        )
+        are_alike = len(stacks) > 1 and len(set(stacks)) == 1
+        return are_alike and "images" not in words and not any(map(splits.is_split_name, words))
     return False
 
 
 def pack(scan: Scan, out: Path) -> None:
+    """Write fields in physical units: to a `.npz` file with an array for each, or to parquet with a column each."""
     assert isinstance(scan.dataset, FieldDataset)
     names = scan.dataset.info.fields
     batches = (dict(zip(names, samples.swapaxes(0, 1), strict=True)) for samples, _ in scan.checked())

@@ -22,6 +22,9 @@ from hfgen.diffusionpde.physics import EQUATIONS, Grid
 from hfgen.errors import UserError, listing
 from hfgen.runtime.randomness import derive_seed
 
+BUILTIN_SOURCES = {f"builtin:{name}": name for name in EQUATIONS}
+BUILTIN_COUNTS = {"train": 50_000, "validation": 1000, "test": 1000}
+DEFAULT_SIDE, SIDES = 128, range(4, 513)
 CASES_FOLDER = "PosteriorDataset_hf"
 """In PosteriorBench's repository, the test cases. They have the same names as its training sets."""
 
@@ -41,13 +44,14 @@ class FieldFiles(NamedTuple):
 
 
 def find_files(listed: Listing, settings: FieldDataSettings, cases: bool = False) -> FieldFiles:
-    """With `cases`, test cases are preferred to training data of the same name."""
+    """The files that hold fields. With `cases`, test cases are preferred to training data of the same name."""
     files, companions = listed.files, listed.companions
     archives.forget_archives()
     if listed.whole and splits.are_left_to_datasets(files, any(map(tables.accepts, files))):
         return FieldFiles(True, splits.by_datasets(files, settings)[0], companions)
     if settings.name:
-        if not (named := [file for file in files if settings.name in file.name.split("/")[:-1]]):
+        named = [file for file in files if settings.name in file.name.split("/")[:-1]]
+        if not named:
             folders = dict.fromkeys(filter(None, (file.name.rpartition("/")[0] for file in files)))
             remedy = f"It has {listing(folders)}." if folders else "Leave it out."
             raise UserError(f"data.name={settings.name}: {settings.source} has no such folder. {remedy}")
@@ -61,7 +65,7 @@ def find_files(listed: Listing, settings: FieldDataSettings, cases: bool = False
     if chosen := [file for file in files if tables.accepts(file)]:
         return FieldFiles(True, splits.by_layout(chosen, companions, True, settings.split), companions)
     if chosen := [file for file in files if arrays.accepts(file)]:
-        inside_file = dict.fromkeys(arrays.splits_in(chosen[0]), chosen) if len(chosen) == 1 else {}
+        inside_file = dict.fromkeys(arrays.split_names(chosen[0]), chosen) if len(chosen) == 1 else {}
         return FieldFiles(False, inside_file or splits.by_layout(chosen, companions, True, settings.split), companions)
     raise UserError(
         f"data.source={settings.source} holds no .npz, .npy, .mat, HDF5, .pt, Arrow or parquet files. "
@@ -71,7 +75,7 @@ def find_files(listed: Listing, settings: FieldDataSettings, cases: bool = False
 
 @dataclass(frozen=True)
 class GridColumns:
-    """Without `channels`, every column of nested lists."""
+    """The columns of a table that hold fields. Before `channels` are chosen, these are all columns of nested lists."""
 
     names: list[str]
     channels: Channels | None = None
@@ -89,13 +93,13 @@ def grid_columns(schema: pa.Schema, where: str) -> GridColumns:
     return GridColumns([field.name for field in schema if nesting(field.type) >= 2])
 
 
-def read_tables(files: list[File], settings: FieldDataSettings, marks: Sequence[str]) -> tuple[Source, Channels]:
+def read_tables(files: list[File], settings: FieldDataSettings, extra_names: Sequence[str]) -> tuple[Source, Channels]:
     source, surveys = tables.survey(files, grid_columns)
     first = surveys[0].blocks[0]
     with reading(first.file.name):
         table = first.table(first.columns.names)
         shapes = {column: read_cell(table, column, 0).shape for column in first.columns.names}
-    channels = Channels.choose(shapes, settings, first.file.name, marks)
+    channels = Channels.choose(shapes, settings, first.file.name, extra_names)
     columns = GridColumns(list(channels.shapes), channels)
     source.blocks = [replace(block, columns=columns) for survey in surveys for block in survey.blocks]
     source.decoded = True
@@ -103,19 +107,15 @@ def read_tables(files: list[File], settings: FieldDataSettings, marks: Sequence[
 
 
 def read_cell(table: pa.Table | pa.RecordBatch, column: str, row: int) -> np.ndarray:
-    if (array := nested_array(table.column(column), row)) is None or not array.size:
+    array = nested_array(table.column(column), row)
+    if array is None or not array.size:
         raise ValueError(f"the field {column} is empty, or its rows differ in length")
     return array
 
 
-BUILTIN_SOURCES = {f"builtin:{name}": name for name in EQUATIONS}
-BUILTIN_COUNTS = {"train": 50_000, "validation": 1000, "test": 1000}
-DEFAULT_SIDE, SIDES = 128, range(4, 513)
-
-
 @dataclass(frozen=True)
-class Seeds:
-    """Its records hold only a seed, which leaves the solving to the workers."""
+class SeedBlock:
+    """A built-in split. Sample i's record is only a seed, from the split and i, so the loader's workers solve it."""
 
     name: str
     rows: int
@@ -128,6 +128,8 @@ class Seeds:
 
 @dataclass(frozen=True)
 class Solver:
+    """From a seed to the chosen fields of a built-in equation."""
+
     equation: str
     channels: Channels
 
@@ -151,4 +153,4 @@ def generate(settings: FieldDataSettings) -> tuple[Source, Solver]:
     split = splits.choose({split: [] for split in BUILTIN_COUNTS}, settings.split)
     plain = settings.model_copy(update={"axes": None})
     channels = Channels.choose(dict.fromkeys(EQUATIONS[name].fields, grid), plain, settings.source)
-    return Source([Seeds(f"{name}/{split}", BUILTIN_COUNTS[split])], split=split), Solver(name, channels)
+    return Source([SeedBlock(f"{name}/{split}", BUILTIN_COUNTS[split])], split=split), Solver(name, channels)

@@ -22,22 +22,26 @@ class Boxes:
         if boxes.dtype.kind not in "iuf" or (boxes % 1 != 0).any() or (boxes[:, 2:] < 1).any():
             raise UserError(f"The sensors of {field} need whole numbers for rows and columns, and sizes of 1 or more.")
         self.field, self.boxes = field, boxes.astype(np.int64)
-        self._plans: dict[tuple[torch.Size, torch.device], list[Tensor]] = {}
+        self._indices: dict[tuple[torch.Size, torch.device], list[Tensor]] = {}
 
     def __call__(self, fields: Fields) -> Tensor:
         if self.field not in fields:
             hint = did_you_mean(self.field, fields)
             raise UserError(f"The model has no field {self.field}.{hint} It has {listing(fields)}.")
         field = fields[self.field]
-        if (key := (field.shape[1:], field.device)) not in self._plans:
-            self._plans[key] = [part.to(field.device) for part in self._nodes(field)]
-        nodes, owners, areas = self._plans[key]
+        key = (field.shape[1:], field.device)
+        if key not in self._indices:
+            self._indices[key] = [part.to(field.device) for part in self._nodes(field)]
+        nodes, owners, areas = self._indices[key]
         return field.new_zeros(len(field), len(areas)).index_add(1, owners, field.flatten(1)[:, nodes]) / areas
 
     def _nodes(self, field: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The flat indices of all boxes' nodes, the box of each of them, and each box's area."""
         _, height, width = field.shape
         starts, ends = self.boxes[:, :2], self.boxes[:, :2] + self.boxes[:, 2:]
-        for row, col in starts[((starts < 0) | (ends > (height, width))).any(1)]:
+        outside = ((starts < 0) | (ends > (height, width))).any(1)
+        if outside.any():
+            row, col = starts[outside][0]
             raise UserError(
                 f"The sensor of {self.field} at row {row}, col {col} is not within the model's {height}×{width} grid. "
                 "Rows and columns count from 0."

@@ -6,7 +6,16 @@ import torch
 from hfgen.runtime.randomness import SampleRandom
 from hfgen.stylenerf.data import Shape, bear
 from hfgen.stylenerf.metrics import View, plane_residual, reproject
-from hfgen.stylenerf.rendering import CameraPrior, Cameras, encode, march, march_outside, pixel_grid, resample, spaced
+from hfgen.stylenerf.rendering import (
+    CameraPrior,
+    Cameras,
+    importance_samples,
+    march,
+    march_background,
+    pixel_grid,
+    positional_encoding,
+    stratified_samples,
+)
 from hfgen.stylenerf.views import surface
 
 BALL = Shape(torch.zeros(1, 3), torch.full((1, 3), 0.08), torch.ones(1, 3), 100)
@@ -38,7 +47,7 @@ def test_priors_have_the_stated_spread():
 
 def test_the_encoding_has_sines_and_then_cosines_for_each_octave():
     expected = [math.sin(math.pi / 4), 1, math.cos(math.pi / 4), 0, 1, 0, 0, -1]
-    assert encode(torch.tensor([0.25, 0.5]), 2).tolist() == pytest.approx(expected, abs=1e-6)
+    assert positional_encoding(torch.tensor([0.25, 0.5]), 2).tolist() == pytest.approx(expected, abs=1e-6)
 
 
 @pytest.mark.parametrize("counts", [(5, 0), (14, 14)])
@@ -65,14 +74,16 @@ def test_importance_samples_find_the_depth_of_a_sphere():
 
 def test_resampling_follows_the_weights_and_jitter_keeps_its_strata():
     positions, weights = torch.linspace(0, 1, 5), torch.tensor([9, 0.25, 0, 0.75, 9])
-    assert resample(positions, weights, torch.tensor([0.125, 0.625])).tolist() == pytest.approx([0.25, 0.75], abs=1e-4)
-    drawn = spaced(3, torch.empty(1, 4000, 3), SampleRandom.at(0, torch.arange(1)))[0]
+    assert importance_samples(positions, weights, torch.tensor([0.125, 0.625])).tolist() == pytest.approx(
+        [0.25, 0.75], abs=1e-4
+    )
+    drawn = stratified_samples(3, torch.empty(1, 4000, 3), SampleRandom.at(0, torch.arange(1)))[0]
     assert torch.cat(drawn.aminmax(dim=0)).tolist() == pytest.approx([0, 0.25, 0.75, 0.25, 0.75, 1], abs=0.002)
 
 
 def test_the_background_is_looked_up_where_a_ray_leaves_each_sphere():
     origins, directions = camera(0.3, fov=60.0).rays(pixel_grid(3))  # the middle ray passes through the origin
-    radii, weights, inputs = march_outside(lambda inputs: (inputs[..., 3], inputs), origins, directions, 0.5, 4)
+    radii, weights, inputs = march_background(lambda inputs: (inputs[..., 3], inputs), origins, directions, 0.5, 4)
     points = inputs[:, :, :3, :3] * radii[:, :, :3, None]
     assert torch.linalg.cross(points - origins[:, :, None], directions[:, :, None]).abs().max() < 1e-5
     torch.testing.assert_close(points.norm(dim=3)[0, 4], torch.tensor([2.0, 3, 6]))
