@@ -1,4 +1,4 @@
-"""What a method tells the loop. It never deals with processes, accumulation, precision or files."""
+"""What a method tells the trainer. It never deals with processes, accumulation, precision or files."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -94,7 +94,7 @@ class Phase:
 
 
 class Stage(NamedTuple):
-    """A run of its own that comes before a method's, in `stages/<name>/`. Weights are handed on by their names."""
+    """A run of its own that comes before a method's, in `stages/<name>/`. Its weights are passed on by name."""
 
     name: str
     method: "type[Method]"
@@ -111,7 +111,7 @@ class Method(nn.Module):
     """For run folders and model cards."""
     schema: ClassVar[type[Settings]] = Settings
     averaged: ClassVar[tuple[str, ...]] = ()
-    """The networks of which the loop keeps a moving average."""
+    """The networks of which the trainer keeps an EMA."""
     frozen: tuple[str, ...] = ()
     """The networks that are never trained, and stay out of checkpoints."""
     metrics: ClassVar[tuple[str, ...]] = (*SAMPLE_METRICS, "loss")
@@ -128,10 +128,10 @@ class Method(nn.Module):
     """What to suggest for the run folder, once training has ended."""
 
     mean_across_processes: Callable[[Tensor], Tensor]
-    """Lent by the loop, for statistics that must agree everywhere."""
+    """Set by the trainer, for statistics that must agree everywhere."""
 
     def __init__(self, settings: Any, data: DataInfo) -> None:
-        """Build the networks, on the CPU. The loop has seeded PyTorch."""
+        """Build the networks, on the CPU. The trainer has seeded PyTorch."""
         super().__init__()
         self.settings, self.data = settings, data
 
@@ -167,7 +167,7 @@ class Method(nn.Module):
         """For a curriculum."""
 
     def after_step(self, progress: Progress) -> None:
-        """For a controller. It runs after the phases and before the averages are updated."""
+        """For a controller. It runs after the phases and before the EMA is updated."""
 
     @classmethod
     def open_data(cls, settings: Any) -> Dataset:

@@ -23,8 +23,8 @@ class Entry(NamedTuple):
 def refuse_to_replace(foreign: Iterable[Path], overwrite: bool) -> None:
     """`foreign` are the files in the way that are not hfgen's own. Not even `overwrite` puts a file over a folder."""
     foreign = list(foreign)
-    for folder in filter(Path.is_dir, foreign):
-        raise UserError(f"{folder} is a folder. Choose another name.")
+    if folders := [path for path in foreign if path.is_dir()]:
+        raise UserError(f"{folders[0]} is a folder. Choose another name.")
     if foreign and not overwrite:
         raise UserError(
             f"This would replace {listing(foreign, 3)}, which is not an earlier result of this command, or has been "
@@ -82,7 +82,8 @@ class Outputs:
     def remove_earlier(self) -> None:
         """For a set of files that replaces an earlier set, whose rest would be mistaken for a part of it."""
         for name in filter(self._is_own, self._earlier.keys() - self._written):
-            (path := self.folder / name).unlink()
+            path = self.folder / name
+            path.unlink()
             if path.parent != self.folder and not any(path.parent.iterdir()):
                 path.parent.rmdir()
         left = (entry for entry in recorded(self.folder).values() if (self.folder / entry.name).exists())

@@ -24,9 +24,9 @@ from hfgen.config.schema import validate
 from hfgen.config.section import Section
 from hfgen.config.text import Values
 from hfgen.errors import UserError
-from hfgen.evaluation.distributions import Moments, frechet_distance
 from hfgen.evaluation.evaluator import Result
 from hfgen.evaluation.held_out import Selection
+from hfgen.evaluation.metrics import Moments, frechet_distance
 from hfgen.evaluation.names import check_metrics
 from hfgen.runtime.precision import full_precision
 from hfgen.runtime.randomness import derive_seed

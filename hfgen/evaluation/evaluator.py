@@ -14,10 +14,16 @@ from hfgen import registry
 from hfgen.data.dataset import Dataset
 from hfgen.data.selection import shuffled
 from hfgen.errors import UserError
-from hfgen.evaluation.distributions import Moments, frechet_distance, inception_score, kernel_distance
 from hfgen.evaluation.features import STANDARD, FeatureNetwork, Features, Thumbnails
+from hfgen.evaluation.metrics import (
+    Moments,
+    copy_ratios,
+    frechet_distance,
+    inception_score,
+    kernel_distance,
+    manifold_scores,
+)
 from hfgen.evaluation.names import MANIFOLD_METRICS, MODEL_METRICS
-from hfgen.evaluation.neighbours import copy_ratios, manifold_scores
 from hfgen.evaluation.reference import load_reference
 from hfgen.pipelines import sampling
 from hfgen.pipelines.drawing import grid

@@ -62,7 +62,8 @@ def make_evaluator(
 ) -> Evaluator:
     """The reference is what the run of `model` held out, if `stated` names that run's data."""
     selection = Selection.of(model, stated)
-    check_metrics(chosen := metrics or DEFAULT_METRICS, IMAGE_METRICS)
+    chosen = metrics or DEFAULT_METRICS
+    check_metrics(chosen, IMAGE_METRICS)
     like_samples = {"data.channels": shape[0], "data.resolution": list(shape[1:])}
     settings = data_settings(DataSettings, like_samples, selection.settings(DataSettings))
     if (settings.channels, *(settings.resolution or ())) != tuple(shape):

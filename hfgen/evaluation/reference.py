@@ -17,8 +17,8 @@ from hfgen.data.dataset import Dataset
 from hfgen.data.records import Broken, fetch, read_block
 from hfgen.data.scan import Scan
 from hfgen.errors import UserError, first_line
-from hfgen.evaluation.distributions import Moments
 from hfgen.evaluation.features import FeatureNetwork
+from hfgen.evaluation.metrics import Moments
 from hfgen.files import replacing
 from hfgen.runtime.world import World
 

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,12 @@ from torch import Tensor, nn
 
 from hfgen.errors import UserError, did_you_mean
 from hfgen.models import pretrained
+from hfgen.models.encoders import PIXELS, load_encoder
 from hfgen.runtime.randomness import SampleRandom
 
 PIXELS, RANDOM = "pixels", "random-convnet"
+MAX_SIDE = 256
+"""Larger images are reduced before their perceptual distance is taken."""
 NAMES = (PIXELS, RANDOM, *pretrained.ALIASES)
 
 
@@ -46,8 +50,9 @@ class RandomConvNet(nn.Module):
             # After a ReLU all inputs are positive, and a filter with a large mean would be always on or always off.
             layer.weight = nn.Parameter(weight - weight.mean((1, 2, 3), keepdim=True) if level else weight)
             # Without a bias, no gradient would pass at the flat grey with which an untrained generator starts.
-            layer.bias = nn.Parameter(0.02 * random.normal(channels := layer.out_channels)[0])
+            layer.bias = nn.Parameter(0.02 * random.normal(layer.out_channels)[0])
             self.layers.append(layer)
+            channels = layer.out_channels
 
     def forward(self, x: Tensor) -> Tensor:
         x = 2 * x - 1
@@ -103,3 +108,20 @@ def load_encoder(name: str, shape: tuple[int, ...], side: int | None = None) -> 
         else:
             encoder = PretrainedEncoder(name, height, width, side)
         return encoder.eval().requires_grad_(False), tuple(encoder(torch.zeros(1, *shape)).shape[1:])
+
+
+class Perceptual(nn.Module):
+    """From images in [−1, 1] to vectors, whose squared distance says how different two images look.
+
+    As in LPIPS, each position's features have length 1.
+    """
+
+    def __init__(self, features: str, shape: Sequence[int]) -> None:
+        super().__init__()
+        self.is_plain, self.reduction = features == PIXELS, max(1, min(shape[1:]) // MAX_SIDE)
+        self.encoder, _ = load_encoder(features, (shape[0], *(side // self.reduction for side in shape[1:])))
+
+    def forward(self, images: Tensor) -> Tensor:
+        maps = self.encoder(F.avg_pool2d(images, self.reduction) / 2 + 0.5)
+        maps = maps / math.sqrt(maps.shape[1]) if self.is_plain else F.normalize(maps, dim=1)
+        return maps.flatten(1) / math.sqrt(maps[0, 0].numel())

@@ -33,7 +33,8 @@ def locate(name: str, weights: bool = True) -> Path:
     if (folder := Path(name).expanduser()).is_dir():
         return folder
     name = ALIASES.get(name, name)
-    return hub.download(name, f"the feature network {name}", ["*config.json", *["model*.safetensors*"] * weights])
+    patterns = ["*config.json", "model*.safetensors*"] if weights else ["*config.json"]
+    return hub.download(name, f"the feature network {name}", patterns)
 
 
 def load_safely(loader: Any, folder: Path, **options: Any) -> Any:

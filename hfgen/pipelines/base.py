@@ -76,7 +76,8 @@ class Pipeline(DiffusionPipeline):
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder, prefix=".") as scratch:
             super().save_pretrained(scratch, **kwargs)
-            layout.finish_index(draft := Path(scratch), type(self).__module__, list(self.components), self.run_id)
+            draft = Path(scratch)
+            layout.finish_index(draft, type(self).__module__, list(self.components), self.run_id)
             (self.card or model_card(type(self).__name__, self.usage())).write(draft)
             for weights in draft.rglob("*.safetensors"):
                 give_usual_mode(weights)
@@ -131,8 +132,8 @@ class Pipeline(DiffusionPipeline):
         index = layout.read_index(folder)
         kind = cls._saved_class(*layout.pipeline_class(index), folder)
         parameters = list(inspect.signature(kind.__init__).parameters)[1:]
-        for name in kwargs.keys() - parameters:
-            raise UserError(f"from_pretrained has no argument {name}.{did_you_mean(name, parameters)}")
+        if unknown := sorted(kwargs.keys() - parameters):
+            raise UserError(f"from_pretrained has no argument {unknown[0]}.{did_you_mean(unknown[0], parameters)}")
 
         components, _ = kind._get_signature_keys(kind)
         for name in parameters:
@@ -170,7 +171,8 @@ class Pipeline(DiffusionPipeline):
                 with safe_open(path, "pt") as file:
                     found = 0
                     for name in sorted(file.keys()):
-                        found = tensor_checksum(tensor := file.get_tensor(name), found)
+                        tensor = file.get_tensor(name)
+                        found = tensor_checksum(tensor, found)
                         if name not in parameters:
                             own[name].copy_(tensor)
                         else:

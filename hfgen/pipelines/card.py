@@ -116,8 +116,9 @@ def model_card(
         )
     png = None
     if preview is not None:
-        (info := PngInfo()).add_text(*_PREVIEW_MARK)
-        preview.save(buffer := io.BytesIO(), "png", pnginfo=info)
+        info, buffer = PngInfo(), io.BytesIO()
+        info.add_text(*_PREVIEW_MARK)
+        preview.save(buffer, "png", pnginfo=info)
         png = buffer.getvalue()
         parts.append(f"![Samples from the model]({PREVIEW})")
     code = f"from hfgen import AutoPipeline\n\n{_loading_line('path/to/this/folder')}\n{usage}"

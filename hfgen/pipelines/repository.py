@@ -71,7 +71,8 @@ def upload_pipeline(folder: Path, there: Contents, message: str, overwrite: bool
     """Upload a scratch copy of a saved pipeline as one commit. Without `overwrite`, an edited card on the Hub stays."""
     names = set(own_files(folder))
     if card := Card.read(folder):
-        (card := card.located_at(there.repo_id)).write(folder)
+        card = card.located_at(there.repo_id)
+        card.write(folder)
     if there.card and not overwrite and (kept := there.card.users_files()):
         names -= kept
         if CARD in kept and card and card.text != there.card.text:

@@ -51,8 +51,8 @@ def generate(
 
     With a `share` of (r, n), only every n-th batch from the r-th on.
     """
-    for name in (name for name in options if name not in inspect.signature(pipeline.__call__).parameters):
-        raise UserError(f"This {type(pipeline).__name__} has no {name}. Leave that option out.")
+    if unknown := [name for name in options if name not in inspect.signature(pipeline.__call__).parameters]:
+        raise UserError(f"This {type(pipeline).__name__} has no {unknown[0]}. Leave that option out.")
     pipeline.set_progress_bar_config(disable=True)
     if isinstance(options.get("guide"), str | Path):  # load it once, and not for every batch
         options["guide"] = AutoPipeline.from_pretrained(options["guide"]).to(pipeline.device)

@@ -70,7 +70,7 @@ class Checkpoints:
         return [path for path in self.paths() if not self.facts(path).get("losses", {}).get("has_exploded")]
 
     def _surplus(self, keep: int) -> list[Path]:
-        """Checkpoints whose loss has exploded push out only each other."""
+        """Checkpoints saved after the loss exploded do not count against those saved before."""
         if not keep:
             return []
         sound = self.before_explosion()[-keep:]
@@ -88,11 +88,13 @@ class Checkpoints:
                 damaged[path] = first_line(error)
                 continue
             for bad, reason in damaged.items():
-                remove(aside := bad.with_name(f"damaged-{bad.name}"))
+                aside = bad.with_name(f"damaged-{bad.name}")
+                remove(aside)
                 bad.rename(aside)
                 log.warning(f"{bad} is damaged ({reason}). It is now {aside.name}; resuming from {path.name}.")
             return checkpoint
-        for bad, reason in damaged.items():
+        if damaged:
+            bad, reason = next(iter(damaged.items()))
             raise UserError(
                 f"{bad} is damaged ({reason}), and there is no whole checkpoint before it. Restore it from a backup, "
                 "or start a new run.dir with run.init_from set to this one."
@@ -127,7 +129,8 @@ def _write(folder: Path, checkpoint: Checkpoint) -> None:
     folder.mkdir()
     checksums = {}
     for part, tensors in checkpoint.tensors.items():
-        save_file(tensors, file := folder / f"{part}.safetensors")
+        file = folder / f"{part}.safetensors"
+        save_file(tensors, file)
         checksums[part] = checksum(file)
     (folder / _MANIFEST).write_text(_manifest({**checkpoint.facts, "crc32": checksums}))
 
@@ -149,7 +152,8 @@ def _read(folder: Path) -> Checkpoint:
     facts = _read_facts(folder)
     tensors = {}
     for part, saved in facts.pop("crc32").items():
-        if checksum(file := folder / f"{part}.safetensors") != saved:
+        file = folder / f"{part}.safetensors"
+        if checksum(file) != saved:
             raise ValueError(f"{file.name} has changed since it was saved")
         tensors[part] = load_file(file)
     return Checkpoint(tensors, facts)

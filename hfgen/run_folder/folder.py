@@ -66,8 +66,8 @@ class RunFolder:
         if not self.manifest.exists():
             ours = [self.config, self.log, self.metrics, self.previews, self.pipeline, self.best, self.snapshots]
             ours += [self.checkpoints.folder, self.fast_path]
-            for path in filter(Path.exists, ours):
-                raise UserError(f"{self.path} is not a run folder, and a run would overwrite {path}. Choose another.")
+            if taken := next(filter(Path.exists, ours), None):
+                raise UserError(f"{self.path} is not a run folder, and a run would overwrite {taken}. Choose another.")
             if (self.path / INDEX).exists():
                 raise UserError(f"{self.path} holds a model, and is not a run folder. Choose another run.dir.")
             return None
@@ -86,7 +86,7 @@ class RunFolder:
         return record if self.has_begun else None
 
     def set_aside(self, *paths: Path, copies: tuple[Path, ...] = ()) -> Path:
-        """Move results that this run no longer stands by to a new folder in `superseded/`, and return that."""
+        """Move outdated results to a new folder in `superseded/`, and return that."""
         home = next(home for home in (self.superseded / str(number) for number in count(1)) if not home.exists())
         home.mkdir(parents=True)
         for path in filter(Path.exists, copies):

@@ -1,4 +1,4 @@
-"""What makes a run the run that it is, and how a launch differs from it."""
+"""The settings that define a run, and how a launch differs from them."""
 
 import os
 import re

@@ -27,7 +27,7 @@ def inference_world(device: str | None = None) -> World:
 
 
 def choose_threads(wanted: int | None, local_processes: int) -> int:
-    """The launcher sets OMP_NUM_THREADS=1 whatever the machine, so only a larger value is somebody's wish."""
+    """The launcher sets OMP_NUM_THREADS=1 whatever the machine, so only a larger value was set on purpose."""
     stated = os.environ.get("OMP_NUM_THREADS", "")
     if wanted or (stated.isdecimal() and int(stated) > 1):
         return wanted or int(stated)

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from hfgen.errors import UserError, with_article
 from hfgen.evaluation.evaluator import Sampled
-from hfgen.models.perceptual import Perceptual
+from hfgen.models.encoders import Perceptual
 from hfgen.pipelines.image import ImagePipeline
 from hfgen.runtime.precision import full_precision
 from hfgen.runtime.randomness import SampleRandom, derive_seed

@@ -19,7 +19,7 @@ from torch import Tensor
 from hfgen.data.pixels import Decoder
 from hfgen.data.records import Broken, Record
 from hfgen.errors import UserError, listing
-from hfgen.models.perceptual import Perceptual
+from hfgen.models.encoders import Perceptual
 from hfgen.outputs import Outputs
 from hfgen.pipelines.drawing import from_bytes, save_animation
 from hfgen.pipelines.image import Generators, ImagePipeline, Labels

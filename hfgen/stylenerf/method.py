@@ -13,7 +13,7 @@ from hfgen.config.text import Values
 from hfgen.data.dataset import DataInfo
 from hfgen.errors import UserError
 from hfgen.method import Batch, Loss, Method, Optimizer, Phase, Progress
-from hfgen.models.perceptual import Perceptual
+from hfgen.models.encoders import Perceptual
 from hfgen.registry import SHAPE_METRICS
 from hfgen.runtime.randomness import SampleRandom
 from hfgen.stylegan2.method import StyleGAN2

@@ -180,7 +180,7 @@ def _run(
         trainer.train()
 
     if previews := sorted(folder.previews.glob("step-*")):
-        log.info(f"Images: {previews[-1]}")
+        log.info(f"Preview: {previews[-1]}")
     if trainer.monitor.validation and folder.best.exists():
         log.info(f"Best model: {folder.best}")
     log.info(f"Model: {folder.pipeline}")

@@ -37,7 +37,8 @@ def _log_animation(writer: Any, tag: str, image: Image.Image, step: int) -> None
     """TensorBoard plays a GIF in its Images tab. PyTorch's own `add_video` would need MoviePy to make one."""
     from tensorboard.compat.proto.summary_pb2 import Summary  # type: ignore[import-untyped]
 
-    image.save(gif := io.BytesIO(), "gif", save_all=True, loop=0)
+    gif = io.BytesIO()
+    image.save(gif, "gif", save_all=True, loop=0)
     image.seek(0)
     encoded = Summary.Image(height=image.height, width=image.width, colorspace=3, encoded_image_string=gif.getvalue())
     writer.file_writer.add_summary(Summary(value=[Summary.Value(tag=tag, image=encoded)]), step)

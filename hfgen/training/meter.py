@@ -44,7 +44,7 @@ class Meter:
 
 @dataclass
 class LossLevels:
-    """What a run's loss has been when it was looked at, from which an explosion can be told before it overflows."""
+    """A run's first and lowest loss, against which an explosion shows before the loss overflows."""
 
     first: float | None = None
     lowest: float = math.inf

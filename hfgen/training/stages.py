@@ -1,4 +1,4 @@
-"""The runs that come before a method's own, and the weights that they hand on."""
+"""The runs that come before a method's own, and the weights that they pass on."""
 
 import logging
 from collections.abc import Iterable

@@ -29,12 +29,53 @@ from hfgen.runtime.threads import in_background
 log = logging.getLogger(__name__)
 
 STATE_BRANCH = "training-state"
+PROGRESS_BRANCH = "in-progress"
+"""Takes the intermediate pushes when `main` has commits that must stay."""
+
+_FIRST = "initial commit"
+"""The title of the commit with which the Hub starts a repository."""
 
 
 class Destination(NamedTuple):
     repo_id: str
     is_new: bool
     overwrite: bool = False
+
+
+class History:
+    """Keeps a run's intermediate pushes from piling up on the Hub, where every commit's files count towards a quota.
+
+    A branch can only be squashed whole, so it is squashed only while all its commits are the run's own.
+    """
+
+    def __init__(self, repo_id: str, run_id: str | None, made_repository: bool) -> None:
+        self.repo_id, self.made_repository = repo_id, made_repository
+        self._run = f" of run {run_id}" if run_id else ""
+
+    def title(self, step: int, is_final: bool) -> str:
+        return f"Step {step}{self._run}{'' if is_final else ', in progress'}"
+
+    def is_disposable(self, branch: str) -> bool:
+        """Whether squashing or deleting the branch would lose nothing but this run's intermediate pushes."""
+        return self._are_disposable(branch, self._commits(branch))
+
+    def squash(self, branch: str, title: str) -> None:
+        """After a push of that title, drop the commits before it if all are disposable."""
+        newest, *earlier = self._commits(branch)
+        if newest.title == title and earlier and self._are_disposable(branch, earlier):
+            hub.persist(lambda: HfApi().super_squash_history(self.repo_id, branch=branch, commit_message=title), 30)
+
+    def _are_disposable(self, branch: str, commits: list[GitCommitInfo]) -> bool:
+        own = re.compile(rf"Step \d+{self._run}, in progress|Training state at step \d+")
+        if commits and commits[-1].title == _FIRST and (self.made_repository or branch != "main"):
+            commits = commits[:-1]
+        lasting = {commit.commit_id for commit in commits if not own.fullmatch(commit.title)}
+        if lasting and branch != "main":  # what a branch shares with `main` stays there
+            lasting -= {commit.commit_id for commit in self._commits("main")}
+        return not lasting
+
+    def _commits(self, branch: str) -> list[GitCommitInfo]:
+        return hub.persist(lambda: HfApi().list_repo_commits(self.repo_id, revision=branch), 30)
 
 
 class Uploader:
@@ -56,7 +97,7 @@ class Uploader:
         with self._reporting(last):
             self._stage()
             if not last:
-                self._upload = in_background(self._send_in_passing, step)
+                self._upload = in_background(self._send_intermediate, step)
                 return
             self._send(step, last)
 
@@ -71,7 +112,7 @@ class Uploader:
             if folder.metrics.exists():
                 shutil.copy(folder.metrics, state.path)
 
-    def _send_in_passing(self, step: int) -> None:
+    def _send_intermediate(self, step: int) -> None:
         with self._reporting(last=False):
             self._send(step, last=False)
 
@@ -115,7 +156,7 @@ class Uploader:
 
     @contextmanager
     def _tidying(self) -> Iterator[None]:
-        """The model matters more than the history."""
+        """A failure to clear earlier pushes does not fail the push."""
         try:
             yield
         except Exception as error:
@@ -132,9 +173,8 @@ class Uploader:
                     f"A push to {self.repo_id} failed. {reason} Training goes on, and the next checkpoint pushes."
                 )
                 return
-            retry = shlex.join(
-                ["hfgen", "push", str(self.folder.path), self.repo_id, *["--overwrite"] * self.overwrite]
-            )
+            retry = shlex.join(["hfgen", "push", str(self.folder.path), self.repo_id])
+            retry += " --overwrite" if self.overwrite else ""
             raise HfgenError(
                 f"The model is in {self.folder.pipeline}, but pushing it failed. {reason} To try again, run the same "
                 f"command, or for the model alone: {retry}"
@@ -189,43 +229,3 @@ def _link(source: str, target: str) -> None:
         os.link(source, target)
     except OSError:
         shutil.copy(source, target)
-
-
-PROGRESS_BRANCH = "in-progress"
-"""Takes the intermediate pushes when `main` has commits that must stay."""
-
-_FIRST = "initial commit"
-"""The title of the commit with which the Hub starts a repository."""
-
-
-class History:
-    """A branch can only be squashed whole, so it is squashed only while all its commits are the run's own."""
-
-    def __init__(self, repo_id: str, run_id: str | None, made_repository: bool) -> None:
-        self.repo_id, self.made_repository = repo_id, made_repository
-        self._run = f" of run {run_id}" if run_id else ""
-
-    def title(self, step: int, is_final: bool) -> str:
-        return f"Step {step}{self._run}{'' if is_final else ', in progress'}"
-
-    def is_disposable(self, branch: str) -> bool:
-        """Whether squashing or deleting the branch would lose nothing but this run's intermediate pushes."""
-        return self._are_disposable(branch, self._commits(branch))
-
-    def squash(self, branch: str, title: str) -> None:
-        """After a push of that title, drop the commits before it if all are disposable."""
-        newest, *earlier = self._commits(branch)
-        if newest.title == title and earlier and self._are_disposable(branch, earlier):
-            hub.persist(lambda: HfApi().super_squash_history(self.repo_id, branch=branch, commit_message=title), 30)
-
-    def _are_disposable(self, branch: str, commits: list[GitCommitInfo]) -> bool:
-        own = re.compile(rf"Step \d+{self._run}, in progress|Training state at step \d+")
-        if commits and commits[-1].title == _FIRST and (self.made_repository or branch != "main"):
-            commits = commits[:-1]
-        lasting = {commit.commit_id for commit in commits if not own.fullmatch(commit.title)}
-        if lasting and branch != "main":  # what a branch shares with `main` stays there
-            lasting -= {commit.commit_id for commit in self._commits("main")}
-        return not lasting
-
-    def _commits(self, branch: str) -> list[GitCommitInfo]:
-        return hub.persist(lambda: HfApi().list_repo_commits(self.repo_id, revision=branch), 30)

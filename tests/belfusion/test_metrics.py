@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from hfgen.belfusion import metrics
-from hfgen.evaluation.distributions import Moments, frechet_distance
+from hfgen.evaluation.metrics import Moments, frechet_distance
 from support.motion import reference
 
 VALUES = {name: torch.from_numpy(value) for name, value in reference().items()}

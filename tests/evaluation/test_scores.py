@@ -4,9 +4,15 @@ import prdc
 import pytest
 import torch
 
-from hfgen.evaluation import neighbours
-from hfgen.evaluation.distributions import Moments, frechet_distance, inception_score, kernel_distance
-from hfgen.evaluation.neighbours import copy_ratios, manifold_scores
+from hfgen.evaluation import metrics as neighbours
+from hfgen.evaluation.metrics import (
+    Moments,
+    copy_ratios,
+    frechet_distance,
+    inception_score,
+    kernel_distance,
+    manifold_scores,
+)
 from support.fidelity import import_torch_fidelity
 
 

@@ -41,6 +41,8 @@ def edit_weights(change):
 
 
 def test_every_loader_gives_the_same_model_and_saves_it_again(saved):
+    with pytest.raises(ValueError, match="trust_remote_code"):  # which is why hfgen has a loader of its own
+        DiffusionPipeline.from_pretrained("saved")
     stock = DiffusionPipeline.from_pretrained("saved", trust_remote_code=True)
     stock.save_pretrained("again")
     for loaded in (stock, EDMPipeline.from_pretrained("saved"), AutoPipeline.from_pretrained(Path("again"))):

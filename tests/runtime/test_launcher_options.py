@@ -40,7 +40,7 @@ def launched_with(monkeypatch):
 def other_options():
     for action in launch_command_parser()._actions:
         if action.dest not in (*OF_THE_LAUNCHER, *HONOURED) and action.const is not False:
-            samples = ["true,true,true"] if action.dest == "fp8_override_linear_precision" else ["1", "0"]
+            samples = ["true,true,true"] if action.dest == "fp8_override_linear_precision" else ["0", "1"]
             values = [value for value in action.choices or samples if (action.type or str)(value) != action.default]
             if action.nargs == 0 or values:  # some have no choice but their default
                 yield action.dest, [action.option_strings[0]] + ([] if action.nargs == 0 else [str(values[0])])

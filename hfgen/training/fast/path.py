@@ -134,7 +134,7 @@ class FastPath:
 
     def drop(self, piece: str, reason: str) -> None:
         """For good, in this run on this machine."""
-        if piece != "kernels" or reason != self.own_failure(piece):  # which has had its line
+        if piece != "kernels" or reason != self.own_failure(piece):  # the kernel has already warned
             log.warning(f"{self.name(piece)} is unavailable ({reason}). {PIECES[piece][1]}.")
         self.findings.failed[piece] = reason
         self.unchecked.add(piece)  # so that the other processes hear of it
@@ -206,7 +206,7 @@ class FastPath:
         )
 
     def _recall(self) -> None:
-        """Take up what earlier launches found, and what the last one left word of."""
+        """Load the findings of earlier launches, and drop the pieces that the last one's crash note names."""
         world, folder = self.world, self.folder
         self.findings = world.on_main(lambda: read_findings(folder.fast_path)).get(self.machine, Findings())
         note = folder.crash_note(world.rank)
