@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from hfgen.errors import UserError, did_you_mean
 from hfgen.models import pretrained
-from hfgen.models.encoders import PIXELS, load_encoder
 from hfgen.runtime.randomness import SampleRandom
 
 PIXELS, RANDOM = "pixels", "random-convnet"

@@ -4,7 +4,7 @@ import prdc
 import pytest
 import torch
 
-from hfgen.evaluation import metrics as neighbours
+from hfgen.evaluation import metrics
 from hfgen.evaluation.metrics import (
     Moments,
     copy_ratios,
@@ -61,7 +61,7 @@ def test_manifold_scores_of_one_gaussian_and_of_half_of_it():
 
 @pytest.mark.parametrize("offset", [0, 1000])
 def test_manifold_scores_match_prdc_in_chunks_too(sets, offset, monkeypatch):
-    monkeypatch.setattr(neighbours, "_DISTANCES_AT_ONCE", 300 * 7)
+    monkeypatch.setattr(metrics, "_DISTANCES_AT_ONCE", 300 * 7)
     real, fake = sets[0], sets[1][:250]
     expected = prdc.compute_prdc(real.double().numpy(), fake.double().numpy(), nearest_k=5)
     assert manifold_scores(real + offset, fake + offset, k=5) == pytest.approx(expected, abs=1e-3)
