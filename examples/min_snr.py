@@ -6,7 +6,7 @@ import hfgen
 
 
 class MinSNR(hfgen.EDM):
-    name = "min-snr"  # so that its run folders and cards are not taken for plain EDM's
+    name = "min-snr"  # for its run folders and model cards
 
     def loss_weight(self, sigma: Tensor) -> Tensor:
         """The signal-to-noise ratio, up to 5."""

@@ -55,7 +55,7 @@ def train(
     request = Request.parse(find_method(method), config, overrides)
     check_trackers(request.settings.log.trackers)
     world, console = World(), Console()
-    folder = RunFolder.choose(request.settings.run.dir, request.method.name, request.defining)
+    folder = RunFolder.choose(request.settings.run.dir, request.folder_name, request.defining)
     if request.names_only_a_folder:
         record = world.on_main(lambda: folder.read() if folder.manifest.exists() else None)
         request = request.standing_for(record) if record and record.method == request.method.name else request

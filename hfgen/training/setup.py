@@ -14,6 +14,7 @@ from hfgen.errors import UserError
 from hfgen.evaluation.names import check_metrics
 from hfgen.method import Method
 from hfgen.pipelines.convert import load_any
+from hfgen.registry import METHODS
 from hfgen.run_folder.record import Record, defines_run
 from hfgen.runtime import hardware
 from hfgen.runtime.launcher import Launcher
@@ -69,15 +70,16 @@ class Request:
     @classmethod
     def parse(cls, method: type[Method], config: str | Path | None, overrides: Overrides) -> "Request":
         typed = parse_overrides(overrides)
-        written = {} if config is None else read_config(find_config(config, method.name))
+        base = shipped_base(method)
+        written = {} if config is None else read_config(find_config(config, base))
         if written.get("hub.repo_id", "") is None:  # a run's config.yaml, where hfgen 0.1.0 wrote its default, false
             written.pop("hub.private", None)
         stated = merge(method.schema, written, typed)
         for key in ("data.source", "data.vae", "run.init_from", "eval.source"):
             if isinstance(stated.get(key), str):
                 stated[key] = canonical(stated[key])
-        is_bare = config is None and stated.get("data.source") is None and "quickstart" in shipped_configs(method.name)
-        quickstart = read_config(find_config("quickstart", method.name)) if is_bare else {}
+        is_bare = config is None and stated.get("data.source") is None and "quickstart" in shipped_configs(base)
+        quickstart = read_config(find_config("quickstart", base)) if is_bare else {}
         return cls(
             method, quickstart, stated, config is None and not is_bare, frozenset(typed), launcher=Launcher.read()
         )
@@ -97,6 +99,14 @@ class Request:
     def defaults(self) -> Values:
         """The values of the keys that it does not give, where neither the data nor another model decides them."""
         return {} if self.sizes_itself or self.settings.run.init_from else dump(self.settings)
+
+    @property
+    def folder_name(self) -> str:
+        """A subclass that keeps the name of one of hfgen's methods must not resume that method's runs."""
+        method = self.method
+        return (
+            f"{method.name}-{method.__name__}" if method.name in METHODS and "name" not in vars(method) else method.name
+        )
 
     @property
     def names_only_a_folder(self) -> bool:
@@ -174,6 +184,12 @@ class Request:
             )
         if steps and "train.micro_batch" in self.typed:
             raise UserError("--gradient_accumulation_steps and train.micro_batch both split the batch. Give only one.")
+
+
+def shipped_base(method: type[Method]) -> str:
+    """The name of the shipped method that it is or derives from, whose configs it takes; else its own."""
+    names = (vars(kind).get("name", "") for kind in method.__mro__)
+    return next((name for name in names if name in METHODS), method.name)
 
 
 def _open(method: type[Method], settings: DataSettings, world: World) -> tuple[Dataset, DataInfo]:

@@ -16,13 +16,16 @@ from hfgen.registry import METHODS, find_method
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))
 
+from hfgen.training.setup import Request
 from support import interface, runs  # noqa: E402
 
 SETTINGS = {"train.batch_size": 8, "train.threads": 1, "log.every": 1, "log.preview_every": 0, "log.trackers": []}
 
 
 def record(method, archive):
-    narrow = {"model.channels": 4} if "model.channels" in dict(find_method(method).schema.entries()) else {}
+    tiny = Request.parse(find_method(method), runs.tiny_config(method), {}).settings
+    has_width = "model.channels" in dict(tiny.entries()) and "model.channels" not in tiny.ignored_keys()
+    narrow = {"model.channels": 4} if has_width else {}
     hfgen.train(method, runs.tiny_config(method), SETTINGS | narrow | {"run.dir": "run", "train.steps": 2})
     for checkpoints in Path("run").glob("stages/*/checkpoints"):  # closed stages are never read again
         shutil.rmtree(checkpoints)

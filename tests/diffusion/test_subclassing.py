@@ -67,3 +67,12 @@ def test_a_batchs_conditions_reach_every_call_of_the_network_by_keyword(kind):
     depth = torch.arange(3.0)
     method.loss(hfgen.Batch(*batch(torch.zeros(3, 1, 8, 8)), {"depth": depth}))
     assert len(seen) == (2 if kind is hfgen.TBSM else 1) and all(value is depth for value in seen)
+
+
+def test_a_subclass_takes_the_shipped_configs_and_resumes_no_run_of_the_plain_method():
+    class Unnamed(hfgen.EDM):
+        pass
+
+    settings = {key: value for key, value in runs.tiny(train__steps=1).items() if key != "run.dir"}
+    folders = [hfgen.train(kind, "quickstart", settings).name for kind in (hfgen.EDM, Unnamed, MinSNR)]
+    assert [name.partition("-fashion")[0] for name in folders] == ["edm", "edm-Unnamed", "min-snr"]
