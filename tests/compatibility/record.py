@@ -12,11 +12,11 @@ from safetensors.torch import save_file
 import hfgen
 from hfgen.files import FORMAT_VERSION
 from hfgen.registry import METHODS, find_method
+from hfgen.training.setup import Request
 
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))
 
-from hfgen.training.setup import Request
 from support import interface, runs  # noqa: E402
 
 SETTINGS = {"train.batch_size": 8, "train.threads": 1, "log.every": 1, "log.preview_every": 0, "log.trackers": []}
