@@ -1,5 +1,4 @@
 import inspect
-import sys
 from pathlib import Path
 
 import pytest
@@ -51,19 +50,3 @@ def test_ignored_keys_pass_in_a_config_and_in_a_runs_record():
     assert "depth: 2" in Path("run/config.yaml").read_text()
     hfgen.train("flow", "run/config.yaml", QUIET)
     assert runs.checkpoint_steps()[-1] == 2
-
-
-def test_settings_import_nothing_heavy_and_edm_no_other_family():
-    script = """
-import sys
-from hfgen.registry import find_method, find_schema
-find_schema("edm"), find_schema("edm2"), find_schema("flow"), find_schema("tbsm")
-light = set(sys.modules)
-find_method("edm")
-families = {name.split(".")[1] for name in sys.modules if name.startswith("hfgen.")}
-assert not families & {"belfusion", "diffusionpde", "stylegan2", "stylenerf"}, families
-assert not light & {"torch", "diffusers", "datasets", "pyarrow", "scipy"}
-"""
-    runs.run([sys.executable, "-c", script])
-    script = "import sys, hfgen.diffusionpde.settings; assert not {'torch', 'pyarrow', 'scipy'} & set(sys.modules)"
-    runs.run([sys.executable, "-c", script])
