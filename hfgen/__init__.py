@@ -33,6 +33,7 @@ _PUBLIC = {
     "stylenerf.networks": ("StyleNeRFGenerator",),
     "diffusionpde.covariance": ("FieldCovariance",),
     "belfusion.networks": ("BehaviourModel", "ObservationEncoder", "BehaviourDenoiser"),
+    "models.text_encoder": ("TextEncoder",),
     "diffusion.schedulers": ("EDMScheduler", "FlowScheduler"),
     # The methods, to subclass
     "diffusion.edm": ("EDM",),

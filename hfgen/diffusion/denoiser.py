@@ -1,9 +1,9 @@
 """The denoiser: the only caller of a diffusion or flow network, in training and in sampling."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,13 +21,11 @@ class Denoiser:
 
     `sigma` is the noise level, one for each sample or one for all: EDM's σ under a preconditioning, and the time t
     under a flow's parameterisation. The conditions are `labels`, and any other keyword that the network takes.
+    A network reads `labels=None` as a row of zeros, which is the null class.
     """
 
     network: Callable[..., Any]
     parameterisation: "Preconditioning | FlowParameterisation"
-
-    null_condition: ClassVar[Mapping[str, Tensor | None]] = {"labels": None}
-    """What takes the place of these conditions in classifier-free guidance. A network reads None as a row of zeros."""
 
     def __call__(self, x: Tensor, sigma: Tensor | float, **condition: Any) -> Tensor:
         """D(x; σ), the expected clean sample, in float32 whatever the network's precision."""

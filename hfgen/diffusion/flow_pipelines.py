@@ -1,6 +1,7 @@
 """The pipelines of flow matching and of TBSM's one-step generators."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,12 @@ from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
 from hfgen.diffusion.denoiser import Denoiser, FlowParameterisation
-from hfgen.diffusion.pipelines import DenoiserPipeline
-from hfgen.diffusion.schedulers import FlowScheduler
+from hfgen.diffusion.denoiser_pipeline import DenoiserPipeline
+from hfgen.diffusion.schedulers import FlowScheduler, begin
 from hfgen.errors import UserError
 from hfgen.pipelines.image import Generators, Labels
+
+_OF_GUIDANCE = ("negative_prompt", "negative_prompt_embeds", "image_guidance_scale")
 
 
 class FlowPipelineBase(DenoiserPipeline):
@@ -27,9 +30,9 @@ class FlowPipelineBase(DenoiserPipeline):
     def denoiser(self) -> Denoiser:
         return Denoiser(self.unet, self.parameterisation)
 
-    def denoise(self, x: Tensor, t: Tensor | float, class_labels: Labels | None = None) -> Tensor:
+    def denoise(self, x: Tensor, t: Tensor | float, class_labels: Labels | None = None, **inputs: Any) -> Tensor:
         """The network's clean sample, given x = (1 − t)·clean + t·noise. Gradients flow through it."""
-        return self.denoiser(x, t, labels=None if class_labels is None else self.label_rows(class_labels))
+        return self.denoiser(x, t, **self._condition(x, class_labels, inputs))
 
 
 class FlowPipeline(FlowPipelineBase):
@@ -42,6 +45,7 @@ class FlowPipeline(FlowPipelineBase):
         num_inference_steps, guidance_scale, guidance_interval: The defaults of a call.
         guidable: Whether the network was also trained without labels, as classifier-free guidance needs.
         vae, latent_space: For a latent model, its `AutoencoderKL` and the fields of a `LatentSpace`.
+        text_encoder, conditions: For a model with text, an image or numbers: its `TextEncoder`, and what it takes.
     """
 
     def __init__(
@@ -56,9 +60,11 @@ class FlowPipeline(FlowPipelineBase):
         guidance_interval: Sequence[float] = (0.0, 1.0),
         guidable: bool = True,
         latent_space: dict[str, Any] | None = None,
+        text_encoder: ModelMixin | None = None,
+        conditions: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self.register_modules(unet=unet, scheduler=scheduler, vae=vae)
+        self.register_modules(unet=unet, scheduler=scheduler, vae=vae, text_encoder=text_encoder)
         self.register_to_config(
             convention=convention or {},
             id2label=id2label,
@@ -67,8 +73,10 @@ class FlowPipeline(FlowPipelineBase):
             guidance_interval=list(guidance_interval),
             guidable=guidable,
             latent_space=latent_space,
+            conditions=conditions,
         )
 
+    @torch.inference_mode(False)  # inpainting takes gradients
     @torch.no_grad()
     def __call__(
         self,
@@ -82,6 +90,7 @@ class FlowPipeline(FlowPipelineBase):
         return_dict: bool = True,
         guide: "FlowPipeline | str | Path | None" = None,
         guidance_interval: tuple[float, float] | None = None,
+        **inputs: Any,
     ) -> Any:
         """Generate images. The arguments are those of `EDMPipeline`, and the model's config fills in for None.
 
@@ -98,26 +107,27 @@ class FlowPipeline(FlowPipelineBase):
             )
         scale = config.guidance_scale if guidance_scale is None else guidance_scale
         interval = guidance_interval or config.guidance_interval
-        guiding = self._choose_guide(guide, scale, interval, FlowPipeline, "a flow model")
-        if guiding.parameterisation.noise_scale != noise_scale:
+        guide = self._choose_guide(guide, scale, interval, FlowPipeline, "a flow model")
+        if isinstance(guide, FlowPipeline) and guide.parameterisation.noise_scale != noise_scale:
             raise UserError(f"The guide must have this model's noise scale, {noise_scale}.")
-        noise, rows = self.prepare_inputs(batch_size, class_labels, generator, latents)
-        denoiser, condition = self.denoiser, {"labels": rows}
-        guide_denoiser, guide_condition = guiding.denoiser, guiding._condition_as_guide(condition, guide is None)
+        given, prepared = self._prepare(batch_size, class_labels, generator, latents, inputs)
+        rounded = torch.tensor(interval, dtype=torch.float32).tolist()  # as the times are
+        guidance, noise, edit = self._guidance(given, prepared, scale, rounded, guide), prepared.noise, prepared.edit
+        if edit and not edit.strength:
+            return self._finish(edit.clean, edit, output_type, return_dict)
         steps = config.num_inference_steps if num_inference_steps is None else num_inference_steps
-        scheduler.set_timesteps(steps, device=noise.device)
-        low, high = torch.tensor(interval, dtype=torch.float32).tolist()  # rounded as the times are
-        levels, times = scheduler.sigmas.tolist(), scheduler.sigmas.to(noise.device)
+        timesteps, times = begin(scheduler, steps, edit.skipped_steps(steps) if edit else 0, noise.device)
+        levels, times = times.tolist(), times.to(noise.device)
 
-        x = noise_scale * noise
-        for timestep, t, level in zip(self.progress_bar(scheduler.timesteps), times, levels, strict=False):
-            velocity = denoiser.velocity(x, t, **condition)
-            if scale != 1 and low < level <= high:
-                velocity = guide_denoiser.velocity(x, t, **guide_condition).lerp(velocity, scale)
+        x = self.parameterisation.add_noise(edit.start(), noise, times[0]) if edit else noise_scale * noise
+        for timestep, t, level in zip(self.progress_bar(timesteps), times, levels, strict=False):
+            if edit and edit.needs_guidance:
+                denoise = partial(guidance.denoise, sigma=t, level=level)
+                velocity = (x - edit.posterior_mean(denoise, x, 1 - level, noise_scale * level)) / t
+            else:
+                velocity = guidance.velocity(x, t, level)
             x = scheduler.step(velocity, timestep, x).prev_sample
-        output = self.format_output(x, output_type, return_dict)
-        self.maybe_free_model_hooks()
-        return output
+        return self._finish(x, edit, output_type, return_dict)
 
 
 class TBSMPipeline(FlowPipelineBase):
@@ -135,12 +145,18 @@ class TBSMPipeline(FlowPipelineBase):
         id2label: dict[str, str] | None = None,
         t_sampling: Sequence[float] | None = (1.0,),
         latent_space: dict[str, Any] | None = None,
+        text_encoder: ModelMixin | None = None,
+        conditions: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self.register_modules(unet=unet, vae=vae)
+        self.register_modules(unet=unet, vae=vae, text_encoder=text_encoder)
         times = list(t_sampling) if t_sampling else None  # Diffusers' loader fails on an empty list
         self.register_to_config(
-            convention=convention or {}, id2label=id2label, t_sampling=times, latent_space=latent_space
+            convention=convention or {},
+            id2label=id2label,
+            t_sampling=times,
+            latent_space=latent_space,
+            conditions=conditions,
         )
 
     def times(self, steps: int) -> list[float]:
@@ -166,26 +182,27 @@ class TBSMPipeline(FlowPipelineBase):
         latents: Tensor | None = None,
         output_type: str = "pil",
         return_dict: bool = True,
+        **inputs: Any,
     ) -> Any:
-        """Generate images. The arguments are those of `EDMPipeline`, but guidance is refused.
+        """Generate images. The arguments are those of `EDMPipeline`, but guidance and editing are refused.
 
         Args:
             num_inference_steps: Network calls; by default one. Each further one adds fresh noise to the last result,
                 up to a lower t, and denoises it again.
         """
         self.check_output_type(output_type)
-        if guidance_scale != 1:
+        if guidance_scale != 1 or any(inputs.get(name) is not None for name in _OF_GUIDANCE):
             raise UserError(
                 "A TBSM model takes no guidance. To trade variety for typical samples, train with a lower "
                 "method.repulsion."
             )
         denoiser, parameterisation = self.denoiser, self.parameterisation
         times = torch.tensor(self.times(1 if num_inference_steps is None else num_inference_steps), device=self.device)
-        noise, rows = self.prepare_inputs(batch_size, class_labels, generator, latents)
-        x = denoiser(parameterisation.noise_scale * noise, times[0], labels=rows)
+        _, (noise, condition, _, edit) = self._prepare(batch_size, class_labels, generator, latents, inputs)
+        if edit and (edit.guides or edit.strength < 1):
+            raise UserError("A one-step model cannot edit an image. Use the flow or diffusion model that it came from.")
+        x = denoiser(parameterisation.noise_scale * noise, times[0], **condition)
         for t in times[1:]:
             noise = randn_tensor(x.shape, generator, x.device, x.dtype)
-            x = denoiser(parameterisation.add_noise(x, noise, t), t, labels=rows)
-        output = self.format_output(x, output_type, return_dict)
-        self.maybe_free_model_hooks()
-        return output
+            x = denoiser(parameterisation.add_noise(x, noise, t), t, **condition)
+        return self._finish(x, edit, output_type, return_dict)

@@ -37,10 +37,12 @@ class _SamplerScheduler(SchedulerMixin, ConfigMixin):
     def _sampler(self, x: Tensor, noise: Callable[[Tensor], Tensor]) -> samplers.Sampler:
         raise NotImplementedError
 
-    def set_timesteps(self, num_inference_steps: int, device: str | torch.device | None = None) -> None:
+    def set_timesteps(self, num_inference_steps: int, device: str | torch.device | None = None, skip: int = 0) -> None:
+        """With `skip`, sampling starts after so many of the steps, as an edit does."""
         if num_inference_steps < 1:
             raise UserError(f"Sampling needs at least one step, not {num_inference_steps}.")
-        self.num_inference_steps, self._levels = num_inference_steps, self._noise_levels(num_inference_steps)
+        self.num_inference_steps = num_inference_steps
+        self._levels = self._noise_levels(num_inference_steps)[skip:]
         self._index = 0
         self._running: samplers.Sampler | None = None
         # A dry run on a single zero finds the noise level of each network call.
@@ -71,6 +73,21 @@ class _SamplerScheduler(SchedulerMixin, ConfigMixin):
         if sigma is None:  # a Python generator would keep the scheduler from being copied
             self._running = self._generator = None
         return x
+
+
+def begin(scheduler: SchedulerMixin, steps: int, skip: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Set one of these schedulers, or one of Diffusers', to take all but the first `skip` of its steps.
+
+    Returns the timesteps and the noise levels that are left.
+    """
+    if isinstance(scheduler, _SamplerScheduler):
+        scheduler.set_timesteps(steps, device, skip)
+        return scheduler.timesteps, scheduler.sigmas
+    scheduler.set_timesteps(steps, device=device)
+    calls = skip * scheduler.order
+    if calls:
+        scheduler.set_begin_index(calls)
+    return scheduler.timesteps[calls:], scheduler.sigmas[calls:]
 
 
 class EDMScheduler(_SamplerScheduler):

@@ -35,6 +35,11 @@ class LatentSpace:
         centre, spread = self._statistics(moments.device)
         return 0.5 * (mean + std * noise - centre) / spread
 
+    def encode(self, vae: Any, pixels: Tensor) -> Tensor:
+        """From pixels in [−1, 1] to the posterior's mean, in the model's range. Grey is repeated."""
+        moments = encode(vae, pixels.expand(-1, vae.config.in_channels, -1, -1), self.unit_range)
+        return self.sample(moments, moments.new_zeros(()))
+
     def decode(self, vae: Any, x: Tensor) -> Tensor:
         """From the model's range to pixels in [−1, 1]."""
         centre, spread = self._statistics(x.device)

@@ -35,7 +35,7 @@ class Pipeline(DiffusionPipeline):
     """The folder that `from_pretrained` read. It is never saved."""
     dispensable: ClassVar[tuple[str, ...]] = ()
     """The components that sampling does not need, and whose folders may be missing."""
-    not_inherited: ClassVar[tuple[str, ...]] = ("vae",)
+    not_inherited: ClassVar[tuple[str, ...]] = ("vae", "text_encoder")
     """The components whose weights `run.init_from` leaves behind."""
     own_metrics: ClassVar[tuple[str, ...]] = ()
     """What `hfgen eval` reports of it by default, besides what it reports of all images."""
@@ -51,7 +51,7 @@ class Pipeline(DiffusionPipeline):
 
         It pays from a few calls with the same batch size on. Do not move the pipeline or replace its parts inside.
         """
-        networks = [network for name, network in self.networks().items() if name != "vae"]
+        networks = [network for name, network in self.networks().items() if name not in ("vae", "text_encoder")]
         return accelerated(networks, self.device, precision)
 
     def save_samples(
@@ -137,7 +137,8 @@ class Pipeline(DiffusionPipeline):
 
         components, _ = kind._get_signature_keys(kind)
         for name in parameters:
-            if name in kind.dispensable and not (folder / name).is_dir():
+            is_newer = name in kind._optional_components and name not in index  # than the release that saved this
+            if is_newer or (name in kind.dispensable and not (folder / name).is_dir()):
                 kwargs.setdefault(name, None)
             elif name in components and name not in kwargs:
                 options = {"torch_dtype": dtype or torch_dtype, "variant": variant}

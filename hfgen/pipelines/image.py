@@ -1,9 +1,10 @@
 """What all image pipelines share: class names, batch size, starting noise and output formats."""
 
+import inspect
 import json
 import operator
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from diffusers import ImagePipelineOutput
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
+from hfgen.config.conditions import Conditions
 from hfgen.errors import UserError, did_you_mean, listing
 from hfgen.models.autoencoder import LatentSpace, downscale, load_vae
 from hfgen.pipelines.base import Pipeline
@@ -62,6 +64,18 @@ class ImagePipeline(Pipeline):
         fields = self.config.get("latent_space")
         return LatentSpace(**fields) if fields else None
 
+    @property
+    def conditions(self) -> Conditions:
+        """What it was trained on besides classes."""
+        return Conditions(**self.config.get("conditions") or {})
+
+    def use_conditions(self, conditions: Conditions, text_encoder: Any) -> None:
+        """The trainer calls this on the pipeline of a run that has such conditions."""
+
+    def arguments(self) -> list[str]:
+        """The keywords that a call takes."""
+        return list(inspect.signature(self.__call__).parameters)
+
     def use_latents(self, space: LatentSpace, vae: Any) -> None:
         if "vae" not in self.components:
             raise UserError(f"{type(self).__name__} cannot work in latents. Leave data.vae out.")
@@ -75,6 +89,11 @@ class ImagePipeline(Pipeline):
         if self.vae is None:
             raise UserError("This model works in latents, but has no autoencoder. Pass one to from_pretrained as vae=.")
         return self.vae
+
+    def to_latents(self, pixels: Tensor) -> Tensor:
+        space = self.latent_space
+        assert space is not None
+        return torch.cat([space.encode(self.autoencoder(), few) for few in pixels.split(8)])
 
     def shares_space_with(self, other: "ImagePipeline") -> bool:
         ours, theirs = self.latent_space, other.latent_space
@@ -170,11 +189,16 @@ class ImagePipeline(Pipeline):
         if output_type not in OUTPUT_TYPES:
             raise UserError(f"Unknown output_type {output_type!r}. Choose one of {listing(OUTPUT_TYPES)}.")
 
-    def format_output(self, samples: Tensor, output_type: str, return_dict: bool) -> Any:
+    def format_output(
+        self, samples: Tensor, output_type: str, return_dict: bool, finish: Callable[[Tensor], Tensor] | None = None
+    ) -> Any:
+        """`finish` changes the images, in [−1, 1], once they are decoded."""
         if output_type != "raw" and (space := self.latent_space):
             samples = torch.cat([space.decode(self.autoencoder(), few) for few in samples.split(8)])
         if output_type != "raw" and not samples.isfinite().all():
             warnings.warn("The model's output is not finite, so its training has probably diverged.", stacklevel=4)
+        if output_type != "raw" and finish is not None:
+            samples = finish(samples)
         images: Any = samples
         if output_type in ("pil", "uint8"):
             images = to_bytes(samples) if output_type == "uint8" else list(map(to_image, to_bytes(samples)))

@@ -1,6 +1,5 @@
 """Numbered samples from any image pipeline, and writing them to disk."""
 
-import inspect
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -51,7 +50,7 @@ def generate(
 
     With a `share` of (r, n), only every n-th batch from the r-th on.
     """
-    if unknown := [name for name in options if name not in inspect.signature(pipeline.__call__).parameters]:
+    if unknown := [name for name in options if name not in pipeline.arguments()]:
         raise UserError(f"This {type(pipeline).__name__} has no {unknown[0]}. Leave that option out.")
     pipeline.set_progress_bar_config(disable=True)
     if isinstance(options.get("guide"), str | Path):  # load it once, and not for every batch

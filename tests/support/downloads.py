@@ -12,7 +12,7 @@ def download(repo_id):
     """The model's folder. Without it, the test is skipped."""
     outer = {k: v for k, v in os.environ.items() if not k.startswith("HF_")}
     outer |= json.loads(os.environ["HFGEN_TESTS_OUTER_HUB"])
-    call = f"snapshot_download({repo_id!r}, allow_patterns=['*config.json', 'model*.safetensors*'])"
+    call = f"snapshot_download({repo_id!r}, allow_patterns=['*config.json', 'model*.safetensors*', 'tokenizer.json'])"
     fetch = f"import huggingface_hub; print(huggingface_hub.{call})"
     result = subprocess.run([sys.executable, "-c", fetch], env=outer, capture_output=True, text=True, timeout=600)
     if result.returncode:

@@ -27,6 +27,34 @@ def feature_network(folder):
     return str(folder)
 
 
+WORDS = "a red green blue box ring dot dark light left right top bottom".split()
+
+
+def text_encoder(folder, kind="bert"):
+    """A random one of width 8, which knows `WORDS`."""
+    import tokenizers
+    import transformers
+
+    torch.manual_seed(0)
+    vocabulary = {word: index for index, word in enumerate(["[PAD]", "[UNK]", "[CLS]", *WORDS, "[SEP]"])}
+    end, size = vocabulary["[SEP]"], {"vocab_size": len(vocabulary)}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "[UNK]"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    ends = [("[CLS]", 2), ("[SEP]", end)]
+    core.post_processor = tokenizers.processors.TemplateProcessing("[CLS] $A [SEP]", special_tokens=ends)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="[PAD]").save_pretrained(folder)
+    small = size | {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    if kind == "t5":
+        config = transformers.T5Config(**size, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+        model = transformers.T5ForConditionalGeneration(config)
+    elif kind == "clip":
+        model = transformers.CLIPTextModel(transformers.CLIPTextConfig(**small, bos_token_id=2, eos_token_id=end))
+    else:
+        model = transformers.BertModel(transformers.BertConfig(**small, max_position_embeddings=64))
+    model.save_pretrained(folder)
+    return str(folder)
+
+
 def for_recipe(settings, tiny):
     """The overrides under which a shipped config runs offline, on the built-in data of its method's tiny config."""
     data, overrides = settings.data, {}

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hfgen.diffusion.networks.conditions import CrossAttention, Tokens
 from hfgen.diffusion.networks.normalization import GroupNorm
 from hfgen.errors import UserError
 from hfgen.models.classes import ClassTable
@@ -105,6 +106,7 @@ class Block(nn.Module):
         dropout: float,
         resample: Resample | None = None,
         attention: bool = False,
+        text_width: int = 0,
     ) -> None:
         super().__init__()
         self.style = style
@@ -119,8 +121,9 @@ class Block(nn.Module):
         self.skip = nn.Conv2d(inputs, outputs, 1) if projects else nn.Identity()
         heads = 1 if style.head_channels is None else count_heads(outputs, style.head_channels)
         self.attention = Attention(outputs, heads, style) if attention and heads else nn.Identity()
+        self.cross = CrossAttention(outputs, text_width, max(1, heads)) if text_width else None
 
-    def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
+    def forward(self, x: Tensor, embedding: Tensor, text: Tokens | None = None) -> Tensor:
         if self.repeats:  # upsampling last lets both convolutions read a quarter of the pixels
             h = self.conv0(self.norm0(x))
             x = self.resample(self.skip(x)).to(h.dtype)  # a GPU's autocast upsamples in float32
@@ -129,7 +132,8 @@ class Block(nn.Module):
         condition = self.affine(embedding)
         h = self.norm1(h, None, *condition.chunk(2, dim=1)) if self.style.modulates else self.norm1(h, condition)
         x = x + self.conv1(h)
-        return self.attention(x if self.style.skip_scale == 1 else x * self.style.skip_scale)
+        x = self.attention(x if self.style.skip_scale == 1 else x * self.style.skip_scale)
+        return x if self.cross is None or text is None else x + self.cross(x, text)
 
 
 class SidePath(nn.Module):
@@ -171,19 +175,19 @@ class Embedding(nn.Module):
         self.layer0 = nn.Linear(features, width)
         self.layer1 = nn.Linear(width, width)
 
-    def forward(self, c_noise: Tensor, labels: Tensor, augment_labels: Tensor | None) -> Tensor:
+    def forward(
+        self, c_noise: Tensor, labels: Tensor, augment_labels: Tensor | None, others: Tensor | float = 0.0
+    ) -> Tensor:
+        """`others` is the vector of any further conditions."""
         with torch.autocast(c_noise.device.type, enabled=False):
             angles = torch.outer(c_noise.float(), self.frequencies.float())
             halves = [angles.cos(), angles.sin()] if self.adm else [angles.sin(), angles.cos()]
             z = torch.cat(halves, dim=1).to(self.layer0.weight.dtype)
             if self.augment is not None and augment_labels is not None:
                 z = z + self.augment(augment_labels.to(z.dtype))
-            if self.label is None:
-                return F.silu(self._mlp(z))
-            classes, labels = self.label.in_features, labels.to(z.dtype)
-            if self.adm:
-                return F.silu(self._mlp(z) + self.label(labels))
-            return F.silu(self._mlp(z + self.label(math.sqrt(classes) * labels)))
-
-    def _mlp(self, z: Tensor) -> Tensor:
-        return self.layer1(F.silu(self.layer0(z)))
+            if self.label is not None and not self.adm:
+                z = z + self.label(math.sqrt(self.label.in_features) * labels.to(z.dtype))
+            z = self.layer1(F.silu(self.layer0(z)))
+            if self.label is not None and self.adm:
+                z = z + self.label(labels.to(z.dtype))
+            return F.silu(z + others if isinstance(others, Tensor) else z)

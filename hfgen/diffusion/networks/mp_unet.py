@@ -11,9 +11,10 @@ from diffusers.configuration_utils import register_to_config
 from diffusers.models.unets.unet_2d import UNet2DOutput
 from torch import Tensor, nn
 
+from hfgen.diffusion.networks.conditions import ConditionEmbedding, CrossAttention, Tokens, check_text_input
 from hfgen.diffusion.networks.dropout import Dropout
 from hfgen.diffusion.networks.layers import Resample, attend, count_heads
-from hfgen.diffusion.networks.unet import conditioning, plan_levels, run_decoder
+from hfgen.diffusion.networks.unet import conditioning, embed_conditions, plan_levels, run_decoder, text_widths
 from hfgen.models.base import StrictModel
 from hfgen.models.classes import ClassTable
 
@@ -68,6 +69,17 @@ class MPLayer(nn.Module):
         return F.linear(x, weight) if weight.ndim == 2 else F.conv2d(x, weight, padding=weight.shape[2] // 2)
 
 
+class ZeroMPLayer(MPLayer):
+    """With a gain that starts at zero, as weights of unit norm cannot."""
+
+    def __init__(self, inputs: int, outputs: int, kernel: int | None = None) -> None:
+        super().__init__(inputs, outputs, kernel)
+        self.gain = nn.Parameter(torch.zeros(()))
+
+    def forward(self, x: Tensor, gain: Tensor | float = 1.0) -> Tensor:
+        return super().forward(x, gain * self.gain)
+
+
 @torch.no_grad()
 def force_weight_norm(network: nn.Module) -> None:
     """Forced weight normalisation: with weights of a fixed norm, the learning rate alone sets their relative change.
@@ -96,6 +108,7 @@ class MPBlock(nn.Module):
         clamp: float | None,
         resample: Resample | None = None,
         attention: bool = False,
+        text_width: int = 0,
     ) -> None:
         super().__init__()
         self.encodes, self.res_balance, self.attn_balance, self.clamp = encodes, res_balance, attn_balance, clamp
@@ -109,8 +122,12 @@ class MPBlock(nn.Module):
         self.conv_res1 = MPLayer(outputs, outputs, 3)
         if self.heads:
             self.qkv, self.proj = MPLayer(outputs, 3 * outputs), MPLayer(outputs, outputs)
+        self.cross = None
+        if text_width:
+            heads = max(1, count_heads(outputs, head_channels))
+            self.cross = CrossAttention(outputs, text_width, heads, MPLayer, ZeroMPLayer)
 
-    def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
+    def forward(self, x: Tensor, embedding: Tensor, text: Tokens | None = None) -> Tensor:
         x = self.resample(x)
         if self.encodes:
             x = normalise(self.conv_skip(x), dim=1)
@@ -122,6 +139,8 @@ class MPBlock(nn.Module):
             packed = self.qkv(x.flatten(2).transpose(1, 2)).unflatten(2, (3, self.heads, -1))
             mixed = self.proj(attend(normalise(packed, dim=4)))
             x = mp_sum(x, mixed.transpose(1, 2).unflatten(2, x.shape[2:]), self.attn_balance)
+        if self.cross is not None and text is not None:
+            x = x + self.cross(x, text)
         return x if self.clamp is None else x.clamp(-self.clamp, self.clamp)
 
 
@@ -138,7 +157,7 @@ class EDM2UNet(StrictModel, ConfigMixin):
         clamp: The largest activation that leaves a block.
     """
 
-    _keep_in_fp32_modules = ["emb_fourier", "logvar_fourier"]
+    _keep_in_fp32_modules = ["emb_fourier", "logvar_fourier", "conditions"]
     _repeated_blocks = ["MPBlock"]
 
     @register_to_config
@@ -162,8 +181,13 @@ class EDM2UNet(StrictModel, ConfigMixin):
         attn_balance: float = 0.3,
         clamp: float | None = 256.0,
         resample_taps: Sequence[float] = (1, 1),
+        condition_channels: int = 0,
+        text_dim: int = 0,
+        text_input: str = "cross",
+        number_dim: int = 0,
     ) -> None:
         super().__init__()
+        check_text_input(text_input, is_transformer=False)
         self.label_balance, self.concat_balance = label_balance, concat_balance
         self.sample_shape, levels = plan_levels(sample_size, in_channels, channels, channel_mult, attn_resolutions)
         features, embed_dim = channels * (noise_mult or channel_mult[0]), channels * (embed_mult or max(channel_mult))
@@ -184,6 +208,14 @@ class EDM2UNet(StrictModel, ConfigMixin):
         width = levels[0][0]
         skips = [width]
         self.stem = MPLayer(in_channels + 1, width, 3)
+        self.condition_stem = ZeroMPLayer(condition_channels, width, 3) if condition_channels else None
+        text_width = embed_dim if text_dim and text_input == "cross" else 0
+        texts = text_widths(self.sample_shape, len(levels), text_width)
+        self.conditions = None
+        if text_dim or number_dim:
+            self.conditions = ConditionEmbedding(
+                embed_dim, text_dim, number_dim, bool(text_width), MPLayer, ZeroMPLayer
+            )
         self.encoder, self.downs = nn.ModuleList(), nn.ModuleList()
         for level, (level_width, attends) in enumerate(levels):
             if level > 0:
@@ -192,11 +224,16 @@ class EDM2UNet(StrictModel, ConfigMixin):
             blocks = nn.ModuleList()
             self.encoder.append(blocks)
             for _ in range(num_blocks):
-                blocks.append(block(width, level_width, encodes=True, attention=attends))
+                blocks.append(block(width, level_width, encodes=True, attention=attends, text_width=texts[level]))
                 width = level_width
                 skips.append(width)
 
-        self.middle = nn.ModuleList(block(width, width, encodes=False, attention=first) for first in (True, False))
+        self.middle = nn.ModuleList(
+            [
+                block(width, width, encodes=False, attention=True, text_width=text_width),
+                block(width, width, encodes=False),
+            ]
+        )
 
         self.decoder, self.ups = nn.ModuleList(), nn.ModuleList()  # deepest level first
         for depth, (level_width, attends) in enumerate(reversed(levels)):
@@ -205,36 +242,49 @@ class EDM2UNet(StrictModel, ConfigMixin):
             blocks = nn.ModuleList()
             self.decoder.append(blocks)
             for _ in range(num_blocks + 1):
-                blocks.append(block(width + skips.pop(), level_width, encodes=False, attention=attends))
+                inputs = width + skips.pop()
+                blocks.append(block(inputs, level_width, encodes=False, attention=attends, text_width=texts[~depth]))
                 width = level_width
         self.head, self.out_gain = MPLayer(width, in_channels, 3), nn.Parameter(torch.zeros(()))
 
     def forward(
-        self, sample: Tensor, timestep: Tensor | float, class_labels: Tensor | None = None, return_dict: bool = True
+        self,
+        sample: Tensor,
+        timestep: Tensor | float,
+        class_labels: Tensor | None = None,
+        return_dict: bool = True,
+        condition_image: Tensor | None = None,
+        encoder_hidden_states: Tensor | None = None,
+        encoder_attention_mask: Tensor | None = None,
+        numbers: Tensor | None = None,
     ) -> UNet2DOutput | tuple[Tensor]:
-        """F(sample [N, C, H, W], c_noise [N] or scalar, label rows [N, K] or ids [N])."""
+        """F(sample [N, C, H, W], c_noise [N] or scalar, label rows [N, K] or ids [N]), with the conditions of `EDMUNet`."""
         classes = 0 if self.emb_label is None else self.emb_label.weight.shape[1]
         c_noise, rows = conditioning(sample, timestep, class_labels, classes)
+        others, text = embed_conditions(self, encoder_hidden_states, encoder_attention_mask, numbers)
         with torch.autocast(sample.device.type, enabled=False):
             z = self.emb_noise(self.emb_fourier(c_noise))
             if self.emb_label is not None:
                 z = mp_sum(z, self.emb_label(math.sqrt(classes) * rows.float()), self.label_balance)
-            embedding = mp_silu(z)
+            embedding = mp_silu(z + others if isinstance(others, Tensor) else z)
 
         height, width = sample.shape[2:]
         stride = 2 ** len(self.downs)
         # The layers have no biases. A channel of ones stands in for them.
         x = torch.cat([sample, torch.ones_like(sample[:, :1])], dim=1).to(self.stem.weight.dtype)
-        x = self.stem(F.pad(x, (0, -width % stride, 0, -height % stride)))
+        padding = (0, -width % stride, 0, -height % stride)
+        x = self.stem(F.pad(x, padding))
+        if self.condition_stem is not None and condition_image is not None:
+            x = x + self.condition_stem(F.pad(condition_image.to(x.dtype), padding))
         skips = [x]
         for level, blocks in enumerate(self.encoder):
             if level > 0:
                 x = self.downs[level - 1](x, embedding)
                 skips.append(x)
             for block in blocks.children():
-                x = block(x, embedding)
+                x = block(x, embedding, text)
                 skips.append(x)
-        x = run_decoder(self, skips, embedding, partial(mp_cat, t=self.concat_balance))
+        x = run_decoder(self, skips, embedding, text, partial(mp_cat, t=self.concat_balance))
         output = self.head(x, self.out_gain)[:, :, :height, :width]
         return UNet2DOutput(sample=output) if return_dict else (output,)
 

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hfgen.diffusion.networks.conditions import rms
 from hfgen.diffusion.networks.layers import attend
 from hfgen.diffusion.networks.transformer import (
     from_patches,
@@ -17,10 +18,6 @@ from hfgen.diffusion.networks.transformer import (
 )
 
 _TIME_FEATURES, _RMS_EPS, _LEAST_VARIANCE = 128, 1e-6, 1e-5
-
-
-def rms(x: Tensor) -> Tensor:
-    return F.rms_norm(x, x.shape[-1:], eps=1e-6)
 
 
 class SpectralLinear(nn.Linear):

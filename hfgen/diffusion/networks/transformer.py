@@ -12,8 +12,9 @@ from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor, nn
 
 from hfgen.diffusion.network_settings import TransformerPlan
+from hfgen.diffusion.networks.conditions import ConditionEmbedding, CrossAttention, Tokens, ZeroLinear, check_text_input
 from hfgen.diffusion.networks.dropout import Dropout
-from hfgen.diffusion.networks.unet import conditioning
+from hfgen.diffusion.networks.unet import conditioning, embed_conditions
 from hfgen.errors import UserError
 from hfgen.models.base import StrictModel
 from hfgen.models.classes import ClassTable
@@ -74,7 +75,7 @@ def modulate(x: Tensor, shift: Tensor, scale: Tensor, rms: bool) -> Tensor:
 
 
 class Condition(nn.Module):
-    """The class's vector, and its sum with those of the time and the augmentation; in float32."""
+    """The class's vector, and its sum with those of the time, the augmentation and any `others`; in float32."""
 
     def __init__(self, width: int, num_classes: int, augment_dim: int) -> None:
         super().__init__()
@@ -83,12 +84,16 @@ class Condition(nn.Module):
         self.class_tables = {"label.weight": ClassTable()} if num_classes else {}
         self.augment = nn.Linear(augment_dim, width, bias=False) if augment_dim else None
 
-    def forward(self, time: Tensor, labels: Tensor, augment_labels: Tensor | None) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, time: Tensor, labels: Tensor, augment_labels: Tensor | None, others: Tensor | float = 0.0
+    ) -> tuple[Tensor, Tensor]:
         dtype = self.layer0.weight.dtype
         with torch.autocast(time.device.type, enabled=False):
             z = self.layer1(F.silu(self.layer0(sinusoids(time, _TIME_FEATURES, cos_first=True).to(dtype))))
             if self.augment is not None and augment_labels is not None:
                 z = z + self.augment(augment_labels.to(dtype))
+            if isinstance(others, Tensor):
+                z = z + others
             label = torch.zeros_like(z) if self.label is None else self.label(labels.to(dtype))
             return label[:, None], F.silu(z + label)[:, None]
 
@@ -96,7 +101,7 @@ class Condition(nn.Module):
 class TransformerBlock(nn.Module):
     """Attention and an MLP. The condition shifts and scales what enters each, and gates what leaves (adaLN-Zero)."""
 
-    def __init__(self, plan: TransformerPlan, mlp_ratio: float, dropout: float) -> None:
+    def __init__(self, plan: TransformerPlan, mlp_ratio: float, dropout: float, cross: bool = False) -> None:
         super().__init__()
         self.plan, width = plan, plan.width
         # Rounded up to a multiple of 16, on which tensor cores are fast.
@@ -106,20 +111,31 @@ class TransformerBlock(nn.Module):
         self.qk_gains = nn.Parameter(torch.ones(2, width // plan.heads)) if plan.qk_norm else None
         self.up, self.down = nn.Linear(width, hidden * (2 if plan.swiglu else 1)), nn.Linear(hidden, width)
         self.dropout = Dropout(dropout)
+        self.cross = CrossAttention(width, width, plan.heads) if cross else None
 
-    def forward(self, x: Tensor, condition: Tensor, rotation: Tensor | None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        condition: Tensor,
+        rotation: Tensor | None,
+        text: Tokens | None = None,
+        keys: Tensor | None = None,
+    ) -> Tensor:
+        """`keys`, [N, 1, 1, tokens], is true for the tokens of x that may be attended to; by default all."""
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = self.modulation(condition).chunk(6, dim=2)
-        x = torch.addcmul(x, gate, self._attend(modulate(x, shift, scale, self.plan.rms_norm), rotation))
+        x = torch.addcmul(x, gate, self._attend(modulate(x, shift, scale, self.plan.rms_norm), rotation, keys))
+        if self.cross is not None and text is not None:
+            x = x + self.cross(x, text)
         return torch.addcmul(x, mlp_gate, self._mlp(modulate(x, mlp_shift, mlp_scale, self.plan.rms_norm)))
 
-    def _attend(self, x: Tensor, rotation: Tensor | None) -> Tensor:
+    def _attend(self, x: Tensor, rotation: Tensor | None, keys: Tensor | None) -> Tensor:
         *pair, value = self.qkv(x).unflatten(2, (3, self.plan.heads, -1)).unbind(2)
         if self.qk_gains is not None:
             pair = [gain * F.rms_norm(h, h.shape[-1:], eps=_EPS) for h, gain in zip(pair, self.qk_gains, strict=True)]
         if rotation is not None:
             pair = [rotate(h, rotation) for h in pair]
         query, key, value = (h.to(value.dtype).transpose(1, 2) for h in (*pair, value))
-        return self.proj(F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
+        return self.proj(F.scaled_dot_product_attention(query, key, value, keys).transpose(1, 2).flatten(2))
 
     def _mlp(self, x: Tensor) -> Tensor:
         h = self.up(x)
@@ -139,10 +155,11 @@ class DiffusionTransformer(StrictModel, ConfigMixin):
         patch_size: By default the smallest power of two, from 2, that gives at most 256 tokens.
         bottleneck: The width through which patches are projected on their way in; 0 for none.
         class_tokens: How many copies of the class's vector join the patches, after `class_tokens_after` blocks.
+        text_input: `pooled`; or with that `cross`, for cross-attention, or `joined`, for tokens before the patches.
     """
 
     _supports_gradient_checkpointing = True
-    _keep_in_fp32_modules = ["embedding"]
+    _keep_in_fp32_modules = ["embedding", "conditions"]
     _repeated_blocks = ["TransformerBlock"]
     positions: Tensor
     rotation: Tensor | None
@@ -169,8 +186,13 @@ class DiffusionTransformer(StrictModel, ConfigMixin):
         bottleneck: int | None = None,
         class_tokens: int | None = None,
         class_tokens_after: int | None = None,
+        condition_channels: int = 0,
+        text_dim: int = 0,
+        text_input: str = "cross",
+        number_dim: int = 0,
     ) -> None:
         super().__init__()
+        check_text_input(text_input, is_transformer=True)
         self.plan = plan = TransformerPlan.make(**self.config)
         sides = (sample_size, sample_size) if isinstance(sample_size, int) else (sample_size[0], sample_size[1])
         self.sample_shape, self.classes = (in_channels, *sides), num_classes
@@ -185,7 +207,12 @@ class DiffusionTransformer(StrictModel, ConfigMixin):
         self.squeeze = nn.Linear(values, plan.bottleneck, bias=False) if plan.bottleneck else nn.Identity()
         self.stem = nn.Linear(plan.bottleneck or values, plan.width)
         self.class_places = nn.Parameter(torch.empty(plan.class_tokens, plan.width)) if plan.class_tokens else None
-        self.blocks = nn.ModuleList(TransformerBlock(plan, mlp_ratio, dropout) for _ in range(plan.depth))
+        self.condition_stem = ZeroLinear(condition_channels * self.patch**2, plan.width) if condition_channels else None
+        self.conditions, self.joins_text = None, text_input == "joined"
+        if text_dim or number_dim:
+            self.conditions = ConditionEmbedding(plan.width, text_dim, number_dim, text_input != "pooled")
+        cross = bool(text_dim) and text_input == "cross"
+        self.blocks = nn.ModuleList(TransformerBlock(plan, mlp_ratio, dropout, cross) for _ in range(plan.depth))
         self.modulation, self.head = nn.Linear(plan.width, 2 * plan.width), nn.Linear(plan.width, values)
         self._initialise()
 
@@ -196,6 +223,10 @@ class DiffusionTransformer(StrictModel, ConfigMixin):
         class_labels: Tensor | None = None,
         augment_labels: Tensor | None = None,
         return_dict: bool = True,
+        condition_image: Tensor | None = None,
+        encoder_hidden_states: Tensor | None = None,
+        encoder_attention_mask: Tensor | None = None,
+        numbers: Tensor | None = None,
     ) -> Transformer2DModelOutput | tuple[Tensor]:
         """F(sample [N, C, H, W], time [N] or scalar, label rows [N, K] or ids [N], augmentation labels [N, A])."""
         if sample.shape[1:] != self.sample_shape:
@@ -203,25 +234,42 @@ class DiffusionTransformer(StrictModel, ConfigMixin):
                 f"This transformer takes samples of {list(self.sample_shape)}, not {list(sample.shape[1:])}."
             )
         dtype = self.stem.weight.dtype
-        label, condition = self.embedding(*conditioning(sample, timestep, class_labels, self.classes), augment_labels)
+        others, text = embed_conditions(self, encoder_hidden_states, encoder_attention_mask, numbers)
+        time, rows = conditioning(sample, timestep, class_labels, self.classes)
+        label, condition = self.embedding(time, rows, augment_labels, others)
         condition = condition.to(dtype)
         x = self.stem(self.squeeze(to_patches(sample.to(dtype), self.patch))) + self.positions.to(dtype)
+        if self.condition_stem is not None and condition_image is not None:
+            x = x + self.condition_stem(to_patches(condition_image.to(dtype), self.patch))
+        rotation, keys = self.rotation, None
+        if self.joins_text and text is not None:
+            x, rotation, keys = self._join(text, x)
         recomputes = self.gradient_checkpointing and torch.is_grad_enabled()
         for index, block in enumerate(self.blocks):
             if self.class_places is not None and index == self.plan.class_tokens_after:
                 x = torch.cat([label.to(dtype) + self.class_places, x], dim=1)
-            inputs = x, condition, self.rotation
+                keys = None if keys is None else F.pad(keys, (self.plan.class_tokens, 0), value=True)
+            inputs = x, condition, rotation, text, keys
             x = self._gradient_checkpointing_func(block, *inputs) if recomputes else block(*inputs)
         shift, scale = self.modulation(condition).chunk(2, dim=2)
-        patches = self.head(modulate(x[:, self.plan.class_tokens :], shift, scale, self.plan.rms_norm))
+        patches = self.head(modulate(x[:, -len(self.positions) :], shift, scale, self.plan.rms_norm))
         output = from_patches(patches, self.patch, *self.sample_shape[1:])
         return Transformer2DModelOutput(sample=output) if return_dict else (output,)
+
+    def _join(self, text: Tokens, patches: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The text before the patches; a rotation that leaves it as it is, like the first token; and the keys."""
+        rotation, keys = self.rotation, None
+        if rotation is not None:
+            rotation = torch.cat([rotation[:, :1].expand(-1, text.values.shape[1], -1), rotation], dim=1)
+        if text.mask is not None:
+            keys = F.pad(text.mask, (0, patches.shape[1]), value=True)[:, None, None]
+        return torch.cat([text.values.to(patches.dtype), patches], dim=1), rotation, keys
 
     @torch.no_grad()
     def _initialise(self) -> None:
         """Every block starts as the identity, and the output at zero."""
         for path, layer in self.named_modules():
-            if not isinstance(layer, nn.Linear):
+            if not isinstance(layer, nn.Linear) or isinstance(layer, ZeroLinear):
                 continue
             if path.endswith(("modulation", "head", "augment")):
                 layer.weight.zero_()

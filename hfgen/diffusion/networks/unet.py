@@ -13,6 +13,14 @@ from diffusers.models.unets.unet_2d import UNet2DOutput
 from torch import Tensor, nn
 
 from hfgen.diffusion.network_settings import UNETS
+from hfgen.diffusion.networks.conditions import (
+    MAX_CROSS_SIDE,
+    ConditionEmbedding,
+    Tokens,
+    ZeroConv,
+    ZeroLinear,
+    check_text_input,
+)
 from hfgen.diffusion.networks.layers import ADM, SONG, Block, Embedding, Resample, SidePath
 from hfgen.diffusion.networks.normalization import GroupNorm
 from hfgen.errors import UserError
@@ -37,16 +45,30 @@ def conditioning(sample: Tensor, time: Tensor | float, labels: Tensor | None, cl
     return torch.as_tensor(time, device=sample.device).expand(len(sample)), labels
 
 
-def run_decoder(unet: Any, skips: list[Tensor], embedding: Tensor, join: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+def embed_conditions(
+    network: Any, text: Tensor | None, mask: Tensor | None, numbers: Tensor | None
+) -> tuple[Tensor | float, Tokens | None]:
+    """What its `ConditionEmbedding` gives, if it has one."""
+    return (0.0, None) if network.conditions is None else network.conditions(text, mask, numbers)
+
+
+def text_widths(shape: Sequence[int], levels: int, width: int) -> list[int]:
+    """For each level, the width of the text that it attends to; 0 where the level is too large for that."""
+    return [width if min(shape[1:]) >> level <= MAX_CROSS_SIDE else 0 for level in range(levels)]
+
+
+def run_decoder(
+    unet: Any, skips: list[Tensor], embedding: Tensor, text: Tokens | None, join: Callable[[Tensor, Tensor], Tensor]
+) -> Tensor:
     """From the encoder's outputs, through the middle and back up. `join` puts a skip connection beside the signal."""
     x = skips[-1]
     for block in unet.middle:
-        x = block(x, embedding)
+        x = block(x, embedding, text)
     for depth, blocks in enumerate(unet.decoder):
         if depth > 0:
             x = unet.ups[depth - 1](x, embedding)
         for block in blocks:
-            x = block(join(x, skips.pop()), embedding)
+            x = block(join(x, skips.pop()), embedding, text)
     return x
 
 
@@ -62,9 +84,13 @@ class EDMUNet(StrictModel, ConfigMixin):
         embed_mult: Width of the embedding, in multiples of `channels`.
         fourier, noise_mult, side_path, resample_taps: The four features that turn DDPM++ into NCSN++. Left at None,
             they follow `arch`.
+        condition_channels: Channels of `condition_image`, which is set beside the sample; 0 for none.
+        text_dim: Width of `encoder_hidden_states`; 0 without text.
+        text_input: `pooled`, or `cross` for cross-attention as well.
+        number_dim: Width of `numbers`; 0 for none.
     """
 
-    _keep_in_fp32_modules = ["embedding"]
+    _keep_in_fp32_modules = ["embedding", "conditions"]
     _repeated_blocks = ["Block"]
 
     @register_to_config
@@ -85,8 +111,13 @@ class EDMUNet(StrictModel, ConfigMixin):
         noise_mult: int | None = None,
         side_path: bool | None = None,
         resample_taps: Sequence[float] | None = None,
+        condition_channels: int = 0,
+        text_dim: int = 0,
+        text_input: str = "cross",
+        number_dim: int = 0,
     ) -> None:
         super().__init__()
+        check_text_input(text_input, is_transformer=False)
         if arch not in UNETS:
             raise UserError(f"Unknown architecture {arch!r}. Choose one of {', '.join(UNETS)}.")
         adm, ncsn = arch == "adm", arch == "ncsnpp"
@@ -98,10 +129,16 @@ class EDMUNet(StrictModel, ConfigMixin):
         block = partial(Block, embed_dim=channels * embed_mult, style=style, dropout=dropout)
         self.sample_shape, levels = plan_levels(sample_size, in_channels, channels, channel_mult, attn_resolutions)
         self.classes = num_classes
+        text_width = channels * embed_mult if text_dim and text_input == "cross" else 0
+        texts = text_widths(self.sample_shape, len(levels), text_width)
 
         self.embedding = Embedding(features, channels * embed_mult, num_classes, augment_dim, adm=adm, fourier=fourier)
         width = levels[0][0] if adm else channels
         self.stem = nn.Conv2d(in_channels, width, 3, padding=1)
+        self.condition_stem = ZeroConv(condition_channels, width) if condition_channels else None
+        self.conditions = None
+        if text_dim or number_dim:
+            self.conditions = ConditionEmbedding(channels * embed_mult, text_dim, number_dim, bool(text_width))
         skips = [width]
 
         self.encoder, self.downs, self.side_paths = nn.ModuleList(), nn.ModuleList(), nn.ModuleList()
@@ -116,11 +153,11 @@ class EDMUNet(StrictModel, ConfigMixin):
             blocks = nn.ModuleList()
             self.encoder.append(blocks)
             for _ in range(num_blocks):
-                blocks.append(block(width, level_width, attention=attends))
+                blocks.append(block(width, level_width, attention=attends, text_width=texts[level]))
                 width = level_width
                 skips.append(width)
 
-        self.middle = nn.ModuleList([block(width, width, attention=True), block(width, width)])
+        self.middle = nn.ModuleList([block(width, width, attention=True, text_width=text_width), block(width, width)])
 
         self.decoder, self.ups = nn.ModuleList(), nn.ModuleList()  # deepest level first
         for depth, (level_width, attends) in enumerate(reversed(levels)):
@@ -129,9 +166,8 @@ class EDMUNet(StrictModel, ConfigMixin):
             blocks = nn.ModuleList()
             self.decoder.append(blocks)
             for index in range(num_blocks + 1):
-                blocks.append(
-                    block(width + skips.pop(), level_width, attention=attends and (adm or index == num_blocks))
-                )
+                attention = attends and (adm or index == num_blocks)
+                blocks.append(block(width + skips.pop(), level_width, attention=attention, text_width=texts[~depth]))
                 width = level_width
 
         self.head_norm = GroupNorm(width, style.norm_eps, silu=True)
@@ -145,15 +181,26 @@ class EDMUNet(StrictModel, ConfigMixin):
         class_labels: Tensor | None = None,
         augment_labels: Tensor | None = None,
         return_dict: bool = True,
+        condition_image: Tensor | None = None,
+        encoder_hidden_states: Tensor | None = None,
+        encoder_attention_mask: Tensor | None = None,
+        numbers: Tensor | None = None,
     ) -> UNet2DOutput | tuple[Tensor]:
-        """F(sample [N, C, H, W], c_noise [N] or scalar, label rows [N, K] or ids [N], augmentation labels [N, A])."""
+        """F(sample [N, C, H, W], c_noise [N] or scalar, label rows [N, K] or ids [N], augmentation labels [N, A]).
+
+        The text is [N, L, text_dim] with a mask [N, L]. For the image and the numbers, None means zeros.
+        """
         c_noise, rows = conditioning(sample, timestep, class_labels, self.classes)
-        embedding = self.embedding(c_noise, rows, augment_labels).to(self.stem.weight.dtype)
+        others, text = embed_conditions(self, encoder_hidden_states, encoder_attention_mask, numbers)
+        embedding = self.embedding(c_noise, rows, augment_labels, others).to(self.stem.weight.dtype)
 
         height, width = sample.shape[2:]
         stride = 2 ** len(self.downs)
-        side = F.pad(sample.to(embedding.dtype), (0, -width % stride, 0, -height % stride))
+        padding = (0, -width % stride, 0, -height % stride)
+        side = F.pad(sample.to(embedding.dtype), padding)
         x = self.stem(side)
+        if self.condition_stem is not None and condition_image is not None:
+            x = x + self.condition_stem(F.pad(condition_image.to(embedding.dtype), padding))
         skips = [x]
         for level, blocks in enumerate(self.encoder):
             if level > 0:
@@ -162,9 +209,9 @@ class EDMUNet(StrictModel, ConfigMixin):
                     x = side = (x + self.side_paths[level - 1](side)) * math.sqrt(0.5)
                 skips.append(x)
             for block in blocks.children():
-                x = block(x, embedding)
+                x = block(x, embedding, text)
                 skips.append(x)
-        x = run_decoder(self, skips, embedding, lambda x, skip: torch.cat([x, skip], dim=1))
+        x = run_decoder(self, skips, embedding, text, lambda x, skip: torch.cat([x, skip], dim=1))
         output = self.head(self.head_norm(x))[:, :, :height, :width]
         return UNet2DOutput(sample=output) if return_dict else (output,)
 
@@ -172,7 +219,7 @@ class EDMUNet(StrictModel, ConfigMixin):
     def _initialise(self, adm: bool) -> None:
         """Layers that close a residual branch start at zero, or nearly. ADM's others keep PyTorch's default."""
         for path, layer in self.named_modules():
-            if not isinstance(layer, nn.Linear | nn.Conv2d):
+            if not isinstance(layer, nn.Linear | nn.Conv2d) or isinstance(layer, ZeroLinear | ZeroConv):
                 continue
             name = path.rpartition(".")[2]
             closes = name in ("conv1", "proj", "head")

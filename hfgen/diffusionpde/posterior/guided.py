@@ -1,15 +1,11 @@
 """Covariance guidance, and the Gaussian process that it starts from.
 
-Given x, the clean sample is taken to be Gaussian about D(x; σ), with Tweedie's covariance σ²·J, J = ∂D/∂x. Then
+The guidance is that of `hfgen.diffusion.posterior`, with V(σ) = (C⁻¹ + σ⁻²)⁻¹ from the data's covariance C, so that S
+is positive and the same for all samples.
 
-    D_y = D + σ²·Jᵀ·Aᵀ·v,    S·v = y − h(D),    S = A·V(σ)·Aᵀ + σ_y².
-
-Moment matching (Rozet et al., arXiv 2405.13712) has V = σ²·J, but a network's J need not be symmetric or positive.
-Here V(σ) = (C⁻¹ + σ⁻²)⁻¹ comes from the data's covariance C, so S is positive and the same for all samples.
-
-That alone diverges with a trained network: where the data hardly varies, as on a boundary, v is huge and J is only
-noise. So the shift is that of the data's Gaussian, V·Aᵀ·v, plus a bounded share of how the network's differs from it.
-For a Gaussian prior the two are equal, and the sampler stays exact.
+The network's shift alone diverges: where the data hardly varies, as on a boundary, v is huge and J is only noise. So
+the shift is that of the data's Gaussian, V·Aᵀ·v, plus a bounded share of how the network's differs from it. For a
+Gaussian prior the two are equal, and the sampler stays exact.
 """
 
 from functools import partial
@@ -17,17 +13,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from hfgen.diffusion.posterior import bounded_departure, clip_factor, linearise
 from hfgen.diffusion.schedulers import EDMScheduler
 from hfgen.diffusionpde.covariance import precise
 from hfgen.diffusionpde.posterior.problem import Problem
 
 _NETWORK_ERROR = 0.01
 """The noise in σ²·J, as a share of the error of denoising white data. The network is asked for nothing finer."""
-_MOST_STRETCH = 2.0
-"""A good denoiser errs less than the Gaussian does, so its shift falls short. It is lengthened up to this factor."""
-_MOST_DEPARTURE = 2.0
-"""How far the shift may lie from the Gaussian's, in multiples of the length of that. At the sensors, it may also differ
-by no more than the misfit itself, which rules out an overshoot that grows."""
 
 
 def gaussian_process(problem: Problem) -> Tensor:
@@ -82,10 +74,8 @@ class _Guided:
 
     def __call__(self, x: Tensor, sigma: float) -> Tensor:
         problem = self.problem
-        with torch.enable_grad():
-            x = x.detach().requires_grad_()
-            output = problem.denoise(x, sigma)
-        denoised, parts, factors = output.detach(), [], []
+        denoised, transposed = linearise(lambda x: problem.denoise(x, sigma), x)
+        parts, factors = [], []
         misfit = precise(problem.misfit(denoised))
         for some, matrix in problem.jacobians(denoised):
             exact, damped = self._gains(matrix, sigma)
@@ -93,16 +83,15 @@ class _Guided:
             parts.append((exact.shift(exact.weights(misfit[some])), weights @ matrix, damped.shift(weights)))
             factors.append((some, damped.factor))
         gaussian, pull, expected = map(torch.cat, zip(*parts, strict=True))
-        shift = precise(torch.autograd.grad(output, x, problem.as_samples(sigma**2 * pull))[0].flatten(1))
+        shift = precise(transposed(problem.as_samples(sigma**2 * pull)).flatten(1))
 
         def whitened(values: Tensor) -> Tensor:
             return torch.cat([torch.linalg.solve_triangular(L, values[some].T, upper=False).T for some, L in factors])
 
-        stretch = (pull * expected).sum(1, keepdim=True) / (pull * shift).sum(1, keepdim=True)
-        departure = stretch.nan_to_num(1).clamp(1, _MOST_STRETCH) * shift - expected
-        departure *= _clip_factor(departure, within=_MOST_DEPARTURE * gaussian)
+        departure = bounded_departure(shift, pull, expected, within=gaussian, least_stretch=1)
+        # At the sensors it may differ by no more than the misfit itself, which rules out an overshoot that grows.
         at_sensors = misfit - precise(problem.misfit(denoised + problem.as_samples(departure)))
-        departure *= _clip_factor(whitened(at_sensors), within=whitened(misfit))
+        departure *= clip_factor(whitened(at_sensors), within=whitened(misfit))
         return denoised + problem.as_samples(gaussian + departure)
 
     def _gains(self, matrix: Tensor, sigma: float) -> tuple[_Gain, _Gain]:
@@ -119,8 +108,3 @@ class _Guided:
                 _Gain(problem, rows, remaining, _NETWORK_ERROR * white),
             )
         return self.latest[1:]
-
-
-def _clip_factor(rows: Tensor, within: Tensor) -> Tensor:
-    """The factor, at most 1, that shortens each row to the length of the same row of `within`."""
-    return (within.norm(dim=1, keepdim=True) / rows.norm(dim=1, keepdim=True)).nan_to_num(0).clamp(max=1)
