@@ -4,7 +4,12 @@ from setuptools import find_namespace_packages, setup
 
 ROOT = Path(__file__).parent
 CONFIGS = [f"hfgen.configs.{folder.name}" for folder in (ROOT / "configs").iterdir() if folder.is_dir()]
-EXTRAS = {"eval": ["transformers>=5"], "fields": ["h5py>=3.10"], "meshes": ["scikit-image>=0.24", "trimesh>=4"]}
+EXTRAS = {
+    "eval": ["transformers>=5"],
+    "tiff": ["tifffile>=2024.8", "imagecodecs>=2024.9"],
+    "fields": ["h5py>=3.10"],
+    "meshes": ["scikit-image>=0.24", "trimesh>=4"],
+}
 
 setup(
     name="hfgen",
@@ -20,6 +25,7 @@ setup(
     install_requires=[
         "torch>=2.11",
         "accelerate>=1.15",
+        "braceexpand>=0.1.7",
         "diffusers>=0.43",
         "datasets>=5.2",
         "huggingface_hub>=1.33",

@@ -56,6 +56,10 @@ def first_line(error: BaseException) -> str:
     return lines[0][:200].rstrip(".") if lines else type(error).__name__
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def listing(items: Iterable[object], limit: int = 8) -> str:
     """The items joined by commas, cut short after `limit` of them."""
     names = [str(item) for item in items]

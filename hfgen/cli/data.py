@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from hfgen.data.scan import Scan
 
 
+_MOST_CLASSES = 100
+
+
 def add_parser(commands: Any) -> None:
     group = commands.add_parser("data", help="inspect or pack a dataset").add_subparsers(required=True)
     inspect = group.add_parser("inspect", help="show what training will see, and name every broken file")
@@ -28,26 +31,31 @@ def add_parser(commands: Any) -> None:
         parser.add_argument("--kind", choices=["images", *DATA_KINDS], help="(default: told from the source)")
         parser.set_defaults(run=run)
     add_overwrite(pack, "an earlier pack, or another .npz file")
+    add_overwrite(inspect, "another file with the contact sheet")
+    inspect.add_argument("--sheet", metavar="FILE.png", type=Path, help="write a contact sheet, a row for each class")
     inspect.add_argument("--json", action="store_true", help="print one JSON object")
     inspect.add_argument("--all", action="store_true", help="read every sample, even of a large Hub dataset")
 
 
 def run_inspect(options: argparse.Namespace) -> None:
-    from hfgen.data.scan import inspect
+    from hfgen.data.report import contact_sheet, found, inspect
+    from hfgen.outputs import Outputs
 
+    sheet = options.sheet and options.sheet.expanduser()
+    if sheet and sheet.suffix.lower() != ".png":
+        raise UserError(f"A contact sheet is a PNG file. End {sheet.name} in .png.")
+    outputs = sheet and Outputs.beside([sheet], "contact sheet", options.overwrite)
     scan, kind = _scan(options)
+    if outputs:
+        with outputs.writing(sheet.name) as draft:
+            contact_sheet(scan.dataset).save(draft, "png")
     report = inspect(scan, options.all)
     if options.json:
         print(json.dumps(report))
         return
-    counts = report["class_counts"] or [None] * len(report["classes"])
-    classes = [name if n is None else f"{name} ({n:,})" for name, n in zip(report["classes"], counts, strict=True)]
     print(f"count       {'' if report['exact'] else 'about '}{report['count']:,}")
     print(f"shape       {'×'.join(map(str, report['shape']))}{'' if kind else ' (channels × height × width)'}")
-    print(f"classes     {', '.join(classes) or 'none'}")
-    if report["label_dim"]:
-        print(f"labels      vectors of {report['label_dim']}")
-    for name, fact in scan.dataset.facts().items():
+    for name, fact in (found(scan.dataset, report["class_counts"], _MOST_CLASSES) | scan.dataset.facts()).items():
         print(f"{name:<11} {', '.join(map(str, fact)) if isinstance(fact, list) else fact}")
     if report["validation"]:
         print(f"validation  {report['validation']:,}")
@@ -57,6 +65,7 @@ def run_inspect(options: argparse.Namespace) -> None:
 
 
 def run_pack(options: argparse.Namespace) -> None:
+    from hfgen.data.report import found
     from hfgen.files import replacing
     from hfgen.outputs import require_new
     from hfgen.runtime.hardware import inference_world
@@ -68,6 +77,9 @@ def run_pack(options: argparse.Namespace) -> None:
     if out == Path(options.source).expanduser().resolve():
         raise UserError(f"{out} is the source. Choose another name.")
     scan, kind = _scan(options)
+    for name, text in found(scan.dataset, None).items():
+        if name in ("split", "left out") or (name == "values" and scan.dataset.settings.value_range):
+            print(f"{name}: {text}", file=sys.stderr)
     with replacing(out) as draft, tempfile.TemporaryDirectory(dir=out.parent, prefix=".") as scratch:
         packed = Path(scratch, out.name)  # its suffix tells the format
         kind.pack(scan, packed) if kind else pack_source(scan, packed, inference_world().device)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from hfgen.config.section import (
     AnyCase,
@@ -25,6 +25,12 @@ RelativeWidth = Annotated[float, Field(ge=0.001, le=0.2886)]
 DURATIONS = ("steps", "kimg", "epochs", "minutes")
 
 
+def _rising(ends: tuple[float, float]) -> tuple[float, float]:
+    if ends[0] >= ends[1]:
+        raise ValueError("should be a lower and a higher value")
+    return ends
+
+
 class RunSettings(Section):
     dir: Text | None = None
     """Run folder; by default runs/<method>-<data>-<hash of the settings>. Running the same command again resumes it."""
@@ -44,7 +50,7 @@ class RunSettings(Section):
 
 class DataSettings(Section):
     source: Text | None = None
-    """builtin:<name>, a file, a folder, a glob, a Hub dataset id or an hf:// URL."""
+    """builtin:<name>, a file, a folder, a glob, a Hub dataset id or its URL."""
     name: Text | None = None
     """The dataset's configuration, as in `datasets`."""
     split: Text | None = None
@@ -52,7 +58,9 @@ class DataSettings(Section):
     revision: Text | None = None
     """Branch, tag or commit of a Hub dataset. A run pins the commit at its start."""
     column: Text | None = None
-    """The column that holds the images; detected when unambiguous."""
+    """The column, array or folder that holds the images; detected when unambiguous."""
+    labels: Text | None = None
+    """The table that lists the image files and their labels, or `folders` to ignore all tables; by default found."""
     label_column: Text | None = None
     """The column that holds the labels; detected when unambiguous."""
     classes: Annotated[list[Text], Listed] | None = None
@@ -61,6 +69,8 @@ class DataSettings(Section):
     """A number or [h, w], reached by a Lanczos resize and a centre crop; by default the data's own."""
     channels: PositiveCount | None = None
     """1 grey, 2 grey with alpha, 3 RGB, 4 RGBA; by default the data's own, without alpha."""
+    value_range: Annotated[tuple[float, float], Listed, AfterValidator(_rising)] | None = None
+    """The stored values that are black and white; by default 0 and 255 for 8 bits, else found from the whole set."""
     background: Annotated[int, Field(ge=0, le=255)] = 255
     """The grey level that transparency is blended onto; 255 is white."""
     conditional: bool | None = None

@@ -1,7 +1,9 @@
 """A dataset: a source's records, chosen and described as training will see them."""
 
+import secrets
 import zlib
-from collections.abc import Callable, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +14,8 @@ import numpy as np
 
 from hfgen import registry
 from hfgen.config.settings import DataSettings
-from hfgen.data import selection
+from hfgen.data import in_memory, selection
+from hfgen.data.depth import USUAL_RANGES
 from hfgen.data.formats.tars import SMALL_DOWNLOAD
 from hfgen.data.labels import class_ids, find_id
 from hfgen.data.pixels import Decoder
@@ -21,6 +24,11 @@ from hfgen.data.selection import Part
 from hfgen.data.sources import list_source
 from hfgen.data.storage.files import LocalFile
 from hfgen.errors import UserError
+
+READ_DIFFERENTLY = (
+    "This run began under hfgen 0.1.0, which read some data differently. "
+    "To go on from its weights, start a new run.dir with run.init_from set to this one."
+)
 
 Sample = tuple[np.ndarray, Any]
 """What the decoder gave, and the label vector or the class id, which is 0 when training is unconditional."""
@@ -113,12 +121,23 @@ class Dataset:
 
     @property
     def is_fixed(self) -> bool:
-        """Whether the data cannot change under a run: it is built in, or pinned to a commit."""
-        return self.hub_id is not None or str(self.settings.source).startswith("builtin:")
+        """Whether the data cannot change under a run: it is built in, pinned to a commit, or named by its hash."""
+        return self.hub_id is not None or str(self.settings.source).startswith(("builtin:", in_memory.PREFIX))
 
     @property
     def holds_pixels(self) -> bool:
         return isinstance(self.decoder, Decoder) and not self.source.latents
+
+    @property
+    def is_deep(self) -> bool:
+        """Whether its images have more than 8 bits, and so are float32 from 0 to 255 and not uint8."""
+        return isinstance(self.decoder, Decoder) and self.decoder.is_deep
+
+    @property
+    def is_rescaled(self) -> bool:
+        """Whether its images are anything other than 8-bit ones in a usual range."""
+        usual = (None, *USUAL_RANGES, (0, 65_535))
+        return isinstance(self.decoder, Decoder) and (self.decoder.is_deep or self.decoder.value_range not in usual)
 
     @property
     def is_costly(self) -> bool:
@@ -153,13 +172,48 @@ class Dataset:
                     f"{record.name} has the label {label}, but data.classes names only the ids below that. If the ids "
                     "start at 1, start a new run with one more class in data.classes, in front, for the id 0."
                 )
-            reason = "it has no label" if label is None else f"its label {label} is not one of the classes"
+            reason = "it has no label" if label in (None, -1, "-1") else f"its label {label} is not one of the classes"
             return Broken(record.name, reason)
         return pixels, index
 
+    def find_unlabelled(self) -> None:
+        """Count as broken the image files and array rows whose label is known to be missing, as reading them would."""
+        source = self.source
+        for index, labels in enumerate(source.row_labels or () if source.classes and not source.streamed else ()):
+            unknown = {label for label in set(labels) if find_id(self._ids, label) is None}
+            records = source.blocks[index].read() if unknown else []
+            for row in (row for row in range(len(records)) if labels[row] in unknown):
+                broken = self.sample(records[row], np.empty(0))
+                if isinstance(broken, Broken) and (index, row) not in source.broken_rows:
+                    source.broken.append(broken)
+                    source.broken_rows.add((index, row))
+
+    def usable_rows(self) -> Iterator[tuple[int, np.ndarray]]:
+        """For each part, its block and those of its rows that are not known to be broken."""
+        broken = defaultdict(list)
+        for block, row in self.source.broken_rows:
+            broken[block].append(row)
+        for part in self.parts:
+            rows = part.rows(part.nominal)
+            yield part.block, rows[~np.isin(rows, broken[part.block])] if part.block in broken else rows
+
+    def class_counts(self) -> list[int] | None:
+        """None where they are not known without reading the images."""
+        if self.source.row_labels is None or not self.source.classes:
+            return None
+        counts: Counter[Label] = Counter()
+        for block, rows in self.usable_rows():
+            counts.update(map(self.source.row_labels[block].__getitem__, rows.tolist()))
+        by_id = [0] * len(self.source.classes)
+        for label, count in counts.items():
+            if (index := find_id(self._ids, label)) is not None:
+                by_id[index] += count
+        return by_id
+
     def describe(self) -> str:
         channels, height, width = self.info.shape
-        count = f"{'' if self.source.exact else 'about '}{self.info.count:,}"
+        usable = sum(len(rows) for _, rows in self.usable_rows()) if self.source.broken_rows else self.info.count
+        count = f"{'' if self.source.exact else 'about '}{usable:,}"
         classes = f"{self.info.num_classes} classes" if self.info.num_classes else "no labels"
         classes = f"label vectors of {self.info.label_dim}" if self.info.label_dim else classes
         held_out = f", {self.validation.info.count:,} more for validation" if self.validation else ""
@@ -182,10 +236,12 @@ class Dataset:
 
     def fingerprint(self) -> str:
         """A key for caches on this machine. It changes with any file, the choice of samples, or how they are read."""
+        if str(self.settings.source).startswith(in_memory.PREFIX):  # its name covers only some of its samples
+            return secrets.token_hex()
         is_listed = not self.hub_id and self.settings.source not in registry.IMAGE_SOURCES
-        files = list_source(self.settings).companions if is_listed else []
+        files = list_source(self.settings).nearby if is_listed else []
         source, stamps = self.source, [_stamp(file.path) for file in files if isinstance(file, LocalFile)]
-        read = self.settings.model_dump(include={"revision", "name", "split", "column", "label_column"})
+        read = self.settings.model_dump(include={"revision", "name", "split", "column", "labels", "label_column"})
         labels, blocks = (source.classes, source.numbers, source.label_dim), [block.name for block in source.blocks]
         return repr((self.hub_id, self.digest(), read, labels, stamps, blocks, self.parts, self.decoder))
 
@@ -221,9 +277,19 @@ def _stamp(path: Path) -> tuple[object, ...]:
     return (str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns) if S_ISREG(status.st_mode) else ()
 
 
+def _has_same_classes(other: Source, training: Source) -> bool:
+    """Whether each label of another split means the class that it means in training. The split may lack some."""
+    if other.labels is None:
+        return other.classes == training.classes[: len(other.classes)]
+    own, known = class_ids(other.classes, other.numbers), class_ids(training.classes, training.numbers)
+    ids = ((find_id(own, label), find_id(known, label)) for label in other.labels)
+    names = ((other.classes[a], None if b is None else training.classes[b]) for a, b in ids if a is not None)
+    return all(same is not None and (name.isdecimal() or name.casefold() == same.casefold()) for name, same in names)
+
+
 def _relabelled(other: Source, training: Source, settings: DataSettings) -> Source:
     if other.blocks == training.blocks:
         raise UserError(f"data.validation={settings.validation} is the split that is trained on. Name another.")
-    if training.classes and not settings.classes and other.classes != training.classes[: len(other.classes)]:
+    if training.classes and not settings.classes and not _has_same_classes(other, training):
         raise UserError(f"The split {settings.validation} has other classes than the training split.")
     return replace(other, classes=training.classes, numbers=training.numbers, label_dim=training.label_dim)

@@ -1,4 +1,4 @@
-"""Finding the label column, and turning the values in it into classes."""
+"""Finding the label and caption columns, and turning labels into classes."""
 
 import math
 import re
@@ -14,11 +14,19 @@ from hfgen.errors import UserError, did_you_mean, listing
 MAX_CLASSES = 100_000
 
 LABEL_COLUMNS = ("label", "labels", "class", "cls", "classid", "classname", "classlabel", "category", "target")
+CAPTION_COLUMNS = ("text", "caption", "prompt", "captions", "editprompt", "txt")
+FOLDERS = "the folders"
+"""As the origin of labels."""
 
 
 def plain(column: str) -> str:
     """A column's name without case, spaces or punctuation."""
     return re.sub(r"[\W_]", "", column.casefold())
+
+
+def folded(name: str) -> str:
+    """A class's name without case, and with its accents composed, as a keyboard types them."""
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 def find_column(columns: Sequence[str], wanted: str, key: str, where: str) -> str:
@@ -31,6 +39,16 @@ def find_column(columns: Sequence[str], wanted: str, key: str, where: str) -> st
     return matches[0]
 
 
+def caption_column(columns: Sequence[str]) -> str | None:
+    return next((column for name in CAPTION_COLUMNS for column in columns if plain(column) == name), None)
+
+
+def as_caption(value: Any) -> str | tuple[str, ...] | None:
+    if isinstance(value, list):
+        return tuple(text.strip() for text in value if isinstance(text, str)) or None
+    return (value.strip() or None) if isinstance(value, str) else None
+
+
 def choose_label_column(
     columns: Sequence[str], settings: DataSettings, where: str, likely: Sequence[str] = ()
 ) -> str | None:
@@ -40,6 +58,7 @@ def choose_label_column(
     if settings.label_column:
         return find_column(columns, settings.label_column, "data.label_column", where)
     usual = [column for name in LABEL_COLUMNS for column in columns if plain(column) == name]
+    likely = [column for column in likely if plain(column) not in CAPTION_COLUMNS]
     if not usual and len(likely) > 1:
         raise UserError(
             f"{where} has several label columns: {listing(likely)}. "
@@ -49,7 +68,7 @@ def choose_label_column(
 
 
 def as_label(value: Any) -> Label:
-    """A class id or name, a vector, or None for the marks of a missing label: nothing, NaN, −1, spreadsheet errors."""
+    """A class id or name, a vector, or None for the marks of a missing label: nothing, NaN, spreadsheet errors."""
     if isinstance(value, list) and value and all(isinstance(item, int | float) for item in value):
         return tuple(map(float, value)) if all(map(math.isfinite, value)) else None
     if isinstance(value, bytes):
@@ -65,36 +84,59 @@ def as_label(value: Any) -> Label:
     if value is None or value != value:
         return None
     if isinstance(value, int | float) and value % 1 == 0:
-        return int(value) if value >= 0 else None
+        return int(value)
     raise UserError(
         f"The label {str(value)[:40]} is not a class id, a class name or a list of numbers. "
         "Choose another data.label_column, or set data.conditional=false."
     )
 
 
-def classes_of(labels: Iterable[Label]) -> list[str]:
-    """Ids keep their value. Names are sorted, and those that differ only in case are one, in its commonest spelling.
+def set_classes(source: Source, labels: Iterable[Label], names: Sequence[str] = ()) -> None:
+    """Each label that occurs is a class, unless the data has `names` for the ids from 0.
 
-    Among names, a number is a name like any other.
+    Numbers are sorted by value, and names by spelling. Names that differ only in case are one, spelled as most are.
     """
     counts = Counter(label for label in labels if isinstance(label, int | str))
+    source.labels, source.numbers = set(counts), None
     if all(map(_is_id, counts)):
-        return numbered(max((int(label) for label in counts), default=-1) + 1)
-    spellings: dict[str, str] = {}
-    for label, _ in counts.most_common():
-        spellings.setdefault(str(label).casefold(), str(label))
-    _check_count(len(spellings))
-    return sorted(spellings.values(), key=str.casefold)
+        numbers = _numbers(counts)
+        if names:
+            source.classes = [unicodedata.normalize("NFC", name) for name in names] if max([-1, *numbers]) >= 0 else []
+            return
+        source.classes = list(map(str, numbers))
+        source.numbers = None if numbers == list(range(len(numbers))) else numbers
+    else:
+        spellings: dict[str, str] = {}
+        for label, _ in counts.most_common():
+            if str(label) != "-1":
+                spellings.setdefault(str(label).casefold(), str(label))
+        source.classes = list(names) or sorted(spellings.values(), key=str.casefold)
+    _check_count(len(source.classes))
+
+
+def _numbers(labels: Iterable[int | str], stated: Sequence[str] = ()) -> list[int]:
+    """The numbered labels, in order. −1 marks a missing label, except beside 1 alone or other negative numbers."""
+    numbers = sorted({int(label) for label in labels if _is_id(label)})
+    is_missing = numbers[:1] == [-1] and numbers != [-1, 1] and "-1" not in stated
+    return numbers[1:] if is_missing else numbers
 
 
 def note_unused(source: Source) -> list[str]:
-    """A remark if some classes have no sample, as happens when ids do not start at 0."""
+    """A remark if some of the named classes have no sample."""
     if source.labels is None or not source.exact:
         return []
     ids = class_ids(source.classes, source.numbers)
     used = {find_id(ids, label) for label in source.labels}
     unused = [name for index, name in enumerate(source.classes) if index not in used]
     return [f"No sample has the class {listing(unused, 4)}, so the model will not learn it."] if unused else []
+
+
+def refuse_captions_as_classes(source: Source, column: str | None, count: int) -> None:
+    if column and plain(column) in CAPTION_COLUMNS and 2 * len(source.classes) > count:
+        raise UserError(
+            f"data.label_column={column} holds captions: it would make {len(source.classes):,} classes of {count:,} "
+            "images. Choose another column, or leave the key out."
+        )
 
 
 def same_classes(known: list[str], found: list[str], where: str) -> list[str]:
@@ -119,15 +161,14 @@ def stated_count(stated: Sequence[str]) -> int | None:
 def apply_classes(source: Source, stated: list[str]) -> None:
     """Give `source` the classes of `data.classes`, and decide which numbered label stands for which."""
     count = stated_count(stated)
-    names = stated if count is None else numbered(count)
+    names = [unicodedata.normalize("NFC", name) for name in stated] if count is None else numbered(count)
     labels = {label for label in source.labels or () if isinstance(label, int | str)}
-    numbers = sorted({int(label) for label in labels if _is_id(label)})
+    numbers = _numbers(labels, names)
     words = {str(label).casefold() for label in labels if not _is_id(label)}
-    if words and count == len(found := source.classes or classes_of(labels)):
-        source.classes = found
+    if words and count == len(source.classes):
         return
-    are_folders = len(source.classes) == len(labels)  # numbers in a column are ids, which make a class 0 too
-    source.classes = names
+    are_folders = source.label_origin == FOLDERS
+    source.classes, source.numbers = names, None
     if not numbers or words & {name.casefold() for name in names}:
         return
     if count is None and all(map(_is_id, names)) and set(numbers) <= set(map(int, names)):
@@ -163,7 +204,7 @@ def find_id(ids: dict[Label, int], label: Label) -> int | None:
 
 
 def _is_id(label: int | str) -> bool:
-    return isinstance(label, int) or (label.isdecimal() and len(label) < 10)
+    return isinstance(label, int) or (label.removeprefix("-").isdecimal() and len(label) < 10)
 
 
 def _check_count(count: int) -> None:

@@ -33,7 +33,9 @@ class Cache:
     def __post_init__(self) -> None:
         info, blocks, choice = self.dataset.info, self.dataset.source.blocks, self.dataset.settings.cache
         latents = self.dataset.source.latents
-        sample_bytes = prod(latents.shape if latents else info.shape) * (1 if self.dataset.holds_pixels else 4)
+        sample_bytes = prod(latents.shape if latents else info.shape) * (
+            1 if self.dataset.holds_pixels and not self.dataset.is_deep else 4
+        )
         self.enabled = info.count * sample_bytes <= AUTO_BYTES if choice == "auto" else choice
         self.samples: defaultdict[int, dict[int, Sample | Broken]] = defaultdict(dict)
         """By block and row. Broken ones are kept even when the cache is off."""
@@ -78,12 +80,12 @@ class LocalBatch(NamedTuple):
     """One process's part of one step's batch."""
 
     samples: np.ndarray
-    """uint8 [N, H, W, C] for images; float32 for anything else."""
+    """Images are [N, H, W, C] from 0 to 255: uint8, or float32 if they have more bits. Anything else is float32."""
     labels: np.ndarray
     positions: np.ndarray
     """Each sample's number in the run."""
     cursors: dict[int, Cursor]
-    """From these, the lanes that it drew on can continue."""
+    """Where each lane that it drew on stands, which is what a resumed run needs."""
 
 
 class _Slot(NamedTuple):
@@ -113,7 +115,7 @@ class Loader:
         step: int = 0,
         cursors: Mapping[int, Cursor] | None = None,
     ) -> None:
-        """To continue a run, give its `step` and the cursors of all processes' shares of the step before."""
+        """To continue a run, give its `step` and the cursors of all processes' batches of the step before."""
         self.dataset, self.batch_size, self.rank, self.processes = dataset, batch_size, rank, processes
         self.plan = Plan(dataset.parts, seed)
         if dataset.source.streamed:
@@ -128,7 +130,7 @@ class Loader:
         self._reader = in_background(self._read, step, cursors or {})
 
     def poll(self, seconds: float) -> LocalBatch | None:
-        """The next share, or None if it is not ready in time. An error of the reader is raised here."""
+        """The next batch, or None if it is not ready in time. An error of the reader is raised here."""
         try:
             return self._ready.get(timeout=seconds)
         except queue.Empty:
@@ -138,8 +140,8 @@ class Loader:
 
     def __iter__(self) -> Iterator[LocalBatch]:
         while True:
-            if share := self.poll(0.1):
-                yield share
+            if batch := self.poll(0.1):
+                yield batch
 
     def __enter__(self) -> Self:
         return self
@@ -181,7 +183,7 @@ class Loader:
             if isinstance(sample, Record):
                 sample = self._keep(piece, slot.row, sample, next(decoded))
             if isinstance(sample, Broken):
-                piece, sample = self._stand_in(slot, sample)
+                piece, sample = self._substitute(slot, sample)
             arrays.append(sample[0][:, ::-1] if piece.part.flipped else sample[0])
             labels.append(sample[1])
         kind = np.float32 if self.dataset.source.label_dim else np.int64
@@ -196,7 +198,7 @@ class Loader:
         self._cache.keep(piece.part.block, row, sample)
         return sample
 
-    def _stand_in(self, slot: _Slot, broken: Broken) -> tuple[Loaded, Sample]:
+    def _substitute(self, slot: _Slot, broken: Broken) -> tuple[Loaded, Sample]:
         """The sample that takes a broken one's place. It depends on the position alone, so no process falls behind."""
         for attempt in range(_ATTEMPTS):
             draw = derive_seed(self.plan.seed, "spare", slot.position, attempt)

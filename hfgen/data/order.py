@@ -3,7 +3,7 @@
 The run's samples are numbered, and sample p comes from lane p mod L. For each epoch the source is cut into L arcs of
 equal length, starting at a random place, and each lane reads one: its blocks in random order, a window of them at a
 time, shuffled within the window. So every batch draws on L distant places of the source, even when that is sorted by
-class, and a process reads only the lanes of its share of the batch. A source whose records can be fetched one by one
+class, and a process reads only the lanes of its local batch. A source whose records can be fetched one by one
 has one lane and one window, which is a plain permutation of every epoch.
 """
 
@@ -157,7 +157,7 @@ class Lane:
 
     def seek(self, position: int) -> tuple[Window, int]:
         """The window that holds the run's sample `position`, and its place in it. Positions must not go back."""
-        barren_since = self.cursor.epoch
+        last_read = self.cursor.epoch
         while True:
             window = self._current.result()
             offset = position // self.plan.lanes - self.cursor.start
@@ -169,8 +169,8 @@ class Lane:
             if offset < len(window):
                 return window, offset
             if len(window):
-                barren_since = self.cursor.epoch
-            elif self.cursor.epoch - barren_since > 100 * self.plan.lanes:
+                last_read = self.cursor.epoch
+            elif self.cursor.epoch - last_read > 100 * self.plan.lanes:
                 raise UserError("None of the data can be read any more. Check the files with `hfgen data inspect`.")
             assert self._next is not None
             (self.cursor, self._current), self._next = self._next, None

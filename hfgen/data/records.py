@@ -1,9 +1,10 @@
-"""The vocabulary of the data layer: a source is a list of blocks, and a block reads as a sequence of records."""
+"""The terms of the data layer: a source is a list of blocks, and a block reads as a sequence of records."""
 
 import io
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import compress
 from typing import NamedTuple, Protocol, Self
 
 import numpy as np
@@ -14,6 +15,8 @@ from hfgen.files import FORMAT_VERSION, check_version
 
 MARK = "hfgen_latents"
 """The key under which a parquet schema or an `.npz` file describes its latents."""
+RANGE_MARK, CHANNELS_MARK = "hfgen_value_range", "hfgen_channels"
+"""Those under which packed images state their black and white, and that they are meant to be in colour."""
 
 
 @dataclass(frozen=True)
@@ -57,12 +60,20 @@ class Broken(NamedTuple):
     """About how many samples are lost with it."""
 
 
+Content = File | bytes | np.ndarray | Broken
+Caption = str | tuple[str, ...] | File | None
+"""A caption, several to choose from, or a text file that holds one."""
+
+
 class Record(NamedTuple):
     """One sample before decoding."""
 
     name: str
-    content: File | bytes | np.ndarray | Broken
+    content: Content
     label: Label = None
+    caption: "Caption" = None
+    companions: Mapping[str, Content] | None = None
+    """The masks and conditioning images that belong to it, by the name of their column, folder or suffix."""
 
 
 class Block(Protocol):
@@ -86,7 +97,7 @@ class Block(Protocol):
 
 
 class Decodes(Protocol):
-    """Turns a fetched record into a sample: uint8 [H, W, C] for an image, else float32 of `shape`. It must pickle."""
+    """Turns a fetched record into a sample: [H, W, C] for an image, else float32 of `shape`. It must pickle."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -101,10 +112,18 @@ class Source:
     classes: list[str] = field(default_factory=list)
     labels: set[Label] | None = None
     """The labels that the reader met; None where it did not look."""
+    row_labels: list[Sequence[Label]] | None = None
+    """For each block, the label of each row, where the reader has seen them all."""
+    label_origin: str | None = None
+    """Where the labels are from, in words."""
+    caption_origin: str | None = None
+    companions: list[str] = field(default_factory=list)
+    """The names under which records have companions."""
     numbers: list[int] | None = None
     """The label that stands for each class, where that is a number other than the class's id."""
     split: str | None = None
     """Its name, where the data has several."""
+    splits: list[str] = field(default_factory=list)
     label_dim: int = 0
     """The length of the labels, where they are vectors and not classes."""
     streamed: bool = False
@@ -116,9 +135,16 @@ class Source:
     generated: bool = False
     """Whether records are made on demand, and so are all whole and of one size."""
     latents: PackedLatents | None = None
+    value_range: tuple[float, float] | None = None
+    channels: int | None = None
+    """These two are set where the files state them."""
     broken: list[Broken] = field(default_factory=list)
+    broken_rows: set[tuple[int, int]] = field(default_factory=set)
+    """The block and row of each sample that is known to be broken."""
+    left_out: list[str] = field(default_factory=list)
+    """What is sound but no part of the dataset, each as a phrase that says how many and why."""
     notes: list[str] = field(default_factory=list)
-    """Choices that the reader made and that the user should hear of."""
+    """Choices that the reader made, as sentences for the user."""
 
 
 class LazyRecords(Sequence[Record]):
@@ -134,6 +160,40 @@ class LazyRecords(Sequence[Record]):
         if not 0 <= row < self.length:
             raise IndexError(row)
         return self.make(row)
+
+
+@dataclass(frozen=True)
+class Filtered:
+    """Some rows of a block."""
+
+    block: Block
+    kept: bytes
+    """For each row of `block`, whether it is kept."""
+
+    @property
+    def name(self) -> str:
+        return self.block.name
+
+    @property
+    def rows(self) -> int:
+        return sum(self.kept)
+
+    @property
+    def size(self) -> int:
+        return self.block.size
+
+    def read(self) -> Sequence[Record]:
+        records, rows = self.block.read(), np.flatnonzero(np.frombuffer(self.kept, bool)).tolist()
+        return LazyRecords(len(rows), lambda row: records[rows[row]])
+
+
+def keep_rows(source: Source, kept: Sequence[Sequence[bool]]) -> None:
+    """Leave out the rows that `kept`, which has an entry for each block, does not mark."""
+    pairs = [(block, marks) for block, marks in zip(source.blocks, kept, strict=True) if any(marks)]
+    source.blocks = [block if all(marks) else Filtered(block, bytes(marks)) for block, marks in pairs]
+    if source.row_labels is not None:
+        chosen = (list(compress(labels, marks)) for labels, marks in zip(source.row_labels, kept, strict=True))
+        source.row_labels = [labels for labels in chosen if labels]
 
 
 def read_block(block: Block) -> Sequence[Record] | Broken:

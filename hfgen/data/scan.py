@@ -1,9 +1,8 @@
 """One pass over a dataset in source order, for inspecting it and for packing it."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
-from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -11,6 +10,7 @@ from tqdm import tqdm
 from hfgen.data.dataset import Dataset
 from hfgen.data.records import Broken, Record, read_block
 from hfgen.data.workers import Decoded, Workers
+from hfgen.errors import UserError
 from hfgen.runtime.threads import usable_cores
 
 _CHUNK = 64
@@ -22,9 +22,9 @@ _Job = tuple[Place, list[int], list[Record], Future[Decoded]]
 
 
 class Scan:
-    """Iterates over batches of (uint8 [N, H, W, C], class ids), leaving out what is broken.
+    """Iterates over batches of (samples, class ids), leaving out what is broken.
 
-    Of several processes, each reads its own share.
+    Of several processes, each reads its own part.
     """
 
     def __init__(self, dataset: Dataset, rank: int = 0, processes: int = 1) -> None:
@@ -38,9 +38,12 @@ class Scan:
         return (chunk[1:] for chunk in self.chunks())
 
     def checked(self) -> Iterator[tuple[np.ndarray, list[int]]]:
-        """The same batches, and then an error if too much was broken: while what they went into is still a draft."""
+        """The same batches, followed by an error if too much was broken, so that a writer discards its draft."""
         yield from self
         self.dataset.check_broken(self.broken.values())
+        if not self.count:
+            example = "".join(f" {entry.name}: {entry.reason}." for entry in list(self.broken.values())[:3])
+            raise UserError(f"Nothing in {self.dataset.settings.source} can be read.{example}")
 
     def chunks(self) -> Iterator[tuple[Place, np.ndarray, list[int]]]:
         dataset, count = self.dataset, self.dataset.settings.workers
@@ -79,22 +82,3 @@ class Scan:
                 if len(jobs) > 2 * workers.count:
                     yield jobs.popleft()
         yield from jobs
-
-
-def inspect(scan: Scan, everything: bool) -> dict[str, Any]:
-    """What training will see. A large Hub dataset is described from its index, unless `everything` is asked for."""
-    dataset = scan.dataset
-    reads = everything or not dataset.is_costly
-    counts = Counter(label for _, labels in scan for label in labels if isinstance(label, int)) if reads else Counter()
-    return {
-        "count": scan.count if reads else dataset.info.count,
-        "exact": reads or dataset.source.exact,
-        "read_all": reads,
-        "shape": list(dataset.info.shape),
-        "classes": list(dataset.info.class_names),
-        "class_counts": [counts[index] for index in range(dataset.info.num_classes)] if reads else None,
-        "label_dim": dataset.info.label_dim,
-        **dataset.facts(),
-        "validation": dataset.validation.info.count if dataset.validation else 0,
-        "skipped": [{"file": entry.name, "reason": entry.reason} for entry in scan.broken.values()],
-    }

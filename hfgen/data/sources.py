@@ -1,22 +1,24 @@
 """From `data.source` to a `Source`: find the files, tell their format, and pick the split."""
 
-import fnmatch
 import glob
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
+from itertools import islice
 from pathlib import Path
-from types import ModuleType
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from braceexpand import braceexpand
+from huggingface_hub import constants
+
 from hfgen import hub
 from hfgen.config.settings import DataSettings
-from hfgen.data import splits
-from hfgen.data.formats import arrays, images, tables, tars
-from hfgen.data.labels import numbered
-from hfgen.data.records import Broken, Source
-from hfgen.data.storage import archives
+from hfgen.data import in_memory, splits
+from hfgen.data.detection import detect
+from hfgen.data.formats import images, tables, tars
+from hfgen.data.formats.label_tables import is_usual
+from hfgen.data.records import Source
 from hfgen.data.storage.archives import forget_archives
 from hfgen.data.storage.files import File, LocalFile, list_folder, list_matches, suffix_of
 from hfgen.data.storage.remote import HubFile, Repository
@@ -24,12 +26,16 @@ from hfgen.errors import UserError, did_you_mean, listing
 from hfgen.registry import IMAGE_SOURCES
 
 _BUILTIN = Path(__file__).with_name("builtin")
+_REPOSITORY, _REVISION = r"[\w.-]+/[\w.-]+", r"(?:refs/convert/\w+|refs/pr/\d+|[^/]+)"
+_CONVERSION = "refs/convert/parquet"
+_CONVERTED = re.compile(r"[^/]+/[^/]+/\d{4}\.parquet")
+_MOST_SHARDS = 100_000
 
 
 class Listing(NamedTuple):
     files: list[File]
     """What the source names."""
-    companions: list[File]
+    nearby: list[File]
     """Those, and the files beside them that may hold their labels."""
     whole: bool
     """Whether `files` is all of a folder or a repository."""
@@ -40,10 +46,32 @@ class Listing(NamedTuple):
 
 
 def canonical(source: str) -> str:
-    """The same text for the same data, from whichever folder it is named."""
+    """The same text for the same data, from whichever folder it is named and however its address is written."""
     path = Path(source).expanduser()
-    is_local = path.exists() or (glob.has_magic(source) and "://" not in source)
+    source = source if path.exists() else _from_address(source)
+    is_local = path.exists() or (_is_pattern(source) and "://" not in source)
     return str(path.resolve()) if is_local else source
+
+
+def _is_pattern(source: str) -> bool:
+    return glob.has_magic(source) or re.search(r"\{.*(,|\.\.).*\}", source) is not None
+
+
+def _from_address(source: str) -> str:
+    """A dataset's address in a browser, or `owner/name@revision`, as an `hf://` URL. Anything else as it is."""
+    hosts = rf"(?:(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)|{re.escape(constants.ENDPOINT)})"
+    if re.fullmatch(rf"{_REPOSITORY}@{_REVISION}", source):
+        return f"hf://datasets/{source}"
+    if not (url := re.fullmatch(rf"{hosts}/datasets/({_REPOSITORY})(/[^?#]*)?([?#].*)?", source)):
+        return source
+    page = (url[2] or "").strip("/")
+    if files := re.fullmatch(rf"(?:tree|blob|resolve)/({_REVISION})(/.*)?", page):
+        return f"hf://datasets/{url[1]}@{files[1]}{unquote(files[2] or '')}"
+    if page in ("", "viewer", "viewer/default", "viewer/default/train"):
+        return url[1]
+    raise UserError(
+        f"{source} is not a page of files. Set data.source={url[1]}, and choose with data.name and data.split."
+    )
 
 
 def credit(source: str) -> str | None:
@@ -56,6 +84,9 @@ def list_source(settings: DataSettings, leave_out: Sequence[str] = ()) -> Listin
     if source is None:
         raise UserError("Set data.source to a folder, a file, a Hub dataset id or builtin:fashion.")
     path = Path(source).expanduser()
+    source = source if path.exists() else _from_address(source)
+    if source.startswith(in_memory.PREFIX):
+        raise UserError(f"{source} was passed from Python, which only the methods for images take. Save it to files.")
     if source.startswith("builtin:"):
         known = {f"builtin:{file.stem}": file for file in _BUILTIN.glob("*.npz")}
         if source not in known:
@@ -67,10 +98,13 @@ def list_source(settings: DataSettings, leave_out: Sequence[str] = ()) -> Listin
     elif path.is_file():
         root = path.parent.resolve()
         found = Listing([LocalFile(path.name, root)], [LocalFile(file.name, root) for file in root.iterdir()], False)
-    elif url := re.fullmatch(r"hf://datasets/([^/@]+/[^/@]+)(?:@([^/]+))?(?:/(.*))?", source):
-        found = _list_hub(url[1], settings.revision or (url[2] and unquote(url[2])), url[3], settings)
-    elif glob.has_magic(source):
-        files = list_matches(str(path))
+    elif url := re.fullmatch(rf"hf://datasets/({_REPOSITORY})(?:@({_REVISION}))?(?:/(.*))?", source):
+        revision = _CONVERSION if url[2] == "~parquet" else url[2] and unquote(url[2])
+        found = _list_hub(url[1], settings.revision or revision, url[3], settings)
+    elif _is_pattern(source) and "://" not in source:
+        patterns = _expanded(str(path))
+        _require_all(patterns, lambda name: Path(name).exists())
+        files = list_matches(patterns)
         root_files = [LocalFile(file.name, first.root) for first in _local(files[:1]) for file in first.root.iterdir()]
         found = Listing(files, list(dict.fromkeys(files + root_files)), whole=False)
     elif hub.looks_like_repo_id(source) and not _looks_local(path):
@@ -87,38 +121,65 @@ def list_source(settings: DataSettings, leave_out: Sequence[str] = ()) -> Listin
 
 
 def open_source(found: Listing, settings: DataSettings) -> Source:
-    files, companions = found.files, found.companions
-    is_sharded = any(tables.accepts(file) or tars.accepts(file) for file in files)
+    """The files are divided into splits first, and then the format's reader looks for splits inside them."""
+    files, nearby, where = found.files, found.nearby, f"data.source={settings.source}"
+    is_sharded = any((tables.accepts(file) and not is_usual(file)) or tars.accepts(file) for file in files)
     names: dict[str, list[str]] = {}
     forget_archives()
+    if found.whole and found.repository and all(_CONVERTED.fullmatch(file.name) for file in files):
+        files, settings = _converted_configuration(files, settings.name), settings.model_copy(update={"name": None})
+        found = found._replace(whole=False)
+    by_split: splits.Splits = {}
     if found.whole and splits.are_left_to_datasets(files, is_sharded):
         by_split, names = splits.by_datasets(files, settings)
-        split = splits.choose(by_split, settings.split if len(by_split) > 1 else None)
-        detected = detect(by_split[split], f"data.source={settings.source}")
-        companions = companions + detected.unpacked
-        inner = splits.by_layout(detected.files, companions, detected.format is not images) if detected.unpacked else {}
-        if len(by_split) == 1 and len(inner) > 1:  # the splits lie inside an archive
-            by_split = inner
-        else:
-            by_split[split] = detected.files
+        files = by_split[_outer_split(by_split, settings.split)]
     elif settings.name:
         raise UserError(f"data.name={settings.name}: {settings.source} has no named configurations. Leave it out.")
-    else:
-        detected = detect(files, f"data.source={settings.source}")
-        companions = companions + detected.unpacked
-        by_split = splits.by_layout(detected.files, companions, detected.format is not images, settings.split)
-    in_one_file = [suffix_of(file.name) for file in detected.files] == ["npz"]  # its arrays' names are its splits
-    split = splits.choose(by_split, None if in_one_file else settings.split)
+    detected = detect(files, where, settings)
+    files, nearby = detected.files, nearby + detected.unpacked
+    if len(by_split) < 2 and detected.format is not images:
+        by_split = splits.by_layout(files, nearby, True, settings.split, settings.classes or ())
+        files = by_split[_outer_split(by_split, settings.split)]
 
-    source: Source = detected.format.read(by_split[split], companions, settings)
+    source: Source = detected.format.read(files, nearby, settings)
     source.broken += detected.broken
-    source.notes += detected.notes
-    if len(by_split) > 1:
-        source.split = split
-        source.notes.append(f"Using the split {split}, of {listing(by_split)}.")
-    if source.classes and source.classes == numbered(len(source.classes)) and len(names) == 1:
-        source.classes = next(iter(names.values()))
+    source.left_out += detected.left_out
+    _name_split(source, by_split, settings.split)
+    if len(names) == 1 and source.classes and all(name.isdecimal() for name in source.classes):
+        card_names = next(iter(names.values()))
+        if int(source.classes[-1]) < len(card_names):
+            source.classes, source.numbers = card_names, None
     return source
+
+
+def _outer_split(by_split: splits.Splits, wanted: str | None) -> str:
+    """The files in which to look for the split `wanted`: its own, or else those for training."""
+    is_known = wanted is not None and {wanted, splits.usual_name(wanted)} & by_split.keys()
+    return splits.choose(by_split, wanted if is_known or not (splits.TRAIN in by_split or len(by_split) == 1) else None)
+
+
+def _name_split(source: Source, by_split: splits.Splits, wanted: str | None) -> None:
+    """Refuse if neither the files nor what is in them gave the split `wanted`."""
+    outer = _outer_split(by_split, wanted) if by_split else None
+    inner = source.splits if outer in (None, splits.TRAIN) or len(source.splits) > 1 else []
+    if outer == splits.TRAIN and len(by_split) == 1 and inner:  # the files are not divided
+        outer, by_split = None, {}
+    source.splits = list(dict.fromkeys([*by_split, *inner]))
+    chosen = source.split if inner and source.split and (outer is None or len(inner) > 1) else outer
+    if wanted and splits.choose(source.splits, wanted) not in (chosen, outer):
+        raise UserError(f"The split {wanted} lies in files of another split. Give them as data.source.")
+    source.split = chosen if len(source.splits) > 1 else None
+
+
+def _converted_configuration(files: list[File], name: str | None) -> list[File]:
+    """The Hub's own conversion to parquet has a folder for each configuration, and no card."""
+    names = sorted({file.name.partition("/")[0] for file in files})
+    if not name and any(splits.parse(other).split for other in names):
+        return files
+    chosen = name or (names[0] if len(names) == 1 else "default")
+    if chosen not in names:
+        raise UserError(f"Choose a configuration with data.name: {listing(names)}.")
+    return [file for file in files if file.name.startswith(f"{chosen}/")]
 
 
 def _local(files: list[File]) -> list[LocalFile]:
@@ -134,65 +195,27 @@ def _list_hub(repo_id: str, revision: str | None, inside: str | None, settings: 
     everything = Repository.pin(repo_id, revision, settings.retry_minutes).files()
     if not (inside := (inside or "").strip("/")):
         return Listing(everything, everything, whole=True)
-    patterns = (inside, f"{inside}/*", inside.replace("**/", ""))
-    files = [file for file in everything if any(fnmatch.fnmatchcase(file.name, pattern) for pattern in patterns)]
+    expanded, names = _expanded(inside), {file.name for file in everything}
+    _require_all(expanded, lambda name: name in names or any(other.startswith(f"{name}/") for other in names))
+    exact = names.intersection(expanded)
+    patterns = [form for one in set(expanded) - exact for form in (one, f"{one}/*", one.replace("**/", ""))]
+    files = [file for file in everything if file.name in exact or any(fnmatchcase(file.name, one) for one in patterns)]
     return Listing(files, everything, whole=False)
 
 
-@dataclass
-class Detected:
-    format: ModuleType
-    files: list[File]
-    unpacked: list[File] = field(default_factory=list)
-    """Everything that came out of archives, label tables included."""
-    broken: list[Broken] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+def _expanded(pattern: str) -> list[str]:
+    """`a-{00..02}.tar` and `{a,b}.tar` as a shell expands them."""
+    try:
+        patterns = list(islice(braceexpand(pattern, escape=False), _MOST_SHARDS + 1))
+    except ValueError:  # the braces are not balanced, so they are part of a name
+        return [pattern]
+    if len(patterns) > _MOST_SHARDS:
+        raise UserError(f"{pattern} names over {_MOST_SHARDS:,} files. Use * in place of the braces.")
+    return patterns
 
 
-def detect(files: list[File], source: str, depth: int = 0) -> Detected:
-    """The format that most of the bytes are in. Archives inside archives are opened, but no deeper."""
-    kinds: dict[ModuleType, list[File]] = {
-        kind: [file for file in files if kind.accepts(file)] for kind in (images, tables, tars, arrays)
-    }
-    kinds[archives] = [file for file in files if suffix_of(file.name) == "zip" and depth < 2]
-    kinds = {kind: chosen for kind, chosen in kinds.items() if chosen}
-    if not kinds:
-        found = f" It holds {listing((file.name for file in files), 3)}." if files else ""
-        raise UserError(f"{source} holds no images, zip, parquet, Arrow, tar, idx, .npy or .npz files.{found}")
-    kind = max(kinds, key=lambda kind: _bytes(kinds[kind]) if len(kinds) > 1 else 0)
-    chosen = kinds.pop(kind)
-    notes = [f"Not using {listing((file.name for file in other), 2)}, of another format." for other in kinds.values()]
-    if not (kind is archives or (kind is tars and depth < 2 and tars.are_archives(chosen, nested=depth > 0))):
-        return Detected(kind, chosen, notes=notes)
-    unpacked, broken = _unpack(chosen)
-    inner = detect(unpacked, source, depth + 1)
-    return Detected(inner.format, inner.files, unpacked + inner.unpacked, broken + inner.broken, notes + inner.notes)
-
-
-def _unpack(files: list[File]) -> tuple[list[File], list[Broken]]:
-    if sum(file.size for file in files if archives.is_compressed_tar(file)) > archives.MAX_UNPACKED_BYTES:
-        raise UserError(f"{files[0].name} is too large to unpack in memory. Unpack it, and give the folder.")
-    contents: dict[str, list[File]] = {}
-    broken = []
-    for file in files:
-        stem = archives.stem(file)
-        try:
-            contents[stem] = list(archives.members(file))
-        except archives.Damaged as error:
-            broken.append(Broken(file.name, str(error)))
-    if not contents:
-        raise UserError(f"Cannot use {broken[0].name}: {broken[0].reason}. Copy it again.")
-    everything = [member for members in contents.values() for member in members]
-    # An archive's name stands for a class or a split, unless the folders inside the archives do.
-    tops = {member.name.rpartition("/")[0].partition("/")[0] for member in everything if images.accepts(member)}
-    has_classes = len(tops) > 1 and "" not in tops
-    if len(files) > 1 and (not has_classes or any(splits.is_split_name(stem.rpartition("/")[2]) for stem in contents)):
-        everything = [replace(m, name=f"{stem}/{m.name}") for stem, members in contents.items() for m in members]
-    lost = len(everything) // len(contents)
-    return sorted(everything, key=lambda file: file.name), [entry._replace(samples=lost) for entry in broken]
-
-
-def _bytes(files: list[File]) -> int:
-    """Estimated from up to 100 of them."""
-    some = files[:: 1 + len(files) // 100]
-    return sum(file.stamp()[1] if isinstance(file, LocalFile) else file.size for file in some) * len(files) // len(some)
+def _require_all(patterns: list[str], exists: Callable[[str], bool]) -> None:
+    """Braces name each file, so one that is absent is a mistake."""
+    for name in patterns if len(patterns) > 1 else ():
+        if not glob.has_magic(name) and not exists(name):
+            raise UserError(f"data.source names {name}, which does not exist. Correct the braces, or use *.")

@@ -1,6 +1,8 @@
 """Reading other people's pickles without running them: every global that one names must be an inert stand-in."""
 
+import io
 import pickle
+import pickletools
 from collections.abc import Mapping
 from typing import IO, Any, ClassVar
 
@@ -47,10 +49,32 @@ NUMERIC_ARRAYS: dict[str, Any] = {
 }
 
 
+class _Bounded:
+    """A stream that gives at most `size` bytes at a time, since asking a file for more allocates them."""
+
+    def __init__(self, file: IO[bytes], size: int) -> None:
+        self.file, self.readline, self.size = file, file.readline, size
+
+    def read(self, length: int) -> bytes:
+        return self.file.read(min(length, self.size))
+
+
 class Unpickler(pickle.Unpickler):
     def __init__(self, file: IO[bytes], allowed: Mapping[str, Any]) -> None:
         super().__init__(file)
-        self.allowed = allowed
+        self.file, self.allowed = file, allowed
+
+    def load(self) -> Any:
+        """Python's reader allocates whatever lengths and memo indices a pickle states, so they are checked first."""
+        start = self.file.tell()
+        bounded: Any = _Bounded(self.file, self.file.seek(0, io.SEEK_END) - start)
+        self.file.seek(start)
+        for count, (opcode, argument, _) in enumerate(pickletools.genops(bounded)):
+            limit = {"PUT": count + 1, "LONG_BINPUT": count + 1, "FRAME": bounded.size}.get(opcode.name)
+            if limit is not None and not 0 <= argument <= limit:  # type: ignore[operator]
+                raise pickle.UnpicklingError("it is truncated or damaged")
+        self.file.seek(start)
+        return super().load()
 
     def find_class(self, module: str, name: str) -> Any:
         known = f"{module.replace('numpy._core', 'numpy.core')}.{name}"
@@ -61,7 +85,8 @@ class Unpickler(pickle.Unpickler):
 
 def npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
     old = np.lib.format.read_magic(stream) == (1, 0)
-    return (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(stream)
+    bounded: Any = _Bounded(stream, 2**16)
+    return (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(bounded)
 
 
 def read_npy(stream: IO[bytes]) -> Any:

@@ -17,7 +17,9 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from hfgen.data.dataset import DataInfo
-from hfgen.data.records import MARK, PackedLatents
+from hfgen.data.depth import BYTES, Stored
+from hfgen.data.formats import tiff
+from hfgen.data.records import CHANNELS_MARK, MARK, RANGE_MARK, PackedLatents
 from hfgen.data.scan import Scan
 from hfgen.errors import UserError
 from hfgen.files import replacing
@@ -53,6 +55,7 @@ def write_images(
     path: Path,
     class_names: Sequence[str],
     latents: PackedLatents | None = None,
+    is_deep: bool = False,
 ) -> None:
     """A `.npz` file of `images` ([N, H, W, C]) or `latents` and, where there are some, `labels` and `class_names`."""
 
@@ -64,6 +67,7 @@ def write_images(
 
     whole = {"class_names": np.array(class_names)} if class_names else {}
     whole |= {MARK: np.array([latents.to_json()])} if latents else {}
+    whole |= {RANGE_MARK: np.array(BYTES)} if is_deep else {}
     write_npz((named(*batch) for batch in batches), path, **whole)
 
 
@@ -88,33 +92,48 @@ def pack(
 ) -> None:
     """With `latents`, what `transform` makes of each batch is written as such."""
     batches = ((transform(images), labels) for images, labels in scan.checked())
+    is_deep = scan.dataset.is_deep and not latents
     if out.suffix.lower() == ".npz":
-        write_images(batches, out, scan.dataset.info.class_names, latents)
+        write_images(batches, out, scan.dataset.info.class_names, latents, is_deep)
     else:
-        _write_parquet(batches, out.resolve(), scan.dataset.info, latents)
+        _write_parquet(batches, out.resolve(), scan.dataset.info, latents, is_deep)
 
 
 def _write_parquet(
-    batches: Iterable[tuple[np.ndarray, Sequence[int]]], folder: Path, info: DataInfo, latents: PackedLatents | None
+    batches: Iterable[tuple[np.ndarray, Sequence[int]]],
+    folder: Path,
+    info: DataInfo,
+    latents: PackedLatents | None,
+    is_deep: bool,
 ) -> None:
-    """PNGs in a column `image` or `.npy` files in `latent`, and ids in `label`. Small row groups shuffle well."""
+    """Encoded images in a column `image` or `.npy` files in `latent`, and ids in `label`, in small row groups."""
     import datasets
 
     if info.shape[0] > 4 and not latents:
         raise UserError(f"Parquet shards hold images of up to 4 channels, not {info.shape[0]}. Pack to a .npz file.")
-    column, feature, cell = ("latent", datasets.Value("binary"), _npy) if latents else ("image", datasets.Image(), _png)
+    column, feature, cell = (
+        ("latent", datasets.Value("binary"), _npy) if latents else ("image", datasets.Image(), _encoded)
+    )
     labelled = {"label": datasets.ClassLabel(names=list(info.class_names))} if info.class_names else {}
     if info.label_dim:
         labelled = {"label": datasets.List(datasets.Value("float32"), info.label_dim)}
     schema = datasets.Features({column: feature, **labelled}).arrow_schema
-    schema = schema.with_metadata(schema.metadata | ({MARK: latents.to_json()} if latents else {}))
+    marks = {MARK: latents.to_json()} if latents else {}
+    marks |= {RANGE_MARK: "0,65535"} if is_deep else {}
+    marks |= {CHANNELS_MARK: "3"} if info.shape[0] == 3 else {}
+    schema = schema.with_metadata(schema.metadata | marks)
     group_rows = min(100, max(1, _GROUP_BYTES // (4 * prod(latents.shape) if latents else prod(info.shape))))
     rows = ({column: cell(x), "label": label} for batch in batches for x, label in zip(*batch, strict=True))
     groups = (pa.Table.from_pylist(group, schema) for group in iter(lambda: list(islice(rows, group_rows)), []))
     write_shards(groups, folder, statistics=list(labelled))
 
 
-def _png(pixels: np.ndarray) -> Any:
+def _encoded(pixels: np.ndarray) -> Any:
+    """A PNG. Floats get 16 bits, and in colour they become a TIFF, since Pillow writes no such PNG."""
+    if pixels.dtype != np.uint8:
+        pixels = (pixels * 257).round().astype(np.uint16)
+        if pixels.shape[2] > 1:
+            return {"bytes": tiff.encode(Stored(pixels), "zlib"), "path": None}
     Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(buffer := io.BytesIO(), "png")
     return {"bytes": buffer.getvalue(), "path": None}
 

@@ -31,7 +31,9 @@ class FeatureNetwork(nn.Module):
 
     @torch.no_grad()
     def extract(self, images: np.ndarray, device: torch.device) -> Features:
-        """From uint8 [N, H, W, C], on the CPU, in float32 whatever a training run around it uses."""
+        """From [N, H, W, C], on the CPU, in float32 whatever a training run around it uses."""
+        if images.dtype != np.uint8:  # images with more bits are rounded, as a model's samples are
+            images = images.round().astype(np.uint8)
         with full_precision(device):
             batches = torch.from_numpy(np.ascontiguousarray(images)).permute(0, 3, 1, 2).split(64)
             results = [Features(*self(batch.to(device))) for batch in batches]

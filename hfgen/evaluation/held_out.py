@@ -50,8 +50,8 @@ class Selection:
 
     def settings(self, kind: type[DataSettings]) -> Values:
         """The user's keys, over those under which the run read and split its data."""
-        if not self.follows_run:
-            return self.stated
+        if not self.follows_run:  # another split of the run's data still has the run's black and white
+            return {key: value for key, value in self.recorded.items() if key == "data.value_range"} | self.stated
         known = {f"data.{key}" for key, _ in kind.entries() if key not in _FOR_TRAINING}
         recorded = {key: value for key, value in self.recorded.items() if key in known}
         return {"data.select_by": "position"} | recorded | self.stated  # 0.1.0 did not record its rule

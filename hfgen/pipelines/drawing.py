@@ -15,7 +15,7 @@ _ANIMATED = {".gif": "gif", ".webp": "webp", ".png": "png"}
 
 
 def from_bytes(images: Tensor) -> Tensor:
-    """uint8 [N, H, W, C] as [N, C, H, W] in the models' range."""
+    """[N, H, W, C] from 0 to 255, bytes or floats, as [N, C, H, W] in the models' range."""
     return images.permute(0, 3, 1, 2).float() / 127.5 - 1
 
 

@@ -16,6 +16,7 @@ from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
 from hfgen.config.conditions import Conditions
+from hfgen.data.labels import folded
 from hfgen.errors import UserError, did_you_mean, listing
 from hfgen.models.autoencoder import LatentSpace, downscale, load_vae
 from hfgen.pipelines.base import Pipeline
@@ -124,7 +125,7 @@ class ImagePipeline(Pipeline):
         if not names:
             raise UserError("This model is unconditional, so it takes no classes.")
         if isinstance(label, str):
-            for candidates, wanted in ((names, label), ([name.casefold() for name in names], label.casefold())):
+            for candidates, wanted in ((names, label), (list(map(folded, names)), folded(label))):
                 if wanted in candidates:
                     return ClassId(candidates.index(wanted))
             if not label.isdecimal():

@@ -33,9 +33,9 @@ _PRINTED_NAMES = 100
 
 
 class Batches:
-    def __init__(self, data: DataInfo, seed: int, fast: FastPath, latents: Latents | None) -> None:
+    def __init__(self, data: DataInfo, seed: int, fast: FastPath, latents: Latents | None, are_pixels: bool) -> None:
         self.data, self.seed, self.fast, self.latents = data, seed, fast, latents
-        self.device = fast.world.device
+        self.device, self.are_pixels = fast.world.device, are_pixels
         self._in_flight: deque[torch.Event] = deque()
         self._sources: list[Tensor] = []
 
@@ -53,7 +53,7 @@ class Batches:
             # Some autoencoders overflow in fp16.
             with self.fast.accelerator.autocast() if self.fast.precision == "bf16" else nullcontext():
                 stored = self.latents(stored, random, self.fast.choices.micro_batch)
-        elif stored.dtype == torch.uint8:
+        elif self.are_pixels:
             stored = from_bytes(stored)
         return laid_out(stored) if stored.ndim == 4 else stored
 

@@ -6,12 +6,14 @@ import textwrap
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from hfgen import hub
 from hfgen.config.schema import show
-from hfgen.config.text import Overrides, to_yaml
+from hfgen.config.text import Overrides, parse_overrides, to_yaml
+from hfgen.data import in_memory, report
 from hfgen.errors import HfgenError, UserError, is_out_of_memory
 from hfgen.method import Method
 from hfgen.pipelines.repository import Contents
@@ -42,6 +44,7 @@ def train(
     *,
     dry_run: bool = False,
     overwrite: bool = False,
+    data: Any = None,
 ) -> Path:
     """Train, or resume, and return the run folder. Every process of a launch calls this.
 
@@ -51,7 +54,15 @@ def train(
         overrides: Settings that beat the config's, as `{"train.steps": 100}` or as `["train.steps=100"]`.
         dry_run: Print what would be done, and write nothing.
         overwrite: Replace another model in `hub.repo_id`, and an edited card there.
+        data: Images in place of `data.source`: a `datasets.Dataset`, a map-style torch `Dataset` of images or of
+            (image, label) pairs, an array, or a pair of arrays. Every process passes the same.
     """
+    if data is not None:
+        typed = parse_overrides(overrides)
+        if typed.get("data.source"):
+            raise UserError("Give either data or data.source, and not both.")
+        with in_memory.registered(data) as source:
+            return train(method, config, typed | {"data.source": source}, dry_run=dry_run, overwrite=overwrite)
     request = Request.parse(find_method(method), config, overrides)
     check_trackers(request.settings.log.trackers)
     world, console = World(), Console()
@@ -201,7 +212,7 @@ def summary(
         "device": f"{hardware.device_name(world.device)}, {choices.threads} threads, {choices.workers} data workers",
         "processes": str(world.size),
         "parameters": ", ".join(f"{count:,} ({name})" for name, count in counts.items() if count),
-        "data": "\n".join([f"{settings.data.source}: {dataset.describe()}", *dataset.source.notes]),
+        "data": "\n".join(report.summary(dataset)),
         "batch": f"{settings.train.batch_size} = {split} (processes × passes × samples)",
         "duration": Clock.start(settings.train, dataset.info.count).describe(),
         "precision": f"{choices.precision}, {mode}{', CUDA graphs' if 'graphs' in choices.pieces else ''}",

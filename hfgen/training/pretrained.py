@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hfgen.config.text import Values
+from hfgen.data.labels import folded
 from hfgen.data.sources import canonical
 from hfgen.errors import UserError, listing
 from hfgen.method import Method
@@ -78,9 +79,9 @@ def load_pretrained(method: Method, weights: Weights, classes: Sequence[str] = (
 
 def _for_other_classes(method: Method, weights: Weights, old: Sequence[str]) -> Weights:
     """With class embeddings in which each class has the vector that its name had, and a new one a fresh vector."""
-    new, places = method.data.class_names, {name.casefold(): index for index, name in enumerate(old)}
+    new, places = method.data.class_names, {folded(name): index for index, name in enumerate(old)}
     places |= {name: index for index, name in enumerate(old)}
-    sources = [places.get(name, places.get(name.casefold())) for name in new]
+    sources = [places.get(name, places.get(folded(name))) for name in new]
     tables, own = class_tables(method), method.state_dict()
     if set(sources) == {None}:
         is_nameless = list(old) == [str(index) for index in range(len(old))]  # as a converted snapshot is

@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from hfgen.data.dataset import READ_DIFFERENTLY
+from hfgen.data.labels import folded
 from hfgen.data.order import Cursor
 from hfgen.errors import HfgenError, UserError, listing
 from hfgen.run_folder.checkpoints import Checkpoint, host_copy
@@ -207,19 +209,24 @@ class Saver:
 
     def _restore_cursors(self, facts: dict[str, Any]) -> None:
         saved, now = facts["data"], self._data_facts
-        if saved["classes"] != now["classes"]:
+        is_from_0_1 = "digest" not in saved
+        if list(map(folded, saved["classes"])) != list(map(folded, now["classes"])):
+            remedy = "Restore them, or start a new run.dir with run.init_from set to this one."
             raise UserError(
                 f"The classes of data.source have changed since this run began; they were {listing(saved['classes'])}. "
-                "Restore them, or start a new run.dir with run.init_from set to this one."
+                f"{READ_DIFFERENTLY if is_from_0_1 else remedy}"
             )
-        self._is_same_data = saved == {key: now[key] for key in saved}  # hfgen 0.1.0 kept no digest
+        self._is_same_data = all(saved[key] == now[key] for key in saved if key != "classes")
+        if is_from_0_1 and self.dataset.is_rescaled:
+            self._is_same_data = False
         if self._is_same_data:
             self.state.cursors = {int(lane): Cursor(*cursor) for lane, cursor in facts["cursors"].items()}
         else:
             self.dataset.check_changed()
             counts = f"it had {saved['count']:,} samples and now has {now['count']:,}"
             counts = "its count is the same, but not its samples" if saved["count"] == now["count"] else counts
-            log.warning(f"The data has changed: {counts}. Further training starts a new epoch.")
+            hint = f" {READ_DIFFERENTLY}" if is_from_0_1 else ""
+            log.warning(f"The data has changed: {counts}. Further training starts a new epoch.{hint}")
 
     def _describe_data(self) -> dict[str, Any]:
         info = self.dataset.info

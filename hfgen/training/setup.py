@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Self
 from hfgen.config.schema import dump, merge, validate
 from hfgen.config.settings import DURATIONS, DataSettings, Settings
 from hfgen.config.text import Overrides, Values, find_config, parse_overrides, read_config, shipped_configs
-from hfgen.data.dataset import DataInfo, Dataset
+from hfgen.data.dataset import READ_DIFFERENTLY, DataInfo, Dataset
 from hfgen.data.sources import canonical
 from hfgen.errors import UserError
 from hfgen.evaluation.names import check_metrics
@@ -128,7 +128,15 @@ class Request:
             {"checkpoint.keep": self._checkpoints_to_keep(record)},
         )
         self._check_batch(settings, world.size)
-        dataset, info = _open(self.method, settings.data, world)
+        try:
+            dataset, info = _open(self.method, settings.data, world)
+        except UserError as error:
+            if "data.select_by" in record.settings:
+                raise
+            raise UserError(f"{error} {READ_DIFFERENTLY}") from None
+        if dataset.holds_pixels:  # 0.1.0 did not record the range
+            data = settings.data.model_copy(update={"value_range": dataset.settings.value_range})
+            settings = settings.model_copy(update={"data": data})
         return Setup(settings, dataset, info, record._replace(settings=dump(settings)), None, launcher=self.launcher)
 
     def _checkpoints_to_keep(self, record: Record) -> int:

@@ -57,7 +57,7 @@ class Trainer:
         latents = Latents(self.dataset, world.device) if self.settings.data.vae else None
         self.state = TrainingState(method, self.settings, world, self.dataset.info.count, latents)
         self.fast = FastPath(choices, accelerator, world, folder)
-        self.batches = Batches(method.data, self.settings.run.seed, self.fast, latents)
+        self.batches = Batches(method.data, self.settings.run.seed, self.fast, latents, setup.dataset.holds_pixels)
         self.signals = StopSignals()
         self.monitor = Monitor(self.state, self.dataset, self.batches, self.signals, folder, console)
         self.saver = Saver(self.state, self.monitor, setup, world, folder)

@@ -56,7 +56,9 @@ class Validation:
         if not (of_images := [name for name in self.settings.metrics if name in IMAGE_METRICS]):
             return
         if self.settings.source or dataset.source.latents:
-            images = dataset.settings.model_dump(include={"resolution", "channels", "background", "workers"})
+            images = dataset.settings.model_dump(
+                include={"resolution", "channels", "background", "value_range", "workers"}
+            )
             source = self.settings.source or dataset.settings.source
             dataset = world.on_main(lambda: open_images(DataSettings(source=source, **images)))
         network = load_features(self.settings.features)

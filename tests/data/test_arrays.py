@@ -53,8 +53,36 @@ def test_a_npy_file_finds_the_labels_beside_it(images, labels):
     assert read_all(dataset(images.format("train")))[1] == read_all(dataset("."))[1] == LABELS.tolist()
 
 
+@pytest.mark.parametrize("stored", [COLOUR[0], COLOUR[0].transpose(2, 0, 1)], ids=["HWC", "CHW"])
+def test_an_array_of_one_image_is_one_image(stored):
+    np.save("one.npy", stored)
+    np.savez("one.npz", image=stored)
+    for name in ("ant/0", "ant/1", "bee/2"):
+        np.save(put(f"data/{name}.npy", ""), stored)
+    for source, count in (("one.npy", 1), ("one.npz", 1), ("data", 3)):
+        assert np.array_equal(read_all(dataset(source))[0], COLOUR[[0] * count])
+    assert dataset("data").info.class_names == ("ant", "bee")
+
+
+def test_three_grey_images_are_a_stack_by_their_labels_their_neighbours_or_the_channels():
+    np.savez("labelled.npz", images=IMAGES[:3], labels=LABELS[:3])
+    np.save(put("shards/0.npy", ""), IMAGES)
+    np.save("shards/1.npy", IMAGES[:3])
+    counts = [dataset("labelled.npz"), dataset("shards"), dataset("shards/1.npy", channels=1)]
+    assert [data.info.count for data in counts] == [3, 9, 3]
+
+
+def test_masks_in_an_array_of_their_own_are_companions():
+    np.savez("both.npz", scans=IMAGES, masks=IMAGES > 99)
+    np.save(put("data/images.npy", ""), IMAGES)
+    np.save("data/masks.npy", IMAGES > 99)
+    for data in (dataset("both.npz"), dataset("data")):
+        assert np.array_equal(read_all(data)[0][..., 0], IMAGES)
+        assert np.array_equal(data.source.blocks[0].read()[4].companions["masks"][..., 0], IMAGES[4] > 99)
+
+
 def test_a_split_that_an_archive_lacks_is_refused():
-    with pytest.raises(HfgenError, match=r"no array for data\.split=test"):
+    with pytest.raises(HfgenError, match=r"no split test"):
         dataset("builtin:fashion", split="test")
 
 
@@ -73,9 +101,8 @@ def test_idx_files_packed_or_not():
     [
         ({"a": IMAGES, "b": IMAGES}, "Set data.column"),
         ({"images": IMAGES, "labels": LABELS[:5]}, "6 images but labels of shape"),
-        ({"images": IMAGES * 7.0}, "values run from"),
-        ({"images": IMAGES * np.nan}, "values run from"),
-        ({"images": COLOUR[0]}, "not images"),
+        ({"images": IMAGES * np.nan}, "no finite values"),
+        ({"images": IMAGES.reshape(6, -1)}, r"Reshape it to \[N, H, W\].*--kind"),
         ({"images": IMAGES.astype(object)}, "pickled"),
         ({"images": IMAGES, "labels": LABELS / 7}, "not a class id"),
     ],

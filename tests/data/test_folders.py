@@ -124,16 +124,18 @@ def test_class_ids_as_spreadsheets_write_them():
 def test_captions_are_not_classes():
     put(flat() / "metadata.csv", TABLE.replace("label", "text"))
     assert dataset("data").info.class_names == ()
-    assert labelled(dataset("data", label_column="text")) == BY_THREES
+    assert [record.caption for record in dataset("data").source.blocks[0].read()] == list(BY_THREES.values())
+    put("data/metadata.csv", "file_name,text\n" + "".join(f"{n:05d}.png,photo {n}\n" for n in BY_THREES))
+    with pytest.raises(HfgenError, match="holds captions"):
+        dataset("data", label_column="text")
 
 
 def test_unlisted_and_missing_files_are_named():
     put(flat(7) / "metadata.csv", TABLE + "gone.png,ant\n")
-    skipped = read_all(dataset("data"))[2]
-    assert skipped == {
-        "00006.png": "it has no label",
-        "gone.png": "the label table lists it, but there is no such file",
-    }
+    for data in (dataset("data"), dataset("data", conditional=False)):
+        assert read_all(data)[2] == {"gone.png": "the table lists it, but there is no such file"}
+        assert (data.info.count, data.source.left_out) == (6, ["1 image not listed in metadata.csv, such as 00006.png"])
+    assert dataset("data", labels="folders").info.count == 7
 
 
 @pytest.mark.parametrize(
@@ -143,10 +145,10 @@ def test_unlisted_and_missing_files_are_named():
         (TABLE.encode("utf-16"), r"metadata\.csv is not UTF-8 text\. Save it as UTF-8"),
         (TABLE.replace("ant", "thé").encode("cp1252"), r"metadata\.csv is not UTF-8"),
         (TABLE.replace("ant", "0.25"), "not a class id"),
-        (TABLE.replace("file_name", "id"), "no header line with a column file_name"),
+        ("only words\n", "no header line with a column file_name"),
         (TABLE + "00000.png,bee\n", "line 8: 00000.png has two labels"),
         (TABLE + "a.png,red, small\n", "line 8 has more cells"),
-        (TABLE.replace("\n0", "\nimages/0"), "labels none of the images"),
+        (TABLE.replace("\n0", "\nimages/0"), "lists none of the images"),
     ],
 )
 def test_an_unusable_table_names_the_cause(content, message):
@@ -177,7 +179,7 @@ def test_a_huge_archive_member_is_refused_without_unpacking_it():
 
 def test_images_of_many_sizes_get_a_stated_default():
     for number in range(5):
-        put(f"data/{number}.png", encode(np.zeros((100 + number, 300, 3), np.uint8)))
+        put(f"data/{number}.png", encode(np.full((100 + number, 300, 3), (9, 0, 0), np.uint8)))
     data = dataset("data")
     assert data.info.shape == (3, 64, 64)
     assert "differ in size; using 64×64" in data.source.notes[0]
@@ -251,8 +253,3 @@ def test_class_folders_beat_files_that_only_might_hold_labels():
     put("data/dataset.json", '{"name": "pets"}')
     put("data/metadata.csv", "file_name,license\n" + "".join(f"{c}/{n:05d}.png,CC0\n" for n, c in BY_THREES.items()))
     assert labelled(dataset("data")) == BY_THREES
-
-
-def test_a_class_without_samples_is_noted():
-    put(flat(2) / "metadata.csv", "file_name,label\n00000.png,1\n00001.png,2\n")
-    assert dataset("data").source.notes == ["No sample has the class 0, so the model will not learn it."]

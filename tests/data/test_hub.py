@@ -1,5 +1,6 @@
 import shutil
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -8,7 +9,10 @@ import pytest
 
 from hfgen import HfgenError
 from hfgen.data.loader import Loader
-from hfgen.data.scan import Scan, inspect
+from hfgen.data.opening import open_dataset
+from hfgen.data.report import inspect
+from hfgen.data.scan import Scan
+from hfgen.data.sources import canonical
 from hfgen.data.storage import archives
 from support.data import (
     NAMES,
@@ -86,6 +90,56 @@ def test_configurations_and_splits_come_from_the_card(hub, tmp_path, remote):
         dataset(source, name="large")
     with pytest.raises(HfgenError, match="train, later"):
         dataset(source, split="validation")
+
+
+@pytest.mark.parametrize(
+    ("pasted", "meant"),
+    [
+        ("https://huggingface.co/datasets/me/cats", "me/cats"),
+        ("hf.co/datasets/me/cats/viewer/default/train?row=3", "me/cats"),
+        ("https://huggingface.co/datasets/me/cats/tree/v1/a%20b", "hf://datasets/me/cats@v1/a b"),
+        (
+            "https://huggingface.co/datasets/me/cats/resolve/main/a.zip?download=true",
+            "hf://datasets/me/cats@main/a.zip",
+        ),
+        ("me/cats@refs/convert/parquet", "hf://datasets/me/cats@refs/convert/parquet"),
+    ],
+)
+def test_an_address_is_understood_as_it_is_pasted(pasted, meant):
+    assert canonical(pasted) == meant
+
+
+def test_pasted_addresses_and_braces_are_read(hub):
+    hub.add_dataset("me/pasted", write_parquet("repo/data", [13, 17, 5]).parent)
+    assert dataset("https://huggingface.co/datasets/me/pasted").info.count == 35
+    assert dataset("https://huggingface.co/datasets/me/pasted/tree/main/data").info.count == 35
+    assert labelled(dataset("hf://datasets/me/pasted/data/train-{00000..00001}-of-00003.parquet")) == BY_THREES
+
+
+def test_the_hubs_own_conversion_keeps_configurations_and_splits_apart(hub):
+    files = {}
+    for path, ids in {"small/train": range(30), "small/test": [40], "large/partial-train": [50, 51]}.items():
+        pq.write_table(table(ids), "one.parquet")
+        files[f"{path}/0000.parquet"] = Path("one.parquet").read_bytes()
+    repo = hub.add("datasets", "me/converted", files)
+    repo.branches["refs/convert/parquet"] = repo.branches["main"]
+    repo.commit({})
+    data = dataset("me/converted@refs/convert/parquet", name="small")
+    assert labelled(data) == labelled(open_dataset(data.settings)) == BY_THREES
+    assert sorted(labelled(dataset("hf://datasets/me/converted@~parquet", name="large"))) == [50, 51]
+    assert sorted(labelled(dataset("hf://datasets/me/converted@refs/convert/parquet/small/test"))) == [40]
+    with pytest.raises(HfgenError, match=r"data\.name: large, small"):
+        dataset("me/converted@refs/convert/parquet")
+
+
+@pytest.mark.parametrize("kind", ["tar", "gztar"])
+def test_a_large_tar_of_a_folder_keeps_its_classes_and_splits(hub, monkeypatch, kind):
+    monkeypatch.setattr("hfgen.data.formats.tars.SMALL_DOWNLOAD", 0)
+    write_folder("loose", 40, lambda number: f"{'train' if number < 30 else 'test'}/{NAMES[number % 3]}")
+    hub.add_dataset(f"me/large-{kind}", Path(shutil.make_archive("repo/all", kind, "loose")).parent)
+    data = dataset(f"me/large-{kind}")
+    hub.sent.clear()
+    assert (labelled(data), hub.sent.total()) == (BY_THREES, 0)
 
 
 def test_the_revision_is_pinned(hub):

@@ -48,6 +48,27 @@ def test_as_many_names_as_numbered_labels_go_to_them_in_order(write, ids):
     assert (labelled(data), data.source.notes) == (BY_THREES, [])
 
 
+@pytest.mark.parametrize("write", [folders, label_table, array, parquet, tar])
+@pytest.mark.parametrize("ids", [[1, 2, 3], [0, 5, 9], [2019, 2020, 2021], [-2, -1, 3]])
+def test_each_number_that_occurs_is_a_class(write, ids):
+    data = dataset(write(ids))
+    assert data.info.class_names == tuple(map(str, ids))
+    assert labelled(data) == {number: str(ids[number % 3]) for number in range(12)}
+
+
+@pytest.mark.parametrize("write", [label_table, array, parquet, tar])
+def test_minus_one_is_a_class_beside_one_alone_or_when_it_is_named(write):
+    assert labelled(dataset(write([-1, 1, 1]))) == {number: "1" if number % 3 else "-1" for number in range(12)}
+    assert labelled(dataset(write([-1, 0, 1]))) == {number: str(number % 3 - 1) for number in range(12) if number % 3}
+    assert len(labelled(dataset(write([-1, 0, 1]), classes=["-1", "0", "1"]))) == 12
+
+
+def test_a_validation_split_that_lacks_the_first_class_keeps_the_others():
+    write_parquet("data", [12], label=lambda number: 1 + number % 3, names=None)
+    write_parquet("data", [2], label=lambda number: 2 + number, names=None, split="val")
+    assert labelled(dataset("data", validation="val").validation) == {0: "2", 1: "3"}
+
+
 @pytest.mark.parametrize("spell", [str, "{:02d}".format])
 def test_25_names_for_the_folders_1_to_25(spell):
     names = [f"kind {letter}" for letter in "zyxwvutsrqponmlkjihgfedcb"]

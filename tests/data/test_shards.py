@@ -12,6 +12,7 @@ from PIL import Image
 
 from hfgen import HfgenError
 from hfgen.data.formats.tars import TarBlock
+from hfgen.data.scan import Scan
 from hfgen.data.storage.files import LocalFile
 from support.data import (
     NAMES,
@@ -83,11 +84,46 @@ def test_columns_of_pixels_and_of_paths():
 
 def test_ambiguous_and_unknown_columns_are_refused():
     rows = table(range(3))
-    pq.write_table(rows.append_column("mask", rows["image"]), "data.parquet")
-    with pytest.raises(HfgenError, match=r"Set data\.column to one of image, mask"):
+    pq.write_table(rows.append_column("second", rows["image"]), "data.parquet")
+    with pytest.raises(HfgenError, match=r"Set data\.column to one of image, second"):
         dataset("data.parquet")
     with pytest.raises(HfgenError, match="Did you mean label"):
         dataset("data.parquet", column="image", label_column="lable")
+
+
+def test_a_condition_and_a_caption_in_columns_or_members_stay_with_their_image():
+    rows = table(range(3)).append_column("conditioning_image", table(range(10, 13))["image"])
+    pq.write_table(rows.append_column("text", pa.array([["a", "b"], ["c"], ["d"]])), "data.parquet")
+    parts = {"mask.png": lambda n: encode(image(10 + n)), "png": lambda n: encode(image(n)), "txt": lambda n: b"c\n"}
+    write_tar("data.tar", [(f"{n}.{kind}", make(n)) for n in range(3) for kind, make in parts.items()])
+    for source, name, caption in (("data.parquet", "conditioning_image", ("c",)), ("data.tar", "mask.png", "c")):
+        data = dataset(source)
+        record = data.source.blocks[0].read()[1]
+        assert (numbers(read_all(data)[0]), data.source.companions) == ([0, 1, 2], [name])
+        assert (record.companions, record.caption) == ({name: encode(image(11))}, caption)
+
+
+def test_empty_cells_are_gaps_and_not_damage():
+    cells = pa.array([encode(image(number)) if number % 2 else None for number in range(60)])
+    for statistics in (True, False):
+        pq.write_table(pa.table({"jpg": cells}), "data.parquet", row_group_size=7, write_statistics=statistics)
+        scan = Scan(data := dataset("data.parquet"))
+        assert numbers(np.concatenate([images for images, _ in scan.checked()])) == [*range(1, 60, 2)]
+        assert data.source.left_out == (["30 rows without an image"] if statistics else [])
+
+
+def test_samples_whose_names_share_a_start_keep_their_own_labels():
+    parts = {"cls": lambda number: str(number % 3).encode(), "png": lambda number: encode(image(number))}
+    members = [(f"p{n // 2}.rf.x{n}.{kind}", make(n)) for n in BY_THREES for kind, make in parts.items()]
+    assert labelled(dataset(write_tar("data.tar", members), classes=NAMES)) == BY_THREES
+
+
+def test_braces_name_shards():
+    for shard in range(3):
+        write_tar(f"data/shard-{shard:04d}.tar", webdataset(range(10 * shard, 10 * shard + 10)))
+    assert numbers(read_all(dataset("data/shard-{0001..0002}.tar"))[0]) == [*range(10, 30)]
+    with pytest.raises(HfgenError, match=r"shard-0003\.tar, which does not exist"):
+        dataset("data/shard-{0000..0009}.tar")
 
 
 def test_a_damaged_shard_and_a_damaged_row_group_are_named():

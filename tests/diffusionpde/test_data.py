@@ -11,7 +11,8 @@ import scipy.io
 import torch
 
 from hfgen.data.loader import Loader
-from hfgen.data.scan import Scan, inspect
+from hfgen.data.report import inspect
+from hfgen.data.scan import Scan
 from hfgen.diffusionpde.data.kind import KIND
 from hfgen.diffusionpde.physics import solve_darcy
 from hfgen.errors import UserError

@@ -115,7 +115,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.create(json.loads(self.body))
         if match := re.fullmatch(r"/(datasets/)?([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path):
             return self.download(self.repo("datasets" if match[1] else "models", match[2]), match[3], match[4])
-        match = re.fullmatch(r"/api/(models|datasets)/([^/]+/[^/]+)(?:/([\w-]+)/([^/]+)(?:/(.*))?)?", path)
+        match = re.fullmatch(r"/api/(models|datasets)/([^/]+/[^/]+)(?:/([\w-]+)/(refs/\w+/\w+|[^/]+)(?:/(.*))?)?", path)
         if not match:
             raise Refusal(404, "RepoNotFound")
         kind, name, action, revision, folder = match.groups()

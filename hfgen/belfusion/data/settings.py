@@ -26,7 +26,7 @@ Rate = Annotated[float, Field(ge=1, le=10_000)]
 class MotionDataSettings(DataSettings):
     omitted = (
         *("classes", "resolution", "channels", "background", "conditional", "shuffle_buffer", "workers", "cache"),
-        *("vae", "vae_unit_range", "latent_mean", "latent_std"),
+        *("labels", "value_range", "vae", "vae_unit_range", "latent_mean", "latent_std"),
     )
     alternatives = (("validation", "validation_subjects"), ("skeleton", "parents"))
 

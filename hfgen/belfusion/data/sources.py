@@ -68,7 +68,7 @@ class ClipReader:
         elif settings.name:
             raise UserError(f"data.name={settings.name}: {settings.source} has no named configurations. Leave it out.")
         else:
-            self.files = splits.by_layout(files, found.companions, True, settings.split)
+            self.files = splits.by_layout(files, found.nearby, True, settings.split)
         if len(self.files) == 1:
             name, only = self.files.popitem()
             self._group_by_split(self._read(only), name)

@@ -2,19 +2,22 @@
 
 import gzip
 import math
+import posixpath
 import re
 import struct
 import zipfile
-import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import IO, Any
 
 import numpy as np
 
 from hfgen.config.settings import DataSettings
-from hfgen.data.labels import LABEL_COLUMNS, as_label, classes_of, find_column, plain, same_classes
-from hfgen.data.records import MARK, Label, LazyRecords, PackedLatents, Record, Source
+from hfgen.data import splits
+from hfgen.data.companions import main_of
+from hfgen.data.labels import LABEL_COLUMNS, as_label, find_column, plain, same_classes, set_classes
+from hfgen.data.records import MARK, RANGE_MARK, Label, LazyRecords, PackedLatents, Record, Source
 from hfgen.data.storage.files import File, LocalFile, suffix_of
 from hfgen.data.unpickling import npy_header
 from hfgen.errors import HfgenError, UserError, first_line, listing
@@ -22,6 +25,10 @@ from hfgen.errors import HfgenError, UserError, first_line, listing
 MAX_ARRAY_BYTES = 2**34
 """The limit on an array that must be loaded whole. A local `.npy` file is mapped instead, and has none."""
 
+OTHER_KINDS = "For physical fields or motion, use their methods, or --kind fields or --kind motion"
+_RESHAPE = f"Reshape it to [N, H, W] or [N, H, W, C]. {OTHER_KINDS}"
+_FLAT_WIDTHS = (784, 3072, 12_288)
+"""The lengths of the flattened images of MNIST, CIFAR and ImageNet-64."""
 _IDX_IMAGES = re.compile(r"images[-.]idx3[-.]ubyte(\.gz)?$")
 
 
@@ -32,10 +39,11 @@ class Stack:
     file: File
     key: str | None
     labels: list[Label]
+    is_single: bool
+    """Whether the array is one image."""
     channels_first: bool
-    value_range: tuple[float, float] | None
-    """The values of black and white; None where they are taken as they are."""
     loaded: np.ndarray | None = field(repr=False, compare=False)
+    companions: "dict[str, Stack]" = field(default_factory=dict)
 
     size = 0
 
@@ -51,18 +59,18 @@ class Stack:
         return self.__dict__ | {"loaded": None}
 
     def read(self) -> Sequence[Record]:
-        if self.loaded is None:
-            self.loaded = load_array(self.file, self.key)
+        self._image(0)
         return LazyRecords(self.rows, self._record)
 
     def _record(self, row: int) -> Record:
-        assert self.loaded is not None
-        pixels = np.atleast_3d(self.loaded[row].transpose(1, 2, 0) if self.channels_first else self.loaded[row])
-        if self.value_range and pixels.dtype != np.uint8:
-            low, high = self.value_range
-            pixels = np.nan_to_num((pixels.astype(np.float32) - low) * (255 / (high - low)))
-            pixels = pixels.round().clip(0, 255).astype(np.uint8)
-        return Record(f"{self.name}, row {row}", pixels, self.labels[row])
+        companions = {name: stack._image(row) for name, stack in self.companions.items()}
+        return Record(f"{self.name}, row {row}", self._image(row), self.labels[row], None, companions or None)
+
+    def _image(self, row: int) -> np.ndarray:
+        if self.loaded is None:
+            self.loaded = load_array(self.file, self.key)
+        image = self.loaded if self.is_single else self.loaded[row]
+        return np.atleast_3d(image.transpose(1, 2, 0) if self.channels_first else image)
 
 
 def accepts(file: File) -> bool:
@@ -70,67 +78,130 @@ def accepts(file: File) -> bool:
     return (suffix_of(file.name) in ("npy", "npz") and not is_labels) or _IDX_IMAGES.search(file.name) is not None
 
 
-def read(files: list[File], companions: list[File], settings: DataSettings) -> Source:
-    source, by_name = Source([], decoded=True), {file.name: file for file in companions}
-    labels: list[Label] = []
-    for file in files:
-        if file.name.endswith(".gz") and file.name.removesuffix(".gz") in by_name:
-            continue
-        try:
-            stack = _read_stack(file, by_name, settings, source)
-        except HfgenError:
-            raise
-        except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error, struct.error) as error:
-            raise UserError(f"Cannot read {file.name}: {first_line(error)}.") from None
-        source.blocks.append(stack)
-        labels += stack.labels
-    source.classes = source.classes or classes_of(labels)
-    source.labels = set(labels)
+def are_image_files(files: list[File], channels: int | None) -> bool:
+    """Whether these are `.npy` files of one image each, going by a few of them."""
+    if len(files) < 2 or any(suffix_of(file.name) != "npy" for file in files):
+        return False
+    for file in files[:: 1 + len(files) // 8]:
+        with _reading(file), file.buffered(2**12) as stream:
+            shape = npy_header(stream)[0]
+        is_plane = len(shape) == 2 and shape[1] not in _FLAT_WIDTHS and max(shape) <= 8 * min(shape)
+        has_bands = len(shape) == 3 and (shape[0] == shape[1] != shape[2] or channels == shape[0] > 1)
+        if not (is_plane or has_bands or _is_one_image(shape)):
+            return False
+    return True
+
+
+def _is_one_image(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 3 and (shape[0] in (3, 4) or shape[2] <= 4 < shape[1])
+
+
+@contextmanager
+def _reading(file: File) -> Iterator[None]:
+    try:
+        yield
+    except (HfgenError, MemoryError):
+        raise
+    except Exception as error:  # NumPy, zipfile and gzip fail on damaged files in many ways
+        raise UserError(f"Cannot read {file.name}: {first_line(error)}.") from None
+
+
+def read(files: list[File], nearby: list[File], settings: DataSettings) -> Source:
+    source, by_name = Source([], decoded=True), {file.name: file for file in nearby}
+    files = [file for file in files if not (file.name.endswith(".gz") and file.name.removesuffix(".gz") in by_name)]
+    stems = {file: posixpath.basename(file.name) for file in files}
+    main = set(main_of(list(stems.values())))
+    stacks, names = list[Stack](), list[str]()
+    for file in (file for file in files if stems[file] in main):
+        with _reading(file):
+            stacks.append(_read_stack(file, by_name, settings, source))
+            names = same_classes(names, source.classes, file.name)
+    for file in (file for file in files if stems[file] not in main):
+        source.left_out.append(f"the companion images in {file.name}")
+        if len(stacks) == 1 and suffix_of(file.name) == "npy":
+            with _reading(file), file.buffered(2**12) as stream:
+                _add_companion(stacks[0], stems[file].removesuffix(".npy"), file, None, npy_header(stream)[0])
+    if len(stacks) > 1 and not all(stack.is_single for stack in stacks):  # a last shard of three images is no image
+        stacks = [_as_several(stack) for stack in stacks]
+    source.blocks, source.row_labels = list(stacks), [stack.labels for stack in stacks]
+    source.companions = list(stacks[0].companions)
+    set_classes(source, (label for stack in stacks for label in stack.labels), names)
     return source
 
 
-def _read_stack(file: File, companions: dict[str, File], settings: DataSettings, source: Source) -> Stack:
-    key, labels = None, None
+def _as_several(stack: Stack) -> Stack:
+    if not (stack.is_single and stack.channels_first and stack.loaded is not None):
+        return stack
+    return replace(stack, labels=[None] * len(stack.loaded), is_single=False, channels_first=False)
+
+
+def _add_companion(stack: Stack, name: str, file: File, key: str | None, shape: tuple[int, ...]) -> None:
+    if len(shape) in (3, 4) and shape[0] == stack.rows:
+        stack.companions[name] = Stack(file, key, stack.labels, False, _has_channels_first(shape, None), None)
+
+
+def _read_stack(file: File, nearby: dict[str, File], settings: DataSettings, source: Source) -> Stack:
+    key, labels, shapes, others = None, None, {}, list[str]()
     if suffix_of(file.name) == "npz":
         shapes = npz_shapes(file)
         if MARK in shapes:
             source.latents = PackedLatents.from_json(str(load_array(file, MARK)[0]), file.name)
-        key = _image_key(shapes, settings, file.name)
+        if RANGE_MARK in shapes:
+            black, white = load_array(file, RANGE_MARK).tolist()
+            source.value_range = black, white
+        key, others = _image_key(shapes, settings, source, file.name)
         if label_key := _label_key(shapes, key, settings, file.name):
-            labels = load_array(file, label_key)
+            labels, source.label_origin = load_array(file, label_key), f"the array {label_key}"
             if "class_names" in shapes:
-                names = [str(name) for name in load_array(file, "class_names")]
-                source.classes = same_classes(source.classes, names, file.name)
+                source.classes = [str(name) for name in load_array(file, "class_names")]
     elif settings.conditional is not False:
         name = re.sub(r"images(?=[^/]*$)([-.]idx)?3?", lambda m: f"labels{m[1]}1" if m[1] else "labels", file.name)
         name = re.sub(r"(^|/)[xX](?=[_.-][^/]*$)", r"\1y", name)
         spellings = (name, name.removesuffix(".gz"), f"{name}.gz") if name != file.name else ()
-        labels = next((load_array(companions[name], None) for name in spellings if name in companions), None)
+        if beside := next((nearby[name] for name in spellings if name in nearby), None):
+            with _reading(beside):
+                labels, source.label_origin = load_array(beside, None), beside.name
+            labels = labels if labels.ndim < 3 else None
 
     images = load_array(file, key)
     if source.latents:
-        return Stack(file, key, _as_labels(labels, len(images)), False, None, images)
-    if images.ndim not in (3, 4) or not images.size or images.dtype.kind not in "buif" or images.shape[2] < 4:
-        raise ValueError(f"it holds {images.dtype} {list(images.shape)}, not images [N, H, W] or [N, H, W, C]")
-    channels_first = images.ndim == 4 and images.shape[1] < images.shape[3] != settings.channels and images.shape[3] > 4
-    low, high = _value_range(images)
-    if images.dtype.kind == "f":
-        source.notes.append(f"The values in {file.name} are taken to run from {low:g} (black) to {high:g} (white).")
-    return Stack(file, key, _as_labels(labels, len(images)), channels_first, (low, high), images)
+        return Stack(file, key, _as_labels(labels, len(images)), False, False, images)
+    if images.ndim not in (3, 4) or not images.size or images.dtype.kind not in "buif":
+        raise UserError(f"{file.name} holds {images.dtype} {list(images.shape)}, not images. {_RESHAPE}.")
+    is_grey_stack = images.shape[2] > 4 and (settings.channels == 1 or (labels is not None and len(labels) > 1))
+    if _is_one_image(images.shape) and not is_grey_stack:
+        return Stack(file, key, _as_labels(labels, 1), True, images.shape[2] > 4, images)
+    channels_first = _has_channels_first(images.shape, settings.channels)
+    stack = Stack(file, key, _as_labels(labels, len(images)), False, channels_first, images)
+    for other in others:
+        _add_companion(stack, other, file, other, shapes[other])
+    return stack
 
 
-def _image_key(shapes: dict[str, tuple[int, ...]], settings: DataSettings, where: str) -> str:
+def _has_channels_first(shape: tuple[int, ...], channels: int | None) -> bool:
+    return len(shape) == 4 and shape[1] < shape[3] != channels and shape[3] > 4
+
+
+def _image_key(
+    shapes: dict[str, tuple[int, ...]], settings: DataSettings, source: Source, where: str
+) -> tuple[str, list[str]]:
+    """The array of the images, and the other stacks of its split."""
+    stacks = {key: splits.parse(key).split or splits.TRAIN for key, shape in shapes.items() if len(shape) >= 3}
     if settings.column:
-        return find_column(list(shapes), settings.column, "data.column", where)
-    stacks = [key for key, shape in shapes.items() if len(shape) >= 3]
-    chosen = [key for key in stacks if (settings.split or "train") in key]
-    if not chosen and settings.split not in (None, "train") and settings.split not in where:
-        raise UserError(f"{where} has no array for data.split={settings.split}. It has {listing(stacks)}.")
-    chosen = chosen or [key for key in stacks if key == "images"] or stacks
-    if len(chosen) != 1:
-        arrays = listing(f"{key} {list(shape)}" for key, shape in shapes.items())
-        raise UserError(f"Cannot tell which array of {where} holds the images: {arrays}. Set data.column.")
-    return chosen[0]
+        key = find_column(list(shapes), settings.column, "data.column", where)
+        return key, [other for other, split in stacks.items() if other != key and split == stacks.get(key)]
+    split = splits.choose_inside(source, stacks.values(), settings.split)
+    in_split = [key for key, own in stacks.items() if split in (own, None)]
+    chosen = [key for key in in_split if key == "images"] or main_of(in_split)
+    chosen = [key for key in chosen if key.lower().startswith("x")] or chosen
+    arrays = listing(f"{key} {list(shape)}" for key, shape in shapes.items())
+    if not chosen:
+        raise UserError(f"{where} holds no images, but {arrays or 'nothing'}. {_RESHAPE}.")
+    if len(chosen) > 1:
+        raise UserError(
+            f"Cannot tell which array of {where} holds the images: {arrays}. Set data.column. {OTHER_KINDS}."
+        )
+    return chosen[0], [key for key in in_split if key != chosen[0]]
 
 
 def _label_key(shapes: dict[str, tuple[int, ...]], image_key: str, settings: DataSettings, where: str) -> str | None:
@@ -153,18 +224,6 @@ def _as_labels(labels: np.ndarray | None, count: int) -> list[Label]:
     elif labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
         labels = labels.argmax(1)
     return [as_label(label) for label in labels.tolist()]
-
-
-def _value_range(images: np.ndarray) -> tuple[float, float]:
-    """The values of black and white, judged from up to 1,000 images."""
-    if images.dtype in (np.uint8, np.uint16):
-        return 0, np.iinfo(images.dtype).max
-    probe = images[:: max(1, len(images) // 1000)]
-    least, most = float(probe.min()), float(probe.max())
-    for low, high in ((0, 1), (-1, 1), (0, 255)):
-        if low - 0.01 <= least and most <= high + 0.01:
-            return low, high
-    raise ValueError(f"its values run from {least:g} to {most:g}; scale them to [0, 1], [-1, 1] or [0, 255]")
 
 
 def npz_shapes(file: File) -> dict[str, tuple[int, ...]]:
@@ -201,7 +260,9 @@ def _read_values(stream: IO[bytes], shape: tuple[int, ...], fortran: bool, dtype
         raise ValueError(
             f"its {size / 2**30:,.0f} GiB exceed the limit of {MAX_ARRAY_BYTES >> 30} GiB; use a .npy file"
         )
-    content = stream.read(size)
+    content = bytearray()
+    while len(content) < size and (chunk := stream.read(min(size - len(content), 2**26))):  # a header may lie
+        content += chunk
     if len(content) < size:
         raise ValueError("the file is cut short")
     return np.frombuffer(content, dtype).reshape(shape, order="F" if fortran else "C")

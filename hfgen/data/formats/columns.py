@@ -10,8 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hfgen.config.settings import DataSettings
-from hfgen.data.labels import as_label, choose_label_column, find_column
-from hfgen.data.records import Broken, LazyRecords, Record
+from hfgen.data import splits
+from hfgen.data.companions import main_of
+from hfgen.data.labels import as_caption, as_label, caption_column, choose_label_column, find_column
+from hfgen.data.pixels import channels_last
+from hfgen.data.records import Broken, Content, LazyRecords, Record, Source
 from hfgen.data.storage.files import File, LocalFile
 from hfgen.errors import UserError, listing
 
@@ -20,40 +23,61 @@ from hfgen.errors import UserError, listing
 class Columns:
     image: str
     label: str | None
+    caption: str | None = None
+    companions: tuple[str, ...] = ()
 
     @classmethod
     def choose(cls, schema: pa.Schema, settings: DataSettings, where: str) -> Self:
+        images = image_columns(schema)
         if settings.column:
             image = find_column(schema.names, settings.column, "data.column", where)
         else:
-            images = [field.name for field in schema if _is_encoded(field.type)]
-            images = images or [field.name for field in schema if nesting(field.type) >= 2]
-            if len(images) != 1:
+            chosen = main_of(images)
+            if len(chosen) != 1:
                 raise UserError(
-                    f"Cannot tell which column of {where} holds the images. "
-                    f"Set data.column to one of {listing(images or schema.names, 20)}."
+                    f"Cannot tell which column of {where} holds the images. Set data.column to one of "
+                    f"{listing(chosen or schema.names, 20)}. For physical fields or motion, see --kind."
                 )
-            image = images[0]
-        scalars = [field.name for field in schema if not pa.types.is_nested(field.type) and field.name != image]
-        vectors = [field.name for field in schema if pa.types.is_floating(getattr(field.type, "value_type", pa.null()))]
-        return cls(image, choose_label_column(scalars + vectors, settings, where, likely=list(class_names(schema))))
+            image = chosen[0]
+        if settings.conditional is False:
+            return cls(image, None)
+        companions = tuple(name for name in images if name != image)
+        scalars = [one.name for one in schema if not pa.types.is_nested(one.type) and one.name not in (image, *images)]
+        vectors = [one.name for one in schema if pa.types.is_floating(getattr(one.type, "value_type", pa.null()))]
+        likely = [name for name in class_names(schema) if not splits.may_hold_splits(name)]
+        label = choose_label_column(scalars + vectors, settings, where, likely)
+        return cls(image, label, caption_column([name for name in schema.names if name != label]), companions)
 
     @property
     def names(self) -> list[str]:
-        return [self.image, *([self.label] if self.label else [])]
+        return [name for name in (self.image, self.label, self.caption, *self.companions) if name]
+
+    def describe(self, source: Source) -> None:
+        source.label_origin = self.label and f"the column {self.label}"
+        source.caption_origin = self.caption and f"the column {self.caption}"
+        source.companions = list(self.companions)
 
     def records(self, table: pa.Table | pa.RecordBatch, file: File, first_row: int) -> Sequence[Record]:
-        images = table.column(self.image)
-        labels = table.column(self.label).to_pylist() if self.label else [None] * len(table)
+        images, companions = table.column(self.image), {name: table.column(name) for name in self.companions}
+        labels, captions = (
+            table.column(name).to_pylist() if name else [None] * len(table) for name in (self.label, self.caption)
+        )
+        is_grid = nesting(images.type) > 0
 
         def record(row: int) -> Record:
-            name, cell = f"{file.name}, row {first_row + row}", images[row].as_py()
-            if isinstance(cell, dict):
-                name += f" ({cell['path']})" if cell.get("path") else ""
-                cell = cell.get("bytes") or cell.get("path")
-            return Record(name, _content(cell, file, name), as_label(labels[row]))
+            name, content = _read_cell(images, row, file, f"{file.name}, row {first_row + row}", is_grid)
+            own = {
+                key: _read_cell(cells, row, file, name, nesting(cells.type) > 0)[1] for key, cells in companions.items()
+            }
+            return Record(name, content, as_label(labels[row]), as_caption(captions[row]), own or None)
 
         return LazyRecords(len(table), record)
+
+
+def image_columns(schema: pa.Schema) -> list[str]:
+    """Those of encoded images or, without any, those of grids of numbers."""
+    encoded = [field.name for field in schema if is_encoded(field.type)]
+    return encoded or [field.name for field in schema if nesting(field.type) >= 2]
 
 
 def class_names(schema: pa.Schema) -> dict[str, list[str]]:
@@ -65,24 +89,30 @@ def class_names(schema: pa.Schema) -> dict[str, list[str]]:
         return {}
 
 
-def _is_encoded(kind: pa.DataType) -> bool:
+def is_encoded(kind: pa.DataType) -> bool:
     if pa.types.is_struct(kind):
         return kind.get_field_index("bytes") >= 0
     return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
 
 
-def _content(cell: Any, table: File, name: str) -> File | bytes | np.ndarray | Broken:
+def _read_cell(column: Any, row: int, table: File, name: str, is_grid: bool) -> tuple[str, Content]:
+    """The image in a cell, and `name` with the image's own name if it has one."""
+    cell = nested_array(column, row) if is_grid and column[row].is_valid else column[row].as_py()
+    if isinstance(cell, dict):
+        name += f" ({cell['path']})" if cell.get("path") else ""
+        cell = cell.get("bytes") or cell.get("path")
     if isinstance(cell, bytes):
-        return cell
+        return name, cell
     if isinstance(cell, str):  # a table from the Hub must not make us read this machine's files
-        return LocalFile(cell, table.path.parent) if isinstance(table, LocalFile) else Broken(name, "it is only a path")
+        if not isinstance(table, LocalFile):
+            return name, Broken(name, "it is only a path")
+        return name, LocalFile(cell, table.path.parent)
+    if cell is None and not (is_grid and column[row].is_valid):
+        return name, Broken(name, "the cell is empty", samples=0)
     try:
-        pixels = np.atleast_3d(values := np.asarray(cell))
-        if values.ndim in (2, 3) and pixels.dtype.kind in "iu" and 0 <= pixels.min() <= pixels.max() <= 255:
-            return pixels.astype(np.uint8)
-    except ValueError:
-        pass
-    return Broken(name, "the cell holds neither an encoded image nor a grid of integers from 0 to 255")
+        return name, channels_last(cell)
+    except ValueError as error:
+        return name, Broken(name, str(error))
 
 
 def nesting(kind: Any) -> int:

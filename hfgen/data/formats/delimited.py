@@ -13,6 +13,10 @@ _PADDING = re.compile(r"[\s'’\0\u200b\u200e\u200f\ufeff]")
 _EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 
 
+class NoHeaderError(ValueError):
+    pass
+
+
 def read_rows(text: str, is_header: Callable[[list[str]], bool], wanted: str) -> Iterator[Row]:
     """The header is the first line that `is_header` accepts, under whichever separator gives it the most cells."""
     lines = io.StringIO(text, newline="").readlines()
@@ -30,7 +34,7 @@ def read_rows(text: str, is_header: Callable[[list[str]], bool], wanted: str) ->
             if any(cell.strip() for cell in cells) and [cell.strip() for cell in cells] != header:
                 yield number, dict(zip(header, cells, strict=False))
         return
-    raise ValueError(f"it has no header line with {wanted}")
+    raise NoHeaderError(f"it has no header line with {wanted}")
 
 
 def decimal_mark(cells: Iterable[str]) -> str | None:

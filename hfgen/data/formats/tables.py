@@ -2,21 +2,28 @@
 
 import struct
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import dropwhile, takewhile
-from typing import NamedTuple, Protocol
+from itertools import chain, dropwhile, islice, takewhile
+from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hfgen.config.settings import DataSettings
-from hfgen.data.formats.columns import Columns, class_names
-from hfgen.data.labels import as_label, classes_of, same_classes, stated_count
-from hfgen.data.records import MARK, Broken, Label, PackedLatents, Record, Source
+from hfgen.data import splits
+from hfgen.data.formats.columns import Columns, class_names, image_columns
+from hfgen.data.labels import as_label, numbered, same_classes, set_classes, stated_count
+from hfgen.data.records import CHANNELS_MARK, MARK, RANGE_MARK, Broken, Label, PackedLatents, Record, Source, keep_rows
 from hfgen.data.storage.files import File, suffix_of
-from hfgen.errors import HfgenError, UserError, first_line
+from hfgen.errors import HfgenError, UserError, counted, first_line
 from hfgen.runtime.threads import thread_map
+
+DICTIONARY, RECORD_BATCH = 2, 3  # message types in Arrow's Message.fbs
+_DAMAGE = (pa.ArrowException, OSError, ValueError, KeyError, OverflowError, StopIteration, struct.error)
+_SCANNED_ROWS = 5_000_000
+_MOST_ROWS_A_BYTE = 256
 
 
 class Reading(Protocol):
@@ -84,7 +91,7 @@ def survey(files: list[File], choose: Callable[[pa.Schema, str], Reading]) -> tu
             return Survey(blocks, schema, _label_bounds(file, columns.label) if isinstance(columns, Columns) else None)
         except HfgenError:
             raise
-        except (pa.ArrowException, OSError, ValueError, struct.error) as error:
+        except _DAMAGE as error:
             return Broken(file.name, first_line(error))
 
     surveys = thread_map(look_at, files)
@@ -100,28 +107,124 @@ def survey(files: list[File], choose: Callable[[pa.Schema, str], Reading]) -> tu
     return source, good
 
 
-def read(files: list[File], companions: list[File], settings: DataSettings) -> Source:
+def holds_images(file: File) -> bool:
+    """False only for a table that can be read, and has no column of images."""
+    try:
+        return bool(image_columns(_schema(file)))
+    except HfgenError:
+        raise
+    except _DAMAGE:
+        return True
+
+
+def read(files: list[File], nearby: list[File], settings: DataSettings) -> Source:
     source, good = survey(files, lambda schema, where: Columns.choose(schema, settings, where))
-    blocks = [block for found in good for block in found.blocks]
-    if described := (good[0].schema.metadata or {}).get(MARK.encode()):
+    blocks, schema = [block for found in good for block in found.blocks], good[0].schema
+    columns, marks = Columns.choose(schema, settings, blocks[0].file.name), schema.metadata or {}
+    columns.describe(source)
+    if described := marks.get(MARK.encode()):
         source.latents = PackedLatents.from_json(described, blocks[0].file.name)
-    label = Columns.choose(good[0].schema, settings, blocks[0].file.name).label
-    if label and settings.classes:
-        count = stated_count(settings.classes) or len(settings.classes)
-        too_high = any(isinstance(top, int) and top >= count for found in good for top in found.label_bounds or ())
-        if too_high or not (blocks[0].file.remote or label in class_names(good[0].schema)):
-            source.labels = set(_scan_labels(blocks, label))
-    elif label:
-        names: list[str] = []
-        for file_blocks, schema, _ in good:
-            names = same_classes(names, class_names(schema).get(label, []), file_blocks[0].file.name)
-        bounds = [found.label_bounds for found in good]
-        if all(bound is not None for bound in bounds):  # a split whose labels are all −1 has no classes
-            source.classes = classes_of(label for bound in bounds for label in bound or ())
-            source.classes = source.classes and (names or source.classes)
-        else:
-            source.classes = names or classes_of(_scan_labels(blocks, label))
+    source.channels = 3 if CHANNELS_MARK.encode() in marks else None
+    source.value_range = (0, 65_535) if RANGE_MARK.encode() in marks else None
+
+    names: list[str] = []
+    if columns.label and not settings.classes:
+        for found in good:
+            names = same_classes(names, class_names(found.schema).get(columns.label, []), found.blocks[0].file.name)
+    kept = _kept_rows(blocks, schema, columns, settings, source)
+    bounds = {bound for found in good for bound in found.label_bounds or (None,)}
+    if columns.label and _should_scan(blocks, names, bounds, settings):
+        source.row_labels = [list(map(as_label, values)) for values in _read_column(blocks, columns.label)]
+    if kept:
+        keep_rows(source, kept)
+    if source.row_labels is not None:
+        set_classes(source, chain.from_iterable(source.row_labels), names)
+    elif columns.label and not settings.classes:
+        highest = max((bound for bound in bounds if isinstance(bound, int)), default=0)
+        source.classes = [] if highest < 0 else names or numbered(highest + 1)  # in a test split, all may be −1
     return source
+
+
+def _should_scan(blocks: list[TableBlock], names: list[str], bounds: set[Label], settings: DataSettings) -> bool:
+    """Whether to read all labels: when that is cheap, or when the files' index does not tell the classes."""
+    first, size = blocks[0].file, sum(block.size for block in blocks)
+    is_small = sum(block.rows for block in blocks) <= _SCANNED_ROWS if _is_parquet(first) else size <= 2**30
+    if is_small and not first.remote:
+        return True
+    ids = [bound for bound in bounds if isinstance(bound, int)]
+    if settings.classes:
+        return max(ids, default=0) >= (stated_count(settings.classes) or len(settings.classes))
+    if names or (0 in ids and min(ids) >= -1 and None not in bounds):
+        return False
+    if first.remote and not _is_parquet(first) and size > 2**28:
+        raise UserError(
+            "Finding the classes would download the whole dataset. "
+            "Give their number or their names as data.classes, or set data.conditional=false."
+        )
+    return True
+
+
+def _kept_rows(
+    blocks: list[TableBlock], schema: pa.Schema, columns: Columns, settings: DataSettings, source: Source
+) -> list[list[bool]] | None:
+    """For each block, the rows that are in the chosen split and have an image. None if that is all of them."""
+    kept = None
+    for name in (name for name in schema.names if splits.may_hold_splits(name) and name != settings.label_column):
+        if pa.types.is_nested(schema.field(name).type):
+            continue
+        values, words = _read_column(blocks, name), dict(enumerate(class_names(schema).get(name, [])))
+        in_split = splits.in_column(name, [words.get(value, value) for own in values for value in own])
+        if in_split and splits.choose_inside(source, in_split, settings.split):
+            chosen = (split == source.split for split in in_split)
+            kept = [list(islice(chosen, len(own))) for own in values]
+            break
+    has_status = "status" in schema.names and pa.types.is_string(schema.field("status").type)
+    if has_status and (not _is_parquet(blocks[0].file) or any(_nulls(block, columns.image) != 0 for block in blocks)):
+        present = [[not str(x).startswith("failed") for x in own] for own in _read_column(blocks, "status")]
+    else:
+        present = [_rows_with_images(block, columns.image) for block in blocks]
+    if gaps := sum(own.count(False) for own in present):
+        source.left_out.append(f"{counted(gaps, 'row')} without an image")
+        pairs = zip(kept or present, present, strict=True)
+        kept = [[one and other for one, other in zip(*pair, strict=True)] for pair in pairs]
+    if kept and not any(map(any, kept)):
+        raise UserError(f"{settings.source} has no rows with an image.")
+    return kept
+
+
+def _nulls(block: TableBlock, column: str) -> int | None:
+    """How many cells of an image column the index of a parquet file counts as empty."""
+    footer = _footer(block.file)
+    group = footer.row_group(block.position)
+    for index in range(footer.num_columns):
+        if footer.schema.column(index).path in (column, f"{column}.bytes"):
+            statistics = group.column(index).statistics
+            return statistics.null_count if statistics is not None and statistics.has_null_count else None
+    return None
+
+
+def _rows_with_images(block: TableBlock, column: str) -> list[bool]:
+    """Only a local block that is known to have empty cells is read. Others' are passed over in training."""
+    if _is_parquet(block.file) and not block.file.remote and _nulls(block, column):
+        with suppress(*_DAMAGE):
+            cells = block.table([column]).column(column).to_pylist()
+            return [any(cell.values()) if isinstance(cell, dict) else cell is not None for cell in cells]
+    return [True] * block.rows
+
+
+def _read_column(blocks: list[TableBlock], column: str) -> list[list[Any]]:
+    """Its values in each block. A damaged block has only None, and is named and counted when training reaches it."""
+
+    def of_block(block: TableBlock) -> list[Any]:
+        try:
+            values = block.table([column]).column(column).to_pylist()
+        except HfgenError:
+            raise
+        except _DAMAGE:
+            values = []
+        return values if len(values) == block.rows else [None] * block.rows
+
+    return thread_map(of_block, blocks, threads=16 if blocks[0].file.remote else 1)
 
 
 def _is_parquet(file: File) -> bool:
@@ -160,33 +263,14 @@ def _record_batches(file: File) -> Iterator[tuple[int, int, int]]:
 
 
 def _label_bounds(file: File, label: str | None) -> set[Label] | None:
-    """The largest id of each row group, where the footer tells. That is enough to count the classes."""
+    """The lowest and highest id of each row group, where the footer tells."""
     if not (label and _is_parquet(file) and pa.types.is_integer(_schema(file).field(label).type)):
         return None
     footer = _footer(file)
     index = [footer.schema.column(index).path for index in range(footer.num_columns)].index(label)
     statistics = [footer.row_group(group).column(index).statistics for group in range(footer.num_row_groups)]
     known = all(entry is not None and entry.has_min_max for entry in statistics)
-    return {as_label(entry.max) for entry in statistics} if known else None
-
-
-def _scan_labels(blocks: list[TableBlock], label: str) -> list[Label]:
-    if blocks[0].file.remote and not _is_parquet(blocks[0].file) and sum(block.size for block in blocks) > 2**28:
-        raise UserError(
-            f"Finding the classes in the column {label} would download the whole dataset. "
-            "Give their number or their names as data.classes, or set data.conditional=false."
-        )
-
-    def labels(block: TableBlock) -> list[Label]:
-        try:
-            return [as_label(value) for value in block.table([label]).column(label).unique().to_pylist()]
-        except (pa.ArrowException, OSError):  # it is named and counted when training reaches it
-            return []
-
-    return [label for found in thread_map(labels, blocks) for label in found]
-
-
-DICTIONARY, RECORD_BATCH = 2, 3  # message types in Arrow's Message.fbs
+    return {as_label(bound) for entry in statistics for bound in (entry.min, entry.max)} if known else None
 
 
 def messages(file: File) -> Iterator[tuple[int, int, int, int]]:
@@ -206,7 +290,10 @@ def messages(file: File) -> Iterator[tuple[int, int, int, int]]:
         size = 8 + length + body
         if offset + size > file.size:
             raise ValueError("the file is cut short")
-        yield offset, kind, _number(message, header, 0, "<Q") if kind == RECORD_BATCH else 0, size
+        rows = _number(message, header, 0, "<Q") if kind == RECORD_BATCH else 0
+        if rows > _MOST_ROWS_A_BYTE * size:
+            raise ValueError(f"a batch of {size:,} bytes claims {rows:,} rows")
+        yield offset, kind, rows, size
         offset += size
 
 

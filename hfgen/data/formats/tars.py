@@ -1,7 +1,12 @@
-"""Tar files as a source: whether they are WebDataset shards, their columns, and how many samples they hold."""
+"""Tar files in WebDataset's layout, where the members `0001.jpg` and `0001.cls` make one sample.
+
+A tar file has no index, but its headers are aligned and carry a checksum, so reading can start anywhere. A block is
+therefore a range of bytes, and a stream resumes in the middle of a shard. A compressed shard is one block.
+"""
 
 import io
 import json
+import posixpath
 import re
 import tarfile
 from collections import Counter
@@ -9,15 +14,25 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from hfgen.config.settings import DataSettings
-from hfgen.data import pixels
-from hfgen.data.labels import as_label, choose_label_column, classes_of, find_column
-from hfgen.data.records import Broken, Label, Record, Source, read_block
-from hfgen.data.storage.archives import MAX_UNPACKED_BYTES, Damaged, check_tar_end, is_compressed_tar, is_tar, members
+from hfgen.data import pixels, splits
+from hfgen.data.companions import main_of, role_of
+from hfgen.data.labels import as_caption, as_label, caption_column, choose_label_column, find_column, set_classes
+from hfgen.data.records import Broken, Caption, Label, Record, Source, keep_rows, read_block
+from hfgen.data.storage.archives import (
+    MAX_UNPACKED_BYTES,
+    CheckedTarInfo,
+    Damaged,
+    check_tar_end,
+    first_names,
+    is_compressed_tar,
+    is_tar,
+    members,
+)
 from hfgen.data.storage.files import File, check_size, is_litter, suffix_of
-from hfgen.errors import UserError, listing
+from hfgen.errors import HfgenError, UserError, first_line, listing
 from hfgen.runtime.threads import thread_map
 
 HEADER_BYTES = tarfile.BLOCKSIZE
@@ -34,6 +49,8 @@ class TarBlock:
     image: str | None = None
     label: str | None = None
     rows: int = 1
+    caption: str | None = None
+    companions: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -44,14 +61,21 @@ class TarBlock:
         return self.stop - self.start
 
     def read(self) -> Sequence[Record]:
-        records = []
+        return [record for record, _ in self.records_and_splits()]
+
+    def records_and_splits(self) -> Iterator[tuple[Record, Any]]:
+        """Each record, with what its JSON member gives as `split`."""
         for sample in self.samples():
-            label = None if self.label is None else as_label(label_fields(sample).get(self.label))
+            shared = label_fields(sample)
+            companions = {name: sample[name][1] for name in self.companions if name in sample}
             for extension, (name, content) in sample.items():
                 wanted = extension == self.image if self.image else is_image(extension)
                 if wanted or isinstance(content, Broken):
-                    records.append(Record(f"{self.file.name}/{name}", content, label))
-        return records
+                    fields = shared if len(sample) < 4 else shared | label_fields(_named_like(extension, sample))
+                    label = None if self.label is None else as_label(fields.get(self.label))
+                    caption = _caption(fields.get(self.caption or ""))
+                    record = Record(f"{self.file.name}/{name}", content, label, caption, companions or None)
+                    yield record, fields.get("split")
 
     def samples(self) -> Iterator[Sample]:
         for _, group in groupby(self._members(), key=lambda member: sample_key(member[0])):
@@ -70,7 +94,7 @@ class TarBlock:
             return
         anchors, key, owned, seen = [0, 0] if self.start == 0 else [-1, -1], None, False, 0
         stream: Any = span
-        with tarfile.open(fileobj=stream, mode="r|*" if packed else "r:") as tar:
+        with tarfile.open(fileobj=stream, mode="r|*" if packed else "r:", tarinfo=CheckedTarInfo) as tar:
             for member in tar:
                 if packed and member.offset_data + member.size > MAX_UNPACKED_BYTES:
                     raise ValueError(f"it unpacks to over {MAX_UNPACKED_BYTES >> 30} GiB; unpack it to a plain .tar")
@@ -141,14 +165,26 @@ def label_fields(sample: Sample) -> dict[str, Any]:
     """What could be a label: the members that are not images, and the values of a JSON member."""
     fields: dict[str, Any] = {}
     for extension, (_, content) in sample.items():
-        if extension == "json" and isinstance(content, bytes):
+        kind = extension.rpartition(".")[2]
+        if kind == "json" and isinstance(content, bytes):
             try:
                 fields |= {key: value for key, value in json.loads(content).items() if isinstance(value, int | str)}
-            except (ValueError, AttributeError):
+            except (ValueError, AttributeError, RecursionError):
                 continue
         elif not is_image(extension) and isinstance(content, bytes):
             fields[extension] = content
+            fields.setdefault(kind, content)  # output.cls is a cls member
     return fields
+
+
+def _named_like(extension: str, sample: Sample) -> Sample:
+    """The members whose names differ from this one's only after the last dot. `a.x.jpg` and `a.y.jpg` share a key."""
+    start = extension.rpartition(".")[0]
+    return {other: member for other, member in sample.items() if other.rpartition(".")[0] == start}
+
+
+def _caption(value: Any) -> Caption:
+    return as_caption(value.decode("utf-8-sig", "replace") if isinstance(value, bytes) else value)
 
 
 def is_image(extension: str) -> bool:
@@ -185,24 +221,30 @@ def are_archives(files: list[File], nested: bool) -> bool:
     """Whether these are better read as archives of a folder than as WebDataset shards, judging by the first."""
     total = sum(file.size for file in files)
     is_small = total <= (SMALL_DOWNLOAD if files[0].remote else SMALL_ON_DISK)
-    if not is_small and (files[0].remote or (len(files) > 1 and is_compressed_tar(files[0]))):
+    is_costly = not is_small and (files[0].remote or (len(files) > 1 and is_compressed_tar(files[0])))
+    patterns = {re.sub(r"\d", "", file.name.rpartition("/")[2]) for file in files}
+    if is_costly and len(patterns) < len(files):
         return False
     names: list[str] = []
     with suppress(Damaged):
-        names += (member.name for member in islice(members(files[0]), None if is_small else 200))
+        found = first_names(files[0]) if is_costly else (member.name for member in members(files[0]))
+        names += islice(found, None if is_small else 200)
     images = Counter(sample_key(name) for name in names if is_image(name))
-    described = {sample_key(name) for name in names if extension_of(name) in ("cls", "json")} & images.keys()
+    described = {sample_key(name) for name in names if suffix_of(name) in ("cls", "json")} & images.keys()
     if described and len({*map(sample_key, names)}) < len(list(groupby(map(sample_key, names)))):
         raise UserError(
             f"The members of a sample in {files[0].name} do not lie together. Make it with tar --sort=name."
         )
-    if described or (len(images) > 1 and min(images.values()) > 1):
+    has_folders = len({posixpath.dirname(name) for name in names if is_image(name)}) > 1
+    if described or (len(images) > 1 and min(images.values()) > 1 and not has_folders):
         return False
-    are_numbered = len({re.sub(r"\d", "", file.name.rpartition("/")[2]) for file in files}) == 1  # and not classes
-    return nested or not are_numbered or any("/" in name or sample_key(name) not in images for name in names)
+    if is_costly:  # the names of several tars may be classes
+        are_splits = any(splits.parse(name).split for name in patterns)
+        return any("/" in name for name in names) or (len(files) > 1 and not are_splits)
+    return nested or len(patterns) > 1 or any("/" in name or sample_key(name) not in images for name in names)
 
 
-def read(files: list[File], companions: list[File], settings: DataSettings) -> Source:
+def read(files: list[File], nearby: list[File], settings: DataSettings) -> Source:
     total = sum(file.size for file in files)
     length = min(2**23, max(2**18, total // 64 // HEADER_BYTES * HEADER_BYTES))
     blocks = [
@@ -211,10 +253,10 @@ def read(files: list[File], companions: list[File], settings: DataSettings) -> S
         for step in [max(file.size, 1) if is_compressed_tar(file) else length]
         for start in range(0, max(file.size, 1), step)
     ]
-    image, label = _choose_columns(blocks, settings)
-    blocks = [replace(block, image=image, label=label) for block in blocks]
+    chosen = _choose_columns(blocks, settings)
+    blocks = [replace(chosen, file=block.file, start=block.start, stop=block.stop) for block in blocks]
 
-    needs_classes = label is not None and not settings.classes
+    needs_classes = chosen.label is not None and not settings.classes
     counted = (needs_classes and total <= SMALL_DOWNLOAD) if files[0].remote else total <= SMALL_ON_DISK
     if needs_classes and not counted:
         raise UserError(
@@ -222,30 +264,68 @@ def read(files: list[File], companions: list[File], settings: DataSettings) -> S
             "Give the number or the names as data.classes, or set data.conditional=false."
         )
     probed = blocks if counted else blocks[:: -(-len(blocks) // 4)]
-    surveys = list(zip(probed, thread_map(_survey, probed, threads=4), strict=True))
-    whole = [(block, found) for block, found in surveys if not isinstance(found, Broken)]
-    rows, size = sum(len(found[0]) for _, found in whole), sum(block.size for block, _ in whole)
-    source = Source([], streamed=True, exact=counted)
-    source.broken += [entry for _, (_, broken) in whole for entry in broken]
-    source.broken += [x._replace(samples=rows // max(1, len(whole))) for _, x in surveys if isinstance(x, Broken)]
-    source.labels = {label for _, (labels, _) in whole for label in labels}
-    if counted:
-        source.blocks += [replace(block, rows=len(labels)) for block, (labels, _) in whole if labels]
-        source.classes = classes_of(label for _, (labels, _) in whole for label in labels)
-    else:
+    surveys = thread_map(_survey, probed, threads=4)
+    whole = [(block, found) for block, found in zip(probed, surveys, strict=True) if isinstance(found, _Survey)]
+    rows, size = sum(len(found.labels) for _, found in whole), sum(block.size for block, _ in whole)
+    source = Source([], streamed=True, exact=counted, companions=list(chosen.companions))
+    source.label_origin = chosen.label and f"each sample's {chosen.label}"
+    source.caption_origin = chosen.caption and f"each sample's {chosen.caption}"
+    source.broken += [entry for _, found in whole for entry in found.broken]
+    source.broken += [x._replace(samples=rows // max(1, len(whole))) for x in surveys if isinstance(x, Broken)]
+    whole = [(block, found) for block, found in whole if found.labels]
+    in_split = _splits([found for _, found in whole], settings)
+    if not counted:
+        if len(set(in_split)) > 1:
+            raise UserError(
+                f"{files[0].name} mixes the splits {listing(sorted(set(in_split)))}, and is too large to sort. "
+                "Write each split to shards of its own, or unpack it."
+            )
+        source.labels = {label for _, found in whole for label in found.labels}
         source.blocks += [replace(block, rows=max(1, round(block.size * rows / max(1, size)))) for block in blocks]
+        return source
+    source.blocks += [replace(block, rows=len(found.labels)) for block, found in whole]
+    source.row_labels = [found.labels for _, found in whole]
+    if splits.choose_inside(source, in_split, settings.split):
+        kept = (split == source.split for split in in_split)
+        keep_rows(source, [list(islice(kept, block.rows)) for block in source.blocks])
+    set_classes(source, (label for labels in source.row_labels for label in labels))
     return source
 
 
-def _survey(block: TarBlock) -> tuple[list[Label], list[Broken]] | Broken:
-    records = read_block(block)
-    if isinstance(records, Broken):
-        return records
-    return [record.label for record in records], [r.content for r in records if isinstance(r.content, Broken)]
+class _Survey(NamedTuple):
+    paths: list[str]
+    labels: list[Label]
+    splits: list[Any]
+    broken: list[Broken]
 
 
-def _choose_columns(blocks: list[TarBlock], settings: DataSettings) -> tuple[str | None, str | None]:
-    """The image's extension, where there is a choice, and the label's extension or its key in the JSON member."""
+def _survey(block: TarBlock) -> _Survey | Broken:
+    found = _Survey([], [], [], [])
+    try:
+        for record, split in block.records_and_splits():
+            found.paths.append(record.name.removeprefix(f"{block.file.name}/"))
+            found.labels.append(record.label)
+            found.splits.append(split)
+            if isinstance(record.content, Broken):
+                found.broken.append(record.content)
+    except (HfgenError, MemoryError):
+        raise
+    except Exception as error:
+        return Broken(block.name, first_line(error))
+    return found
+
+
+def _splits(surveys: list[_Survey], settings: DataSettings) -> list[str]:
+    """Of each sample, by its JSON member or else by its folders."""
+    stated = [split for found in surveys for split in found.splits]
+    if any(split is not None for split in stated):
+        return splits.in_column("split", stated) or []
+    paths = [path for found in surveys for path in found.paths]
+    return [place.split for place in splits.places(paths, settings.split, settings.classes or ())]
+
+
+def _choose_columns(blocks: list[TarBlock], settings: DataSettings) -> TarBlock:
+    """A block with the image's extension, where there is a choice, and the names of what goes with it."""
     block = next((block for block in blocks[:8] if _has_images(block)), None)
     if block is None:
         first = read_block(blocks[0])
@@ -253,12 +333,21 @@ def _choose_columns(blocks: list[TarBlock], settings: DataSettings) -> tuple[str
         raise UserError(f"Cannot use {blocks[0].file.name}: {reason}.")
     samples = [sample for sample in block.samples() if any(map(is_image, sample))]
     everywhere = [name for name in samples[0] if is_image(name) and all(name in sample for sample in samples)]
-    where, image = block.file.name, None
+    where, image, main = block.file.name, None, main_of(everywhere)
     if settings.column:
         image = find_column(list(samples[0]), settings.column, "data.column", where)
-    elif len(everywhere) > 1 and len(samples) > 1:
-        raise UserError(f"Each sample of {where} has several images. Set data.column to one of {listing(everywhere)}.")
-    return image, choose_label_column(list(label_fields(samples[0])), settings, where)
+    elif len(main) > 1 and len(samples) > 1:
+        raise UserError(f"Each sample of {where} has several images. Set data.column to one of {listing(main)}.")
+    elif len(main) == 1 and any(
+        role_of(name) < role_of(main[0]) for sample in samples for name in sample if is_image(name)
+    ):
+        image = main[0]
+    fields = list(label_fields(samples[0]))
+    label = choose_label_column(fields, settings, where)
+    if settings.conditional is False:
+        return replace(block, image=image)
+    companions = tuple(name for name in everywhere if image and name != image)
+    return replace(block, image=image, label=label, caption=caption_column(fields), companions=companions)
 
 
 def _has_images(block: TarBlock) -> bool:

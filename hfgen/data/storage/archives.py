@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice
 from typing import IO, Any
 
 from hfgen.data.storage.files import File, is_litter, suffix_of
@@ -65,6 +66,24 @@ class Damaged(ValueError):
     """An archive that cannot be read to its end."""
 
 
+class CheckedTarInfo(tarfile.TarInfo):
+    """Python's reader trusts a header's size: it loops on a negative one, and allocates that of a long name."""
+
+    def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
+        is_extension = self.type in (
+            tarfile.XHDTYPE,
+            tarfile.XGLTYPE,
+            tarfile.GNUTYPE_LONGNAME,
+            tarfile.GNUTYPE_LONGLINK,
+            b"X",
+        )
+        if 0 <= self.size < (2**20 if is_extension else 2**50):
+            member = super()._proc_member(archive)  # type: ignore[misc]
+            if 0 <= member.size < 2**50:
+                return member
+        raise tarfile.ReadError("a header gives an impossible size")
+
+
 def is_tar(file: File) -> bool:
     return suffix_of(file.name) == "tar" or is_compressed_tar(file)
 
@@ -94,6 +113,16 @@ def members(archive: File) -> Iterator[File]:
         raise Damaged(f"it is not a whole archive ({first_line(error)})") from None
 
 
+def first_names(archive: File) -> Iterator[str]:
+    """Those of a tar file's first members, for which little of it is read."""
+    try:
+        with archive.buffered(2**16) as stream, tarfile.open(fileobj=stream, tarinfo=CheckedTarInfo) as tar:
+            names = (entry.name.removeprefix("./") for entry in tar if entry.isfile() and not is_litter(entry.name))
+            yield from islice(names, 32)
+    except (tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, OSError) as error:
+        raise Damaged(first_line(error)) from None
+
+
 def check_tar_end(marker: bytes, offset: int, size: int) -> None:
     """Python's reader takes any bad header for the end. The real end is a zero block with little after it."""
     if len(marker) < tarfile.BLOCKSIZE or marker.strip(b"\0") or size - offset > max(2**15, min(2**21, size // 4)):
@@ -112,7 +141,7 @@ def _tar_members(archive: File) -> Iterator[File]:
         places: dict[str, tuple[int, int]] = {}
         size = stream.seek(0, io.SEEK_END)
         stream.seek(0)
-        with tarfile.open(fileobj=stream, mode="r:") as tar:
+        with tarfile.open(fileobj=stream, mode="r:", tarinfo=CheckedTarInfo) as tar:
             for entry in tar:
                 place = (
                     (entry.offset_data, entry.size) if entry.isfile() else entry.islnk() and places.get(entry.linkname)

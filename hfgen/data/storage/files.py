@@ -13,6 +13,9 @@ from hfgen.outputs import recorded
 MAX_FILE_BYTES = 2**29
 """The limit on one image or label table, in or out of an archive."""
 
+LFS_POINTER = b"version https://git-lfs"
+"""How a file starts in a clone that was made without Git LFS."""
+
 _LITTER = {
     *("__macosx", "__pycache__", "@eadir", "#recycle", "$recycle.bin", "system volume information", "lost+found"),
     *("thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"),
@@ -72,7 +75,7 @@ class File(ABC):
 
 
 def shared_folder(files: list[File]) -> str:
-    """The deepest folder that holds all of `files`, which are sorted, with its closing slash; or else nothing."""
+    """The deepest folder that holds all of the sorted `files`, with its closing slash. Empty if there is none."""
     folder = files[0].name
     while not (folder.endswith("/") and files[-1].name.startswith(folder)) and folder:
         folder = folder[:-1]
@@ -109,9 +112,9 @@ def list_folder(root: Path) -> list[File]:
     return [LocalFile(name, root) for name in _without_our_output(root, sorted(_walk(root, "", {root.resolve()})))]
 
 
-def list_matches(pattern: str) -> list[File]:
-    """The files that a glob matches and those in the folders it matches, named from their common folder."""
-    matches = [Path(match).absolute() for match in glob.glob(pattern, recursive=True)]
+def list_matches(patterns: list[str]) -> list[File]:
+    """The files that globs match and those in the folders that they match, named from their common folder."""
+    matches = [Path(match).absolute() for pattern in patterns for match in glob.glob(pattern, recursive=True)]
     if not matches:
         return []
     root = Path(os.path.commonpath([match.parent for match in matches]))
@@ -120,7 +123,7 @@ def list_matches(pattern: str) -> list[File]:
         name = match.relative_to(root).as_posix()
         if not match.is_dir():
             names.add(name)
-        elif "**" not in pattern:  # under **, the files inside are matches of their own
+        elif "**" not in patterns[0]:  # under **, the files inside are matches of their own
             names.update(_walk(match, f"{name}/", {match.resolve()}))
     found = sorted(name for name in names if not is_litter(name))
     return [LocalFile(name, root) for name in _without_our_output(root, found)]

@@ -1,18 +1,23 @@
 """Files of a Hub dataset, read by byte range at a pinned commit, with retries at the same position."""
 
+import logging
 import re
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from typing import IO, Any, TypeVar, cast
 
 from fsspec.spec import AbstractBufferedFile
-from huggingface_hub import HfApi, RepoFile, get_session, hf_hub_url
+from huggingface_hub import HfApi, RepoFile, constants, get_session, hf_hub_download, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from hfgen import hub
 from hfgen.data.storage.files import File, is_litter
-from hfgen.errors import HfgenError, first_line
+from hfgen.errors import HfgenError, UserError, first_line
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _SILENCE_SECONDS = 30
@@ -88,6 +93,34 @@ class HubFile(File):
         if len(content) != stop - start:
             raise ConnectionError(f"{len(content)} of {stop - start} bytes arrived")
         return content
+
+
+@dataclass(frozen=True, slots=True)
+class DownloadedFile(File):
+    """A Hub file that each machine downloads to the Hub client's cache when it is first opened."""
+
+    original: HubFile
+
+    @property
+    def size(self) -> int:
+        return self.original.size
+
+    def open(self) -> IO[bytes]:
+        return _download(self.original).open("rb")
+
+
+@cache
+def _download(file: HubFile) -> Path:
+    where: dict[str, Any] = {"repo_type": "dataset", "revision": file.repository.commit}
+    if not isinstance(try_to_load_from_cache(file.repository.id, file.name, **where), str):
+        Path(constants.HF_HUB_CACHE).mkdir(parents=True, exist_ok=True)
+        if shutil.disk_usage(constants.HF_HUB_CACHE).free < file.size:
+            raise UserError(
+                f"{file.name} is an archive of a folder, so it must be downloaded, but its "
+                f"{file.size / 2**30:,.1f} GiB do not fit in {constants.HF_HUB_CACHE}. Set HF_HOME to a larger disk."
+            )
+        log.info(f"Downloading {file.name} to {constants.HF_HUB_CACHE}, since a tar file has no index.")
+    return Path(file.repository.patiently(lambda: hf_hub_download(file.repository.id, file.name, **where), file.name))
 
 
 class _RangeStream(AbstractBufferedFile):

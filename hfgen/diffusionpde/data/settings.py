@@ -16,7 +16,7 @@ Positives = Annotated[list[Positive], Listed]
 class FieldDataSettings(DataSettings):
     omitted = (
         *("column", "label_column", "classes", "channels", "background", "conditional", "mirror"),
-        *("vae", "vae_unit_range", "latent_mean", "latent_std"),
+        *("labels", "value_range", "vae", "vae_unit_range", "latent_mean", "latent_std"),
     )
 
     source: Text | None = None

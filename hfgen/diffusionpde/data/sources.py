@@ -33,22 +33,22 @@ class FieldFiles(NamedTuple):
     is_table: bool
     """Whether the files are Arrow or parquet tables, and not files of arrays."""
     splits: splits.Splits
-    companions: list[File]
+    nearby: list[File]
 
     def metadata(self, file: File) -> File | None:
         """The `metadata.json` beside a file or, for a split of a `DatasetDict`, one folder up."""
         folders = file.name.split("/")[:-1]
-        by_name = {other.name: other for other in self.companions}
+        by_name = {other.name: other for other in self.nearby}
         names = ("/".join([*folders[:depth], "metadata.json"]) for depth in (len(folders), len(folders) - 1))
         return next((by_name[name] for name in names if name in by_name), None)
 
 
 def find_files(listed: Listing, settings: FieldDataSettings, cases: bool = False) -> FieldFiles:
     """The files that hold fields. With `cases`, test cases are preferred to training data of the same name."""
-    files, companions = listed.files, listed.companions
+    files, nearby = listed.files, listed.nearby
     archives.forget_archives()
     if listed.whole and splits.are_left_to_datasets(files, any(map(tables.accepts, files))):
-        return FieldFiles(True, splits.by_datasets(files, settings)[0], companions)
+        return FieldFiles(True, splits.by_datasets(files, settings)[0], nearby)
     if settings.name:
         named = [file for file in files if settings.name in file.name.split("/")[:-1]]
         if not named:
@@ -61,12 +61,12 @@ def find_files(listed: Listing, settings: FieldDataSettings, cases: bool = False
         with reading(str(settings.source)):
             packed = [file for file in files if archives.is_tar(file) or suffix_of(file.name) == "zip"]
             inside = sorted((member for file in packed for member in archives.members(file)), key=lambda m: m.name)
-        files, companions = inside or files, inside or companions
+        files, nearby = inside or files, inside or nearby
     if chosen := [file for file in files if tables.accepts(file)]:
-        return FieldFiles(True, splits.by_layout(chosen, companions, True, settings.split), companions)
+        return FieldFiles(True, splits.by_layout(chosen, nearby, True, settings.split), nearby)
     if chosen := [file for file in files if arrays.accepts(file)]:
         inside_file = dict.fromkeys(arrays.split_names(chosen[0]), chosen) if len(chosen) == 1 else {}
-        return FieldFiles(False, inside_file or splits.by_layout(chosen, companions, True, settings.split), companions)
+        return FieldFiles(False, inside_file or splits.by_layout(chosen, nearby, True, settings.split), nearby)
     raise UserError(
         f"data.source={settings.source} holds no .npz, .npy, .mat, HDF5, .pt, Arrow or parquet files. "
         f"It holds {listing((file.name for file in files), 3)}."
