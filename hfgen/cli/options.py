@@ -29,6 +29,8 @@ def add_sampling(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--seed", type=int, default=0, help="(default: 0)")
     group.add_argument("--steps", type=positive, help="sampling steps (default: the model's)")
     group.add_argument("--guidance", type=float, metavar="W", help="the guidance scale (default: the model's; 1: none)")
+    group.add_argument("--negative-prompt", metavar="TEXT", help="what guidance leads away from")
+    group.add_argument("--image-guidance", type=float, metavar="W", help="guidance on a conditioning image (1: none)")
     group.add_argument("--guide", metavar="MODEL", help="guide by this model, and not by withholding the class")
     group.add_argument(
         "--guidance-interval", type=numbers, metavar="LOW,HIGH", help="guide only at these noise levels or times"
@@ -45,6 +47,8 @@ def sampling_arguments(options: argparse.Namespace) -> dict[str, Any]:
     arguments = {
         "num_inference_steps": options.steps,
         "guidance_scale": options.guidance,
+        "negative_prompt": options.negative_prompt,
+        "image_guidance_scale": options.image_guidance,
         "guide": options.guide,
         "guidance_interval": options.guidance_interval,
         "truncation_psi": options.truncation,
@@ -56,7 +60,7 @@ def sampling_arguments(options: argparse.Namespace) -> dict[str, Any]:
 
 def add_scoring(parser: argparse.ArgumentParser, default_metrics: str | None, required: bool) -> None:
     group = parser.add_argument_group("scoring")
-    metrics = "fd, kid, precision, recall, density, coverage, is, memorization, ppl; other kinds of model have more"
+    metrics = "fd, kid, precision, recall, density, coverage, is, memorization, psnr, ppl; other models have more"
     features = "dinov2-small (default), dinov2-large, inception, pixels, or a transformers vision model"
     features += "; for motion: kinetic (default), behaviour, or another motion model"
     group.add_argument("--data", metavar="SOURCE", required=required, help="the data to compare with")

@@ -10,12 +10,32 @@ from PIL import Image
 
 from hfgen.cli import main
 from support import runs
-from support.data import NAMES, dataset, image, labelled, numbers, put, write_folder
+from support.data import NAMES, dataset, encode, image, labelled, numbers, put, write_folder
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return str(runs.train(run__dir=str(tmp_path_factory.mktemp("model"))))
+
+
+@pytest.mark.filterwarnings("ignore:This model always needs a class")
+def test_sample_edits_a_folder_of_images_by_their_own_masks_and_spares_its_inputs(model, capsys):
+    main(["sample", model, "--out", "first", "--num", "2", "--classes", "9"])
+    for name, mask in (("000000", np.tri(8, dtype=bool)), ("000001", ~np.tri(8, dtype=bool))):
+        put(f"masks/{name}.png", encode(mask))
+    main(["sample", model, "--out", "out", "--image", "first", "--mask", "masks"])
+    for before, after in zip(sorted(Path("first").glob("*/*.png")), sorted(Path("out").glob("0*.png")), strict=True):
+        changed = np.asarray(Image.open(before)) != np.asarray(Image.open(after))
+        mask = np.asarray(Image.open(Path("masks", before.name)))
+        assert after.name == f"{before.stem}-{before.name}" and changed[mask].any() and not changed[~mask].any()
+    for arguments, message in (
+        (["--out", "out", "--image", "out/000000-000000.png"], "would be replaced"),
+        (["--out", "other", "--prompt", "a cat"], "without captions"),
+        (["--out", "other", "--mask", "masks"], "needs an image"),
+    ):
+        with pytest.raises(SystemExit):
+            main(["sample", model, *arguments])
+        assert message in capsys.readouterr().err
 
 
 def test_sample_writes_class_folders_and_a_grid(model, capsys):

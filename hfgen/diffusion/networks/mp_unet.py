@@ -258,7 +258,7 @@ class EDM2UNet(StrictModel, ConfigMixin):
         encoder_attention_mask: Tensor | None = None,
         numbers: Tensor | None = None,
     ) -> UNet2DOutput | tuple[Tensor]:
-        """F(sample [N, C, H, W], c_noise [N] or scalar, label rows [N, K] or ids [N]), with the conditions of `EDMUNet`."""
+        """F, with the arguments of `EDMUNet` but for its augmentation labels."""
         classes = 0 if self.emb_label is None else self.emb_label.weight.shape[1]
         c_noise, rows = conditioning(sample, timestep, class_labels, classes)
         others, text = embed_conditions(self, encoder_hidden_states, encoder_attention_mask, numbers)
