@@ -13,9 +13,9 @@ from hfgen.data.storage.files import File
 from hfgen.errors import HfgenError, UserError, listing
 
 _ANNOTATIONS = frozenset(
-    "ann anno annotation annotations canny cond condition conditioning conditions condlabel depth depths disparity "
-    "gtcoarse gtfine instances label labelids labels manual masklabel masks matte mattes normals panoptic seg "
-    "segmentation segmentations segs semantic trimap trimaps".split()
+    "ann anno annot annotation annotations canny cond condition conditioning conditions condlabel depth depths "
+    "disparity gtcoarse gtfine inst instance instances label labelids labels manual masklabel masks matte mattes "
+    "normals panoptic seg segmentation segmentations segmented segs semantic thumbnails thumbs trimap trimaps".split()
 )
 _ALSO_CLASSES = frozenset("alpha control edge edges mask normal pose sketch sketches".split())
 """Annotations whose names are ordinary class names too."""
@@ -91,8 +91,9 @@ class _Finder:
         for index in members:
             name, slash, _ = self.paths[index][len(folder) :].partition("/")
             groups[name if slash else ""].append(index)
-        for name, images in self._companion_folders(groups).items():
-            self._pair(name or "other", groups.pop(name), images)
+        while found := self._companion_folders(groups):
+            for name, images in found.items():
+                self._pair(name or "other", groups.pop(name), images)
         for name, group in groups.items():
             if name:
                 self.search(f"{folder}{name}/", group)
@@ -109,8 +110,16 @@ class _Finder:
         for name, group in groups.items():
             if roles[name] == Role.TARGET:  # a GroundTruth folder of a_segmentation.png holds annotations
                 roles[name] = min(Role.TARGET, role_of(self._stem(group[0])))
+            elif roles[name] == Role.IMAGE and name not in self.classes:  # blur_gamma beside blur
+                roles[name] = roles.get(name.partition("_")[0], Role.IMAGE)
         highest = max(roles.values())
         main = [name for name in groups if roles[name] == highest]
+        named = [name for name in main if _means_only_images(name)]
+        if len(named) == 1:  # whatever has the names of the files in images/ belongs to them
+            own = groups[named[0]]
+            main = [
+                name for name in main if name in ("", *named, *self.classes) or not self._mostly_pair(groups[name], own)
+            ]
         if len(main) == len(groups):
             return self._among_equals(groups)
         lower = [name for name in groups if name not in main]
@@ -121,9 +130,11 @@ class _Finder:
         are_named = all(_names_images(name) for name in main)
         found = {}
         for name in lower:
-            is_certain = bool(set(_words(name)) & (_ANNOTATIONS | _TARGETS))
+            is_certain = bool(set(_words(name)) & (_ANNOTATIONS | (_TARGETS if are_named else {"gt", "groundtruth"})))
             needs_no_partners = is_certain and are_named and any(main)
-            if not (needs_no_partners or self._mostly_pair(groups[name], images)):
+            # Labels may serve several folders of images. Masks beside hats and shoes are a class.
+            partners = groups[main[0]] if is_certain and "masks" not in _words(name) else []
+            if not (needs_no_partners or any(self._mostly_pair(groups[name], some) for some in (images, partners))):
                 continue
             if is_certain or are_named or self._are_masks(groups[name], images):
                 found[name] = images
@@ -238,6 +249,12 @@ def _key(stem: str) -> tuple[str, ...]:
 
 def _says_only(name: str, vocabulary: frozenset[str]) -> bool:
     return are_fillers(word for word in _words(name) if word not in vocabulary and word not in ("res", "light"))
+
+
+def _means_only_images(name: str) -> bool:
+    """Unlike `raw`, `clear` or `photos`, such a name is never that of a class."""
+    words = frozenset(("image", "images", "img", "imgs", "leftimg", "rgb"))
+    return bool(words & set(_words(name))) and _says_only(name, words)
 
 
 def _names_images(name: str) -> bool:

@@ -232,11 +232,12 @@ class _Tree:
         return has_folders == sure.keys() or all(set(words_of(name)) & set(_BESIDE_TRAIN) for name in others)
 
     def _held_out(self, names: set[str], sure: dict[str, str], is_inside: bool) -> dict[str, str]:
-        """Test and validation splits beside what has no split's name."""
+        """Test, validation and unlabelled splits beside what has no split's name."""
         doubtful = {name for name in sure.keys() - self.found if name.lower() in _ALSO_CLASSES and len(names) > 1}
         if doubtful and not is_inside and not self.wanted:
             raise _in_doubt(min(doubtful))
-        return {name: split for name, split in sure.items() if not (is_inside and name in doubtful)}
+        unlabelled = {name: name for name in names - self.classes if name.lower() in ("unlabeled", "unlabelled")}
+        return unlabelled | {name: split for name, split in sure.items() if not (is_inside and name in doubtful)}
 
 
 def _in_doubt(name: str) -> UserError:

@@ -65,6 +65,11 @@ SPLITS = {
     "validation inside train": (True, "train/train/{c}/{n}.png", "train/val/{c}/{n}.png", "test/{n}.png"),
     "raf-db": (False, "aligned/train_{n:05d}_aligned.png", "aligned/test_{n:04d}_aligned.png"),
     "stl": (True, "train/{c}/{n}.png", "unlabeled/{n}.png"),
+    "labelled and not": (True, "labeled/{c}/{n}.png", "unlabeled/{n}.png"),
+    "data science bowl": (False, "stage1_train/{h}/images/{h}.png", "stage1_train/{h}/masks/x{n}.png"),
+    "kitti": (False, "training/image_2/{n}.png", "training/flow/{n}.png", "training/semantic/{n}.png"),
+    "gopro": (False, "train/sharp/{n}.png", "train/blur/{n}.png", "train/blur_gamma/{n}.png"),
+    "thumbnails": (True, "{c}/{n}.png", "{c}/thumbnails/{n}.png"),
     "ffhq": (False, "{s:02d}000/{s:02d}{n:03d}.png"),
     "nih": (False, "images_00{s}/images/{n}.png"),
     "parts with classes": (True, "part{s}/{c}/{n}.png"),
@@ -147,6 +152,10 @@ def test_folders_of_the_same_names_need_the_column():
         ("bullet_train", "car", "test_tube"),
         ("00000", "00001", "00002"),
         ("A", "B"),
+        ("clear", "rain", "snow"),
+        ("cooked", "raw"),
+        ("background", "target"),
+        ("high", "low", "medium"),
         ("class_0", "class_1"),
     ],
 )
@@ -212,6 +221,14 @@ TABLES = {
         ["JPEGImages/a_{n}.jpg", "JPEGImages/b_{n}.jpg"],
         {"Main/train.txt": ["", "a_{n}"], "Main/val.txt": ["", "b_{n}"], "Main/trainval.txt": ["", "a_{n}", "b_{n}"]},
     ),
+    "cub": (
+        True,
+        ["images/{c}/a{n}.jpg", "images/{c}/b{n}.jpg"],
+        {
+            "images.txt": ["", "1{n} {c}/a{n}.jpg", "9{n} {c}/b{n}.jpg"],
+            "train_test_split.txt": ["", "1{n} 1", "9{n} 0"],
+        },
+    ),
     "only a test list": (False, ["images/a{n}.png", "images/b{n}.png"], {"test_list.txt": ["", "b{n}.png"]}),
     "no header": (True, ["train/a{n}.png"], {"train.csv": ["", "a{n}.png,{c}"]}),
     "paths of another machine": (
@@ -241,6 +258,22 @@ def test_tables(name):
     write(*templates, tables=tables)
     check(classes)
     check(False, conditional=False)
+
+
+def test_coco_annotations_divide_one_folder():
+    write("images/a{n}.png", "images/b{n}.png")
+    for split, start in (("train2017", "a"), ("val2017", "b")):
+        images = [{"file_name": f"{start}{number}.png"} for number in range(COUNT)]
+        put(f"data/annotations/instances_{split}.json", json.dumps({"images": images}))
+    check(False)
+
+
+def test_a_table_that_is_not_used_is_named_and_so_are_misspelt_keys():
+    write("images/{n}.png", "masks/{n}.png", tables={"attributes.csv": ["image_id,Hat,Smiling", "{n}.png,1,{i}"]})
+    assert check(False).source.notes == ["data.label_column can name a column of attributes.csv: Hat, Smiling."]
+    for key, typed, meant in (("label_column", "Smilin", "Smiling"), ("column", "mask", "masks")):
+        with pytest.raises(HfgenError, match=f"Did you mean {meant}"):
+            dataset("data", **{key: typed})
 
 
 def test_roboflows_column_for_each_class():

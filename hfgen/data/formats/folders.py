@@ -11,7 +11,7 @@ from hfgen.data.records import Source
 from hfgen.errors import UserError, counted, listing
 
 _NUMBERED_PART = re.compile(
-    r"(?i)(.*[-_ ])?(archive|batch|chunk|data|disk|fold|folder|images?|imgs?|part|shard|subset|vol)[-_ ]?\d+"
+    r"(?i)(.*[-_ ])?(archive|batch|chunk|clip|data|disk|fold|folder|images?|imgs?|part|shard|subset|video|vol)[-_ ]?\d+"
 )
 _DATE_OR_CAMERA = re.compile(r"(19|20)\d\d[-_.]\d\d([-_.]\d\d)?|\d{3}(APPLE|CANON|GOPRO|MEDIA|MSDCF|NIKON|_FUJI|_PANA)")
 _MOST_SINGLES = 32
@@ -97,7 +97,8 @@ def _only_divide(groups: dict[str, dict[int, str]]) -> bool:
         return True
     if all(len(group) == 1 for group in groups.values()):
         files = {posixpath.splitext(path)[0] for group in groups.values() for path in group.values()}
-        if len(names) > _MOST_SINGLES or (len(files) == 1 and files.pop().isalpha()):  # such as 1/image.png
+        are_own_names = {posixpath.basename(file) for file in files} == set(names) and len(names) >= 10
+        if len(names) > _MOST_SINGLES or are_own_names or (len(files) == 1 and files.pop().isalpha()):  # 1/image.png
             return True
     if not all(re.fullmatch(r"[0-9a-f]+", name) and len(name) == len(names[0]) for name in names):
         return False

@@ -13,12 +13,12 @@ from hfgen.data import pixels, splits
 from hfgen.data.companions import Pairs, find_pairs
 from hfgen.data.formats import tiff
 from hfgen.data.formats.folders import class_folders, without_copies
-from hfgen.data.formats.label_tables import Index, read_tables
+from hfgen.data.formats.label_tables import Index, Table, read_tables
 from hfgen.data.formats.listings import Listings, splits_of
-from hfgen.data.labels import FOLDERS, as_label, set_classes
+from hfgen.data.labels import FOLDERS, LABEL_COLUMNS, as_label, plain, set_classes
 from hfgen.data.records import Caption, Label, LazyRecords, Record, Source
 from hfgen.data.storage.files import File, suffix_of
-from hfgen.errors import UserError, counted
+from hfgen.errors import UserError, counted, did_you_mean, listing
 from hfgen.runtime.threads import thread_map
 
 _MANY = 10
@@ -68,7 +68,9 @@ def read(files: list[File], nearby: list[File], settings: DataSettings) -> Sourc
     places = _places(files, settings.split, classes)
     pairs = _pairs_by_split(files, places, settings.column, classes)
     index = Index(files, places, (image for found in pairs.values() for image in found.set_aside))
-    tables = read_tables(nearby, index, settings)
+    found = read_tables(nearby, index, settings)
+    tables = [table for table in found if table.is_used]
+    _check_column(settings.column, places, found)
     in_split = splits_of(tables, places)
     split = splits.choose_inside(source, in_split, settings.split)
     chosen = [image for image, own in enumerate(in_split) if split in (own, None)]
@@ -89,6 +91,8 @@ def read(files: list[File], nearby: list[File], settings: DataSettings) -> Sourc
     labels = {}
     if settings.conditional is not False and all(table.entries for table in tables):
         labels = _labels(paths, listings, source, settings) or _sidecar_labels(list(paths), files, nearby, source)
+        for table in [table for table in found if not (table.is_used or labels)][:1]:
+            source.notes.append(f"data.label_column can name a column of {table.name}: {listing(table.columns)}.")
     images = [image for image in paths if image in labels or source.label_origin != FOLDERS]
     companions = paired.companions | listings.companions(paths)
     captions = listings.captions(paths, source) or _sidecar_captions(images, files, nearby, source)
@@ -125,6 +129,17 @@ def _places(files: list[File], wanted: str | None, classes: list[str]) -> list[s
     return places
 
 
+def _check_column(column: str | None, places: list[splits.Place], tables: list[Table]) -> None:
+    """`data.column` must name a folder or a table's column. `datasets` calls the images of a folder `image`."""
+    if column is None or column == "image":
+        return
+    folders = {name for parent in {posixpath.dirname(place.path) for place in places} for name in parent.split("/")}
+    columns = [name for table in tables for entry in table.entries[:1] for name in entry.cells]
+    if column not in folders and plain(column) not in map(plain, columns):
+        hint = did_you_mean(column, [*folders, *columns])
+        raise UserError(f"data.column={column} is neither a folder nor a column of a table.{hint}")
+
+
 def _pairs_by_split(
     files: list[File], places: list[splits.Place], folder: str | None, classes: list[str]
 ) -> dict[str, Pairs]:
@@ -153,6 +168,8 @@ def _labels(paths: dict[int, str], listings: Listings, source: Source, settings:
     if not folders.has_classes:
         source.notes += [folders.reason] if folders.reason else []
         return {}
+    if settings.label_column and plain(settings.label_column) not in LABEL_COLUMNS and not listings.tables:
+        raise UserError(f"data.label_column={settings.label_column}: no table lists the images. Set data.labels.")
     names = set(folders.names.values())
     source.classes = sorted(names, key=lambda name: (int(name) if name.removeprefix("-").isdecimal() else inf, name))
     source.labels, source.label_origin = set(names), FOLDERS

@@ -68,6 +68,8 @@ class Table:
     """Those that name neither files nor splits."""
     companion_columns: list[str] = field(default_factory=list)
     has_split_column: bool = False
+    is_used: bool = True
+    """False for one that lists the images, but has nothing that is known to be a label, a caption or a split."""
 
     @property
     def folder(self) -> str:
@@ -138,6 +140,10 @@ class Index:
     def _splits(self) -> set[str]:
         return {place.split for place in self.places}
 
+    @property
+    def has_splits(self) -> bool:
+        return len(self._splits) > 1
+
     def find(self, name: str, folder: str = "", split: str | None = None) -> int | None:
         """`folder` is the table's own, and `split` that of the row."""
         for path in (normal_path(posixpath.join(folder, name)), normal_path(name)):
@@ -152,7 +158,7 @@ class Index:
             candidates = [index for index, own in parents.items() if own.endswith(parent) or parent.endswith(own)]
         if folder in self._folders:
             candidates = [index for index in candidates if self.paths[index].startswith(normal_path(folder) + "/")]
-        if split in self._splits and len(self._splits) > 1:
+        if split in self._splits and self.has_splits:
             candidates = [index for index in candidates if self.places[index].split == split]
         if len(candidates) > 1:
             for narrowed in (
@@ -191,12 +197,14 @@ def read_tables(nearby: list[File], index: Index, settings: DataSettings) -> lis
         if is_usual(file) and any(folder.startswith(file.name[: file.name.rfind("/") + 1]) for folder in folders)
     ]
     others = [file for file in nearby if _may_be_table(file) and file not in usual]
+    if not index.has_splits:  # COCO's annotations are large, so they are read only where no folder gives the split
+        others += [file for file in nearby if suffix_of(file.name) == "json" and _is_annotations(file.name)]
     if len(others) > _MOST_TABLES:  # then there is one for each image
         others = [file for file in others if _has_telling_name(file)][:_MOST_TABLES]
     ranks = dict.fromkeys(others, Rank.FOUND) | dict.fromkeys(usual, Rank.USUAL)
     if stated:
         ranks[stated] = Rank.STATED
-    tables = (_read(file, rank, index, settings) for file, rank in ranks.items())
+    tables = (_read(file, rank, index, settings, nearby) for file, rank in ranks.items())
     return sorted(_that_count([table for table in tables if table], index, settings), key=lambda table: table.rank)
 
 
@@ -218,8 +226,15 @@ def _find_stated(name: str, nearby: list[File]) -> File:
 def _may_be_table(file: File) -> bool:
     suffix = suffix_of(file.name)
     if suffix == "txt":
-        return splits.parse(posixpath.basename(file.name)[:-4]).is_plain or "partition" in file.name
+        stem = posixpath.basename(file.name)[:-4]
+        return splits.parse(stem).is_plain or stem in ("captions", "labels", "list_eval_partition", "train_test_split")
     return suffix in ("csv", "tsv", "jsonl", "parquet") and "submission" not in file.name.lower()
+
+
+def _is_annotations(path: str) -> bool:
+    """Such as `instances_train2017.json`, and not `train_001.json` beside its image."""
+    stem = posixpath.basename(path).removesuffix(".json")
+    return splits.parse(stem).split is not None and not re.search(r"\d", re.sub(r"20\d\d$", "", stem))
 
 
 def _has_telling_name(file: File) -> bool:
@@ -245,15 +260,18 @@ def _that_count(tables: list[Table], index: Index, settings: DataSettings) -> It
         is_split = table.split and (covers or names_files or splits.parse(table.stem).is_plain)
         if table.rank < Rank.FOUND or table.has_split_column or is_split or (covers and describes):
             yield table
+        elif covers and table.columns:
+            table.is_used = bool(settings.label_column)
+            yield table
 
 
-def _read(file: File, rank: Rank, index: Index, settings: DataSettings) -> Table | None:
+def _read(file: File, rank: Rank, index: Index, settings: DataSettings, nearby: list[File]) -> Table | None:
     """None if it is not about these images. One that should be, going by its name, is refused instead."""
     table = Table(file.name, rank)
     if rank == Rank.FOUND and not _is_worth_reading(file, index):
         return None
     try:
-        rows = list(_rows(file, index, settings.column))
+        rows = list(_numbered_rows(file, nearby) or _rows(file, index, settings.column))
     except (ValueError, TypeError, OSError, csv.Error, RecursionError, pa.ArrowException) as error:
         if rank == Rank.FOUND and (isinstance(error, NoHeaderError) or not _has_telling_name(file)):
             return None
@@ -356,7 +374,7 @@ def _rows(file: File, index: Index, chosen: str | None) -> Iterable[Row]:
         return _json_rows(text) if suffix == "json" else _jsonl_rows(text)
     first = next(csv.reader(text.splitlines()[:1], delimiter="\t" if "\t" in text[:200] else ","), [])
     is_headless = bool(first) and index.find(first[0].strip()) is not None and plain(first[0]) not in _FILE_COLUMNS
-    if is_headless or suffix == "txt":
+    if is_headless or (suffix == "txt" and not (len(first) > 1 and plain(first[0]) in _FILE_COLUMNS)):
         return _headless_rows(text, "partition" if "partition" in file.name else "label")
     known = {*_FILE_COLUMNS, plain(chosen or "file")}
     with suppress(NoHeaderError):
@@ -369,6 +387,17 @@ def _headless_rows(text: str, second: str) -> Iterator[Row]:
     for number, line in enumerate(text.splitlines(), start=1):
         cells = re.split(r"\s*[,;\t]\s*|(?:(?<=\.\w{3})|(?<=\.\w{4}))\s+|\s+(?=-?\d+(?:\s|$))", line.strip())
         yield number, {"file_name": cells[0]} | ({second: cells[1]} if len(cells) == 2 else {})
+
+
+def _numbered_rows(file: File, nearby: list[File]) -> list[Row]:
+    """CUB's `train_test_split.txt`, which gives the images by their numbers in `images.txt`."""
+    if posixpath.basename(file.name) != "train_test_split.txt":
+        return []
+    wanted = file.name.replace("train_test_split", "images")
+    texts = [decode_text(one.read(), one.name) for one in (file, *(other for other in nearby if other.name == wanted))]
+    flags, *paths = (dict(line.split(maxsplit=1) for line in text.splitlines() if line.strip()) for text in texts)
+    names = paths[0] if paths else {}
+    return list(enumerate(({"file_name": names.get(key, key), "is_train": flag} for key, flag in flags.items()), 1))
 
 
 def _parquet_rows(file: File) -> Iterator[Row]:
@@ -393,9 +422,11 @@ def _jsonl_rows(text: str) -> Iterator[Row]:
 
 
 def _json_rows(text: str) -> Iterator[Row]:
-    """A list of objects, an object of labels by file name, or the pairs under `labels` in NVIDIA's `dataset.json`."""
+    """A list of objects, COCO's `images`, labels by file name, or the pairs under NVIDIA's `labels`."""
     content = json.loads(text)
-    if isinstance(content, dict):
+    if isinstance(content, dict) and isinstance(content.get("images"), list):
+        content = [{"file_name": dict(image).get("file_name")} for image in content["images"]]
+    elif isinstance(content, dict):
         by_name = [(name, label) for name, label in content.items() if suffix_of(name) in pixels.SUFFIXES]
         pairs = content["labels"] or [] if "labels" in content else by_name
         content = [{"file_name": name, "label": label} for name, label in pairs]
