@@ -20,6 +20,7 @@ _PUBLIC = {
     "pipelines.auto": ("AutoPipeline",),
     "diffusion.pipelines": ("EDMPipeline", "EDM2Pipeline"),
     "diffusion.flow_pipelines": ("FlowPipeline", "TBSMPipeline"),
+    "diffusion.stock.pipeline": ("StockPipeline",),
     "stylegan2.pipeline": ("StyleGAN2Pipeline",),
     "stylenerf.pipeline": ("StyleNeRFPipeline",),
     "diffusionpde.pipeline": ("DiffusionPDEPipeline",),

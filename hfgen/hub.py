@@ -1,5 +1,6 @@
 """Talking to the Hugging Face Hub, with its failures turned into messages that name the remedy."""
 
+import glob
 import logging
 import re
 from collections.abc import Callable, Iterator
@@ -7,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from huggingface_hub import CommitOperationAdd, HfApi, constants, get_token, snapshot_download
+from huggingface_hub import CommitOperationAdd, HfApi, constants, get_token, hf_hub_download, snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
@@ -17,6 +18,7 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
+from huggingface_hub.utils import filter_repo_objects
 from tenacity import RetryCallState, Retrying, retry_if_exception, stop_before_delay, wait_exponential
 
 from hfgen.errors import HfgenError, UserError, first_line
@@ -97,12 +99,39 @@ def explained(subject: str) -> Iterator[None]:
         ) from None
 
 
-def download(repo_id: str, subject: str, patterns: list[str], **options: Any) -> Path:
-    """The cached folder with those files of a model repository that match `patterns`."""
+def download(
+    repo_id: str, subject: str, patterns: list[str] | Callable[[list[str]], list[str]], **options: Any
+) -> Path:
+    """The cached folder with those files of a model repository that match `patterns`, or that it picks from all.
+
+    They are fetched one by one, since some mirrors cannot list a repository's tree as `snapshot_download` asks them to.
+    """
     if not looks_like_repo_id(repo_id):
         raise UserError(f"Cannot find {subject}: it is neither a folder nor a Hub id.")
     with explained(subject):
-        return Path(snapshot_download(repo_id, allow_patterns=patterns, **options))
+        names = None if options.get("local_files_only") else _file_names(repo_id, options)
+        if names is None:
+            cached = {key: options.get(key) for key in ("revision", "cache_dir")}
+            return Path(snapshot_download(repo_id, allow_patterns=[], local_files_only=True, **cached))
+        allowed = list(map(glob.escape, patterns(names))) if callable(patterns) else patterns
+        folder = None
+        for name in filter_repo_objects(names, allow_patterns=allowed):
+            folder = Path(hf_hub_download(repo_id, name, **options)).parents[name.count("/")]
+            options["revision"] = folder.name  # so that all are of one commit
+    if folder is None:
+        raise UserError(f"The repository of {subject} holds none of the files that are needed.")
+    return folder
+
+
+def _file_names(repo_id: str, options: dict[str, Any]) -> list[str] | None:
+    """None if the Hub cannot be reached, which leaves the cache."""
+    try:
+        info = HfApi(token=options.get("token")).model_info(repo_id, revision=options.get("revision"))
+    except Exception as error:
+        if is_transient(error):
+            return None
+        raise
+    return [file.rfilename for file in info.siblings or ()]
 
 
 def prepare_repository(repo_id: str, private: bool | None, token: str | None = None) -> tuple[str, bool]:

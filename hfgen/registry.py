@@ -26,6 +26,8 @@ class Family(NamedTuple):
     """Metrics that need the model and not only its images, with the function that takes them."""
     converters: Mapping[str, tuple[str, str]] = {}
     """For each network class in NVIDIA's snapshots, its method and the function that makes its pipeline."""
+    stock_pipelines: Mapping[str, str] = {}
+    """For each pipeline of Diffusers that it takes, the module whose `load` and `wrap` make an hfgen pipeline of it."""
 
 
 PATH_METRICS = ("ppl", "ppl_zfull", "ppl_wfull", "ppl_zend", "ppl_wend")
@@ -46,6 +48,7 @@ FAMILIES = (
             "iDDPMPrecond": ("edm", "diffusion.convert:convert_edm"),
             "Precond": ("edm2", "diffusion.convert:convert_edm2"),
         },
+        stock_pipelines=dict.fromkeys(("DDPMPipeline", "DDIMPipeline", "DiTPipeline"), "diffusion.stock.loading"),
     ),
     Family(
         methods={"stylegan2": ("stylegan2.method:StyleGAN2", "stylegan2.settings:StyleGAN2Settings")},
@@ -84,6 +87,7 @@ IMAGE_SOURCES: dict[str, str] = _of_all_families("image_sources")
 EVALUATORS: dict[str, str] = _of_all_families("evaluators")
 MODEL_METRICS: dict[tuple[str, ...], str] = _of_all_families("model_metrics")
 CONVERTERS: dict[str, tuple[str, str]] = _of_all_families("converters")
+STOCK_PIPELINES: dict[str, str] = _of_all_families("stock_pipelines")
 
 
 def load(reference: str) -> Any:

@@ -2,25 +2,33 @@
 
 import json
 import textwrap
+from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from hfgen.config.section import Section
 from hfgen.config.text import Values, flatten, nest
-from hfgen.errors import UserError, did_you_mean
+from hfgen.errors import UserError, did_you_mean, first_line
 
 S = TypeVar("S", bound=Section)
 
 
 def merge(schema: type[Section], *layers: Values) -> Values:
     """Lay each of `layers` over those before it. A key also removes its alternatives from them."""
-    known = dict(schema.entries())
+    known, open_keys = dict(schema.entries()), schema.open_keys()
     merged: Values = {}
     for layer in layers:
         layer = {key: value for key, value in layer.items() if value is not None or key not in schema.sections()}
+        for key in open_keys:
+            if isinstance(layer.get(key), str):
+                layer |= flatten(_read_json(key, layer.pop(key)), f"{key}.")
         for key, value in layer.items():
-            if key not in known:
+            if key.rpartition(".")[0] in open_keys:
+                merged.pop(key.rpartition(".")[0], None)
+            elif key in open_keys:
+                merged = {name: value for name, value in merged.items() if not name.startswith(f"{key}.")}
+            elif key not in known:
                 raise UserError(_unknown(key, list(known)))
             for rival in schema.rivals(key) if value is not None else ():
                 merged.pop(rival, None)
@@ -62,6 +70,13 @@ def describe(schema: type[Section]) -> str:
         + textwrap.fill(field.description or "", 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
         for key, field in schema.entries()
     )
+
+
+def _read_json(key: str, text: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(text if text.lstrip().startswith("{") else Path(text).expanduser().read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"{key} should be a JSON object, or a file that holds one: {first_line(error)}.") from None
 
 
 def _meaning(schema: type[Section], key: str) -> str:

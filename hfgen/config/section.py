@@ -1,5 +1,6 @@
 """The base of every group of settings, and the value types that accept what people type."""
 
+import json
 import re
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
@@ -34,6 +35,20 @@ def _switch(value: Any) -> Any:
     return words.get(_word(value), _word(value)) if isinstance(value, str) else value
 
 
+def _typed(value: Any) -> Any:
+    """Text as the JSON value that it stands for, where no schema gives a type. Words and lists need no quotes."""
+    if isinstance(value, dict):
+        return {key: _typed(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_typed(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value.lower() if value.lower() in ("true", "false") else value)
+    except ValueError:
+        return _typed(_items(value)) if value.startswith("[") or "," in value else value
+
+
 Listed = BeforeValidator(_items)
 """Lets a list be written `1,2,2` as well as `[1, 2, 2]`."""
 AnyCase = BeforeValidator(_word)
@@ -50,6 +65,8 @@ Words = Annotated[list[Annotated[Text, AnyCase]], Listed]
 Auto = Annotated[Literal["auto", True, False], BeforeValidator(_switch)]
 Side = Annotated[int, Field(ge=1, le=8192)]
 Size = Annotated[tuple[Side, Side], BeforeValidator(_size)]
+Arguments = Annotated[dict[str, Any] | None, BeforeValidator(_typed)]
+"""Those of another library's class. Each is a key below this one, and a JSON file or text gives them all."""
 
 
 class Section(BaseModel):
@@ -102,6 +119,11 @@ class Section(BaseModel):
                 yield from ((f"{name}.{key}", inner) for key, inner in sections[name].entries())
             elif name not in cls.omitted:
                 yield name, field
+
+    @classmethod
+    def open_keys(cls) -> list[str]:
+        """The keys that hold `Arguments`."""
+        return [key for key, field in cls.entries() if field.annotation == dict[str, Any] | None]
 
     @classmethod
     def omitted_keys(cls) -> set[str]:

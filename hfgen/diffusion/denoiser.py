@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hfgen.diffusion.preconditioning import EDMPrecond, Preconditioning, RawNetwork
 from hfgen.diffusion.settings import PREDICTS_NOISE
+from hfgen.diffusion.stock import networks as stock
 from hfgen.errors import UserError
 
 _LOWEST_SIGMA = 0.002
@@ -39,6 +40,8 @@ class Denoiser:
         return (x - self(x, sigma, **condition)) / sigma
 
     def _call_network(self, x: Tensor, time: Tensor, labels: Tensor | None = None, **condition: Any) -> Tensor:
+        if stock.is_stock(self.network):
+            return stock.call(self.network, x, time.flatten(), labels, **condition)
         return self.network(x, time.flatten(), class_labels=labels, **condition, return_dict=False)[0].float()
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from diffusers import DiffusionPipeline
+from diffusers import DDIMPipeline, DDPMPipeline, DiffusionPipeline
 from torch import Tensor
 
 from hfgen.config.text import Values
@@ -15,6 +15,9 @@ from hfgen.diffusion.pipelines import EDMPipeline, EDMPipelineBase
 from hfgen.diffusion.preconditioning import Preconditioning, preconditioning
 from hfgen.diffusion.settings import EDMSettings
 from hfgen.diffusion.sizing import CPU_NOISE, suggest_transformer, suggest_unet
+from hfgen.diffusion.stock import loading
+from hfgen.diffusion.stock.pipeline import StockPipeline, check_trainable
+from hfgen.diffusion.stock.schedule import DiscretePrecond
 from hfgen.errors import UserError
 from hfgen.method import Batch, Loss, Method, Optimizer, Phase, require_kind
 from hfgen.runtime.randomness import SampleRandom
@@ -49,7 +52,8 @@ class EDMBase(Method):
 
     def pipeline(self, networks: dict[str, Any]) -> EDMPipelineBase:
         sampler = self.settings.sampler
-        return self.pipeline_class.assemble(
+        kind = StockPipeline if isinstance(self.precond, DiscretePrecond) else self.pipeline_class
+        return kind.assemble(
             networks["unet"],
             self.precond,
             self.data.class_names,
@@ -77,7 +81,10 @@ class EDM(EDMBase):
         super().__init__(settings, data)
         method = settings.method
         constants = method.model_dump(include={"sigma_data", "p_mean", "p_std"}) if method.precond == "edm" else {}
-        self.precond = preconditioning(method.precond, **constants)
+        if method.precond == "discrete":
+            self.precond = DiscretePrecond.from_settings(method)
+        else:
+            self.precond = preconditioning(method.precond, **constants)
         self.unet = build_backbone(settings.model, data.shape, data.num_classes, LABEL_DIM if method.augment else 0)
 
     def loss(self, batch: Batch) -> Loss:
@@ -100,6 +107,11 @@ class EDM(EDMBase):
         return replace(batch, samples=augmentation(batch.samples), condition=condition)
 
     @classmethod
+    def check(cls, settings: Any, data: DataInfo, micro_batch: int) -> None:
+        if settings.method.precond == "discrete":
+            check_trainable(settings)
+
+    @classmethod
     def suggest(cls, data: DataInfo, gpu_memory: int | None, processes: int = 1) -> Values:
         on_cpu = CPU_NOISE | {"model.arch": "adm", "method.augment": 0, "optim.lr": 3e-3}
         networks = suggest_unet(data, gpu_memory) | suggest_transformer(data, gpu_memory)
@@ -107,6 +119,10 @@ class EDM(EDMBase):
 
     @classmethod
     def inherit(cls, pipeline: DiffusionPipeline) -> Values:
+        if isinstance(pipeline, DDPMPipeline | DDIMPipeline):  # as a method from outside the package saves them
+            pipeline = loading.wrap(pipeline)
+        if isinstance(pipeline, StockPipeline):
+            return pipeline.fine_tuning_settings()
         inherited, precond = super().inherit(pipeline), pipeline.config.precond["name"]
         if precond == "iddpm":
             raise UserError("run.init_from names a model with iDDPM's preconditioning, which has no training loss.")

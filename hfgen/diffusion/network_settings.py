@@ -2,12 +2,23 @@
 
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from hfgen.config.section import AnyCase, Count, Fraction, Listed, Positive, PositiveCount, Probability, Section
+from hfgen.config.section import (
+    AnyCase,
+    Arguments,
+    Count,
+    Fraction,
+    Listed,
+    Positive,
+    PositiveCount,
+    Probability,
+    Section,
+)
 from hfgen.errors import UserError, listing
 
 UNETS, TRANSFORMERS = ("ddpmpp", "ncsnpp", "adm"), ("dit", "ucgm", "jit")
+STOCK_NETWORKS = ("UNet2DModel", "DiTTransformer2DModel", "UNet2DConditionModel")
 SIZES = {
     "xs": (128, 4, 4),
     "s": (384, 12, 6),
@@ -31,6 +42,16 @@ _TRANSFORMER_KEYS = (
     "size patch_size width depth heads mlp_ratio rms_norm qk_norm swiglu rotary bottleneck class_tokens "
     "class_tokens_after gradient_checkpointing"
 ).split()
+
+
+def _architecture(value: Any) -> Any:
+    """In any letter case."""
+    classes = {name.lower(): name for name in STOCK_NETWORKS}
+    return classes.get(value.lower(), value.lower()) if isinstance(value, str) else value
+
+
+OwnArch = Literal["ddpmpp", "ncsnpp", "adm", "dit", "ucgm", "jit"]
+StockArch = Literal["UNet2DModel", "DiTTransformer2DModel", "UNet2DConditionModel"]
 
 
 class TransformerPlan(NamedTuple):
@@ -67,9 +88,13 @@ class TransformerPlan(NamedTuple):
 
 
 class BackboneSettings(Section):
-    arch: Annotated[Literal["ddpmpp", "ncsnpp", "adm", "dit", "ucgm", "jit"], AnyCase] = "ddpmpp"
+    arch: Annotated[Literal[OwnArch, StockArch], BeforeValidator(_architecture)] = "ddpmpp"
     """A U-Net: ddpmpp, ncsnpp or adm. With adm, the next four default to 192, [1,2,3,4], 3 and [32,16,8].
-    Or a transformer, which model.size and the keys after it describe: dit, ucgm or jit."""
+    Or a transformer, which model.size and the keys after it describe: dit, ucgm or jit.
+    Or a class of Diffusers: UNet2DModel, DiTTransformer2DModel or UNet2DConditionModel."""
+    config: Arguments = None
+    """That class's arguments: a config.json, or keys such as model.config.layers_per_block. The data sets the size,
+    the channels and the classes."""
     channels: Width = 128
     """A U-Net's base width."""
     channel_mult: Levels = [2, 2, 2]
@@ -128,11 +153,16 @@ class BackboneSettings(Section):
     def _can_be_built(self) -> Self:
         if self.arch in TRANSFORMERS:
             TransformerPlan.make(**self.model_dump())
-        elif self.gradient_checkpointing:
+        if self.config and self.arch not in STOCK_NETWORKS:
+            raise ValueError(f"model.config is for a class of Diffusers, and model.arch is {self.arch}")
+        if self.arch in (*UNETS, "edm2") and self.gradient_checkpointing:
             raise ValueError(f"gradient_checkpointing is for transformers; for {self.arch}, lower train.micro_batch")
         return self
 
     def ignored_keys(self) -> dict[str, str]:
+        if self.arch in STOCK_NETWORKS:
+            keys = {*_UNET_KEYS, *_TRANSFORMER_KEYS, "dropout"} - {"gradient_checkpointing"}
+            return dict.fromkeys(sorted(keys), f"model.config describes a {self.arch}")
         if self.arch in TRANSFORMERS:
             return dict.fromkeys(_UNET_KEYS, f"model.arch={self.arch} is a transformer")
         return dict.fromkeys(_TRANSFORMER_KEYS, f"model.arch={self.arch} is a U-Net")
@@ -156,9 +186,10 @@ class MagnitudeSettings(Section):
 
 
 class AnyBackboneSettings(MagnitudeSettings, BackboneSettings):
-    arch: Annotated[Literal["ddpmpp", "ncsnpp", "adm", "edm2", "dit", "ucgm", "jit"], AnyCase] = "dit"  # type: ignore[assignment]
+    arch: Annotated[Literal[OwnArch, "edm2", StockArch], BeforeValidator(_architecture)] = "dit"  # type: ignore[assignment]
     """A U-Net: ddpmpp, ncsnpp, adm or edm2. With the last two, the next four default to ADM's 192, [1,2,3,4], 3 and
-    [32,16,8] or [16,8]. Or a transformer, which model.size and the keys after it describe: dit, ucgm or jit."""
+    [32,16,8] or [16,8]. Or a transformer, which model.size and the keys after it describe: dit, ucgm or jit.
+    Or a class of Diffusers: UNet2DModel, DiTTransformer2DModel or UNet2DConditionModel."""
     dropout: Fraction = 0
     """Dropout inside the blocks."""
     embed_mult: PositiveCount | None = 4  # type: ignore[assignment]

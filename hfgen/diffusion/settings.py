@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from hfgen.config.section import (
     AnyCase,
+    Arguments,
     Count,
     Fraction,
     Listed,
@@ -17,7 +18,7 @@ from hfgen.config.section import (
     Text,
 )
 from hfgen.config.settings import EMASettings, OptimSettings, Settings, TrainSettings
-from hfgen.diffusion.network_settings import AnyBackboneSettings, BackboneSettings, MPUNetSettings
+from hfgen.diffusion.network_settings import STOCK_NETWORKS, AnyBackboneSettings, BackboneSettings, MPUNetSettings
 
 PREDICTS_NOISE = (
     "a network that predicts the noise says nothing of the clean sample when its input is pure noise, "
@@ -52,10 +53,24 @@ class SamplerSettings(Section):
 
 
 class EDMNoiseSettings(NoiseSettings):
-    precond: Annotated[Literal["vp", "ve", "edm"], AnyCase] = "edm"
-    """The preconditioning and its loss: vp, ve or edm. Only edm uses sigma_data, p_mean and p_std."""
+    precond: Annotated[Literal["vp", "ve", "edm", "discrete"], AnyCase] = "edm"
+    """The preconditioning and its loss: vp, ve, edm, or discrete, which is that of Diffusers' DDPM, DiT and Stable
+    Diffusion. Only edm uses sigma_data, p_mean and p_std."""
+    scheduler: Text = "DDPMScheduler"
+    """For discrete: the class of Diffusers that has the noise levels."""
+    scheduler_config: Arguments = None
+    """Its arguments: a scheduler_config.json, or keys such as method.scheduler_config.prediction_type."""
+    pipeline: Literal["DDPMPipeline", "DDIMPipeline", "DiTPipeline", "StableDiffusionPipeline"] | None = None
+    """For discrete: the pipeline of Diffusers that the model is saved as; by default the usual one for its network."""
+    snr_gamma: Positive | None = None
+    """For discrete: Min-SNR's limit on the weight of low noise levels, such as 5."""
     augment: Probability = 0.12
-    """The probability of each transform of the non-leaking augmentation; 0 is off."""
+    """The probability of each transform of the non-leaking augmentation; 0 is off. Diffusers' networks have none."""
+
+    def ignored_keys(self) -> dict[str, str]:
+        if self.precond == "discrete":
+            return dict.fromkeys(("sigma_data", "p_mean", "p_std"), "method.precond is discrete")
+        return dict.fromkeys(("scheduler", "pipeline", "snr_gamma"), "method.precond is not discrete")
 
 
 class EDMSettings(Settings):
@@ -63,6 +78,14 @@ class EDMSettings(Settings):
     method: EDMNoiseSettings = EDMNoiseSettings()
     sampler: SamplerSettings = SamplerSettings()
     optim: OptimSettings = OptimSettings(warmup_kimg=10_000)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_augmentation_for_stock_networks(cls, values: Any) -> Any:
+        arch = values.get("model", {}).get("arch") if isinstance(values, dict) else None
+        if str(arch).lower() in map(str.lower, STOCK_NETWORKS):
+            return values | {"method": {"augment": 0} | values.get("method", {})}
+        return values
 
 
 class EDM2Settings(Settings):

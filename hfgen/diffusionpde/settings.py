@@ -1,18 +1,20 @@
 """The settings of DiffusionPDE. They import no PyTorch, so that `--help` is quick."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
-from hfgen.config.section import Count, Positive, PositiveCount, Probability, Words
+from hfgen.config.section import AnyCase, Count, Positive, PositiveCount, Probability, Words
 from hfgen.config.settings import EvalSettings
 from hfgen.diffusion.settings import EDMNoiseSettings, EDMSettings, SamplerSettings
 from hfgen.diffusionpde.data.settings import FieldDataSettings
 
 
 class FieldNoiseSettings(EDMNoiseSettings):
-    omitted = ("augment", "label_dropout")
+    omitted = ("augment", "label_dropout", "scheduler", "scheduler_config", "pipeline", "snr_gamma")
 
+    precond: Annotated[Literal["vp", "ve", "edm"], AnyCase] = "edm"
+    """The preconditioning and its loss: vp, ve or edm. Only edm uses sigma_data, p_mean and p_std."""
     augment: Probability = 0
     p_mean: float = -0.4
     """The mean of ln σ in training. Smooth fields take shape at higher noise levels than images do."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from hfgen import hub
 from hfgen.errors import UserError, first_line
-from hfgen.models.base import load_strictly
+from hfgen.models.base import load_foreign, weight_files
 
 
 @dataclass(frozen=True)
@@ -88,19 +88,24 @@ def load_vae(name: str) -> Any:
 
     root = Path(name).expanduser()
     if not root.is_dir():
-        files = ("config.json", "diffusion_pytorch_model.safetensors")
-        root = hub.download(name, f"the autoencoder {name}", [*files, *(f"vae/{f}" for f in files), "model_index.json"])
+        root = hub.download(name, f"the autoencoder {name}", _files_of_a_vae)
     folder = next((f for f in (root / "pipeline/vae", root / "vae") if (f / "config.json").is_file()), root)
     if folder == root and any((home / "model_index.json").is_file() for home in (root, root / "pipeline")):
         raise UserError(f"{name} is a pipeline without an autoencoder. Set data.vae to the one that it needs.")
     try:
         if (kind := AutoencoderKL.load_config(folder).get("_class_name")) != "AutoencoderKL":
             raise ValueError(f"it holds a {kind}")
-        return load_strictly(AutoencoderKL.from_pretrained, folder).eval().requires_grad_(False)
+        return load_foreign(AutoencoderKL, folder).eval().requires_grad_(False)
     except UserError:
         raise
     except (OSError, ValueError) as error:
-        raise UserError(f"{name} is not an AutoencoderKL with safetensors weights: {first_line(error)}.") from None
+        raise UserError(f"{name} is not an AutoencoderKL: {first_line(error)}.") from None
+
+
+def _files_of_a_vae(names: list[str]) -> list[str]:
+    if "vae/config.json" in names:
+        return ["vae/config.json", *weight_files(names, "vae/")]
+    return ["model_index.json"] if "model_index.json" in names else ["config.json", *weight_files(names, "")]
 
 
 @lru_cache

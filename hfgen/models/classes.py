@@ -32,6 +32,14 @@ class ClassTable(NamedTuple):
         return table
 
 
-def class_tables(network: nn.Module) -> dict[str, ClassTable]:
+class ClassRows:
+    """A weight of [classes + 1, width], as Diffusers' networks have. Its last row is the null class."""
+
+    def rearranged(self, old: Tensor, sources: Sequence[int | None]) -> Tensor:
+        """Class i gets the row `sources[i]` of `old` or, where that is None, starts as the null class."""
+        return old[[-1 if source is None else source for source in (*sources, None)]]
+
+
+def class_tables(network: nn.Module) -> dict[str, ClassTable | ClassRows]:
     owners = ((path, vars(module).get("class_tables", {})) for path, module in network.named_modules())
     return {f"{path}.{name}": table for path, tables in owners for name, table in tables.items()}

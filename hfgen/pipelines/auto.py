@@ -11,7 +11,7 @@ from hfgen.pipelines.stock import extended
 
 
 class AutoPipeline:
-    """Loads any hfgen model as the pipeline class that saved it, and runs no code from the repository."""
+    """Loads any hfgen model, or a DDPM, DiT or Stable Diffusion of Diffusers, and runs no code from the repository."""
 
     def __init__(self) -> None:
         raise TypeError("Use AutoPipeline.from_pretrained(model).")
@@ -22,6 +22,10 @@ class AutoPipeline:
 
 
 class _AnyPipeline(Pipeline):
+    @classmethod
+    def _require(cls, pipeline: Pipeline, finding: str) -> None:
+        pass
+
     @classmethod
     def _saved_class(cls, module: str, name: str, folder: Path) -> Any:
         return extended(find_class(module, name, (DiffusionPipeline,)))

@@ -12,13 +12,13 @@ import torch
 from diffusers import DiffusionPipeline, ModelMixin, SchedulerMixin
 from safetensors import SafetensorError, safe_open
 
-from hfgen import hub
+from hfgen import hub, registry
 from hfgen.errors import UserError, did_you_mean, first_line, with_article
 from hfgen.files import give_usual_mode
 from hfgen.models.base import load_strictly
 from hfgen.pipelines import layout
 from hfgen.pipelines.acceleration import accelerated
-from hfgen.pipelines.card import Card, model_card
+from hfgen.pipelines.card import Card, Use, model_card
 from hfgen.pipelines.classes import find_class
 from hfgen.pipelines.repository import Contents, upload_pipeline
 from hfgen.pipelines.saving import merge
@@ -33,6 +33,8 @@ class Pipeline(DiffusionPipeline):
     """Of the run that trained it."""
     loaded_from: Path | None = None
     """The folder that `from_pretrained` read. It is never saved."""
+    revision: str | None = None
+    """Its commit, if `from_pretrained` read it from the Hub."""
     dispensable: ClassVar[tuple[str, ...]] = ()
     """The components that sampling does not need, and whose folders may be missing."""
     not_inherited: ClassVar[tuple[str, ...]] = ("vae", "text_encoder")
@@ -45,6 +47,10 @@ class Pipeline(DiffusionPipeline):
     def usage(self) -> str:
         """Python that shows what to do with the loaded `pipe`, for the model card."""
         return "output = pipe()"
+
+    def use(self) -> Use:
+        """All that the model card says about loading and calling it."""
+        return Use.of_hfgen(self.usage())
 
     def accelerated(self, precision: str = "auto") -> AbstractContextManager[None]:
         """A context in which, on a GPU, the networks run in half precision and are replayed as CUDA graphs.
@@ -75,15 +81,19 @@ class Pipeline(DiffusionPipeline):
             raise UserError(f"{folder} is a run folder, which loads as the run's own model. Choose another folder.")
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder, prefix=".") as scratch:
-            super().save_pretrained(scratch, **kwargs)
             draft = Path(scratch)
-            layout.finish_index(draft, type(self).__module__, list(self.components), self.run_id)
-            (self.card or model_card(type(self).__name__, self.usage())).write(draft)
+            self.write(draft, **kwargs)
+            (self.card or model_card(type(self).__name__, self.use())).write(draft)
             for weights in draft.rglob("*.safetensors"):
                 give_usual_mode(weights)
             merge(draft, folder, overwrite)
         if push_to_hub:
             self.push_to_hub(repo_id, overwrite=overwrite, **pushing)
+
+    def write(self, folder: Path, **options: Any) -> None:
+        """Put the components and the index into an empty folder."""
+        super().save_pretrained(str(folder), **options)
+        layout.finish_index(folder, type(self).__module__, list(self.components), self.run_id)
 
     def push_to_hub(
         self,
@@ -118,19 +128,41 @@ class Pipeline(DiffusionPipeline):
         trust_remote_code: bool = False,
         use_safetensors: bool = True,
         low_cpu_mem_usage: bool = True,
+        subfolder: str | None = None,
+        device_map: str | torch.device | None = None,
         **kwargs: Any,
     ) -> Self:
         """Load a run folder, a pipeline folder, a Hub id, or one of a run's checkpoints or EMA snapshots.
 
-        Whatever the three flags say, no code from it runs, and its weights are read from safetensors. Other keywords
-        are the Hub client's (`revision`, `token`, `cache_dir`, `force_download`, `local_files_only`), or replace a
-        component or an option of the pipeline.
+        Whatever the three flags say, no code from it runs. `device_map` is one device, or `auto` for the best one.
+        Other keywords are the Hub client's (`revision`, `token`, `cache_dir`, `force_download`, `local_files_only`),
+        or replace a component or an option of the pipeline.
         """
         download = {key: kwargs.pop(key) for key in _DOWNLOAD_OPTIONS if key in kwargs}
         model, weights = layout.earlier_weights(pretrained_model_name_or_path)
-        folder = layout.locate(model, **download)
+        folder = layout.locate(model, subfolder, variant, **download)
         index = layout.read_index(folder)
-        kind = cls._saved_class(*layout.pipeline_class(index), folder)
+        pipeline = cls._load(folder, index, {"torch_dtype": dtype or torch_dtype, "variant": variant}, kwargs)
+        pipeline.card, pipeline.run_id = Card.read(folder), index.get(layout.RUN_KEY)
+        pipeline.loaded_from = folder.resolve()
+        if not Path(model).expanduser().exists():
+            pipeline.revision = next(path.name for path in (folder, *folder.parents) if path.parent.name == "snapshots")
+        if weights is not None:
+            pipeline.blend({weights: 1.0})
+            pipeline.card = pipeline.card and pipeline.card.noting(
+                f"The weights are those of {Path(pretrained_model_name_or_path).name}."
+            )
+        return pipeline if device_map is None else pipeline.to(_one_device(device_map))
+
+    @classmethod
+    def _load(cls, folder: Path, index: dict[str, Any], model_options: dict[str, Any], kwargs: dict[str, Any]) -> Any:
+        module, name = layout.pipeline_class(index)
+        if layout.is_stock(index):
+            layout.check_stock(name, str(folder))
+            pipeline = registry.load(f"{registry.STOCK_PIPELINES[name]}:load")(folder, index, model_options, **kwargs)
+            cls._require(pipeline, f"{folder} holds {with_article(name)}")
+            return pipeline
+        kind = cls._saved_class(module, name, folder)
         parameters = list(inspect.signature(kind.__init__).parameters)[1:]
         if unknown := sorted(kwargs.keys() - parameters):
             raise UserError(f"from_pretrained has no argument {unknown[0]}.{did_you_mean(unknown[0], parameters)}")
@@ -141,22 +173,13 @@ class Pipeline(DiffusionPipeline):
             if is_newer or (name in kind.dispensable and not (folder / name).is_dir()):
                 kwargs.setdefault(name, None)
             elif name in components and name not in kwargs:
-                options = {"torch_dtype": dtype or torch_dtype, "variant": variant}
-                kwargs[name] = _load_component(folder / name, index.get(name), options)
+                kwargs[name] = _load_component(folder / name, index.get(name), model_options)
             elif name in index:
                 kwargs.setdefault(name, index[name])
         try:
-            pipeline = kind(**kwargs)
+            return kind(**kwargs)
         except (TypeError, ValueError, AttributeError) as error:
             raise UserError(f"The parts and options of {folder} do not fit together: {first_line(error)}.") from error
-        pipeline.card, pipeline.run_id = Card.read(folder), index.get(layout.RUN_KEY)
-        pipeline.loaded_from = folder.resolve()
-        if weights is not None:
-            pipeline.blend({weights: 1.0})
-            pipeline.card = pipeline.card and pipeline.card.noting(
-                f"The weights are those of {Path(pretrained_model_name_or_path).name}."
-            )
-        return pipeline
 
     def networks(self) -> torch.nn.ModuleDict:
         return torch.nn.ModuleDict(
@@ -185,6 +208,11 @@ class Pipeline(DiffusionPipeline):
                 raise UserError(f"{path} is damaged, or belongs to another model: {first_line(error)}.") from None
 
     @classmethod
+    def _require(cls, pipeline: "Pipeline", finding: str) -> None:
+        if not isinstance(pipeline, cls):
+            raise UserError(f"{finding}, not {with_article(cls.__name__)}. Use AutoPipeline.")
+
+    @classmethod
     def _saved_class(cls, module: str, name: str, folder: Path) -> Any:
         if name not in (parent.__name__ for parent in cls.__mro__):
             raise UserError(f"{folder} holds {with_article(name)}, not {with_article(cls.__name__)}. Use AutoPipeline.")
@@ -194,6 +222,15 @@ class Pipeline(DiffusionPipeline):
 def tensor_checksum(tensor: torch.Tensor, before: int) -> int:
     """A file's is taken over its tensors, in the order of their names."""
     return zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, before)
+
+
+def _one_device(device_map: Any) -> torch.device:
+    if device_map in ("auto", "balanced"):
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        return torch.device(device_map)
+    except (RuntimeError, TypeError):
+        raise UserError(f"device_map is one device, such as cuda, or auto. It cannot be {device_map!r}.") from None
 
 
 def _load_component(folder: Path, entry: Any, model_options: dict[str, Any]) -> Any:

@@ -1,5 +1,6 @@
 """Model cards. Users' text (names, classes, settings) is escaped, so that it stays text."""
 
+import contextlib
 import io
 import json
 import re
@@ -7,7 +8,7 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import yaml
 from PIL import Image
@@ -16,12 +17,16 @@ from PIL.PngImagePlugin import PngInfo
 from hfgen.files import decode_text
 from hfgen.pipelines.layout import CARD, PREVIEW
 
+HERE = "."
+"""How a card's code names the model, until it is pushed."""
 NVIDIA_LICENSE = "nvidia-source-code-license"
+_OTHER = "other:"
+"""Before the name of a licence that the Hub has no id for."""
 _NVIDIA_TERMS = {
     "cc-by-nc-sa-4.0": "CC BY-NC-SA 4.0: non-commercial use only, with attribution, derivatives under the same terms",
     NVIDIA_LICENSE: "the NVIDIA Source Code License: non-commercial use only, for research or evaluation",
 }
-_LOADING = re.compile(r'^pipe = AutoPipeline\.from_pretrained\(".*"\)$', re.MULTILINE)
+_LOADING = re.compile(r'^(pipe = AutoPipeline\.from_pretrained\(|model = )".*"(?=\)?$)', re.MULTILINE)
 _SEAL = re.compile(r"\n<!-- hfgen keeps this card once it has been edited: (\w+) -->\s*\Z")
 _PREVIEW_MARK = "Software", "hfgen preview"
 _OF_0_1_0 = re.compile(
@@ -34,6 +39,27 @@ _OF_0_1_0 = re.compile(
     r"(\n## Settings\n\n```yaml\n[^`]*```\n)?(\n## Note\n\n.* The rest describes their run\.\n)*"
 )
 """A card as hfgen 0.1.0 wrote it, which has no seal."""
+
+
+class Use(NamedTuple):
+    """What a card says about loading and calling a model."""
+
+    code: str
+    """Python. Its line `model = "."` names the repository instead, once the model is pushed."""
+    note: str = ""
+    """Markdown, below the code."""
+    task: str = "other"
+    """The Hub's `pipeline_tag`."""
+    library: str = "diffusers"
+    tags: tuple[str, ...] = ()
+
+    @classmethod
+    def of_hfgen(cls, usage: str) -> Self:
+        """For a model that needs hfgen. `usage` calls the loaded `pipe`."""
+        return cls(
+            f"from hfgen import AutoPipeline\n\npipe = AutoPipeline.from_pretrained({json.dumps(HERE)})\n{usage}",
+            "With hfgen installed, `DiffusionPipeline.from_pretrained(..., trust_remote_code=True)` loads it too.",
+        )
 
 
 @dataclass(frozen=True)
@@ -55,9 +81,20 @@ class Card:
                 (folder / name).write_bytes(content)
 
     @property
+    def metadata(self) -> dict[str, Any]:
+        """The YAML at its top; empty if there is none that can be read."""
+        header = re.match(r"\s*---\r?\n(.*?)\n---", self.text, re.DOTALL)
+        with contextlib.suppress(yaml.YAMLError, TypeError, ValueError):
+            return dict(yaml.safe_load(header[1] if header else ""))
+        return {}
+
+    @property
     def license(self) -> str | None:
-        found = dict(re.findall(r"^(license|license_name): ([\w.-]+)$", self.text.partition("\n---")[0], re.MULTILINE))
-        return NVIDIA_LICENSE if found.get("license_name") == NVIDIA_LICENSE else found.get("license")
+        license, name = (self.metadata.get(key) for key in ("license", "license_name"))
+        if license == "other" and isinstance(name, str):
+            return name if name == NVIDIA_LICENSE else _OTHER + name
+        license = license[0] if isinstance(license, list) and license else license
+        return license if isinstance(license, str) else None
 
     @property
     def is_edited(self) -> bool:
@@ -84,7 +121,7 @@ class Card:
         return self._changed(f"{_SEAL.sub('', self.text)}\n## Note\n\n{_escape(note)} The rest describes their run.\n")
 
     def located_at(self, model: str) -> Self:
-        return self._changed(_LOADING.sub(lambda _: _loading_line(model), self.text, count=1))
+        return self._changed(_LOADING.sub(lambda found: found[1] + json.dumps(model), self.text, count=1))
 
     def _changed(self, text: str) -> Self:
         """A change by hfgen does not count as an edit."""
@@ -93,7 +130,7 @@ class Card:
 
 def model_card(
     title: str,
-    usage: str,
+    use: Use,
     *,
     method: str | None = None,
     dataset: str | None = None,
@@ -101,13 +138,19 @@ def model_card(
     settings: str | None = None,
     preview: Image.Image | None = None,
     license: str | None = None,
+    base_model: str | None = None,
 ) -> Card:
-    """`dataset` is a Hub id; `facts` become a table; `settings` is YAML."""
-    metadata: dict[str, object] = {"library_name": "diffusers", "tags": ["hfgen", *([method] if method else [])]}
+    """`dataset` and `base_model` are Hub ids; `facts` become a table; `settings` is YAML."""
+    metadata: dict[str, object] = {"library_name": use.library, "pipeline_tag": use.task}
+    metadata["tags"] = ["hfgen", *([method] if method else []), *use.tags]
+    if base_model:
+        metadata["base_model"] = base_model
     if dataset:
         metadata["datasets"] = [dataset]
-    if license:
-        metadata |= {"license": "other", "license_name": license} if license == NVIDIA_LICENSE else {"license": license}
+    if license and (license == NVIDIA_LICENSE or license.startswith(_OTHER)):
+        metadata |= {"license": "other", "license_name": license.removeprefix(_OTHER)}
+    elif license:
+        metadata["license"] = license
     parts = [f"---\n{yaml.safe_dump(metadata)}---", f"# {_escape(title)}", "A generative model made with hfgen."]
     if license in _NVIDIA_TERMS:
         parts.append(
@@ -121,12 +164,9 @@ def model_card(
         preview.save(buffer, "png", pnginfo=info)
         png = buffer.getvalue()
         parts.append(f"![Samples from the model]({PREVIEW})")
-    code = f"from hfgen import AutoPipeline\n\n{_loading_line('path/to/this/folder')}\n{usage}"
-    parts += [
-        "## Use",
-        _fenced(code, "python"),
-        "With hfgen installed, `DiffusionPipeline.from_pretrained(..., trust_remote_code=True)` loads it too.",
-    ]
+    parts += ["## Use", _fenced(use.code, "python")]
+    if use.note:
+        parts.append(use.note)
     if facts:
         rows = "\n".join(f"| {name} | {_escape(value)} |" for name, value in facts.items())
         parts += ["## Origin", f"| | |\n|---|---|\n{rows}"]
@@ -140,10 +180,6 @@ def _sealed(text: str) -> str:
     body = _SEAL.sub("", text)
     checksum = zlib.crc32(body.encode(errors="replace"))
     return f"{body}\n<!-- hfgen keeps this card once it has been edited: {checksum:x} -->\n"
-
-
-def _loading_line(model: str) -> str:
-    return f"pipe = AutoPipeline.from_pretrained({json.dumps(model)})"
 
 
 def _escape(text: str) -> str:

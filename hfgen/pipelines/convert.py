@@ -50,7 +50,7 @@ def convert(source: str | Path) -> Pipeline:
         ("stylegan2-ada-pytorch", NVIDIA_LICENSE) if method == "stylegan2" else (method, "cc-by-nc-sa-4.0")
     )
     facts = {"Converted from": f"{path.name}, a snapshot in the format of NVlabs/{project}"}
-    pipeline.card = model_card(path.stem, pipeline.usage(), method=method, facts=facts, license=license)
+    pipeline.card = model_card(path.stem, pipeline.use(), method=method, facts=facts, license=license)
     pipeline.run_id = f"snapshot-{fingerprint}"
     return pipeline
 

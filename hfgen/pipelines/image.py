@@ -20,6 +20,7 @@ from hfgen.data.labels import folded
 from hfgen.errors import UserError, did_you_mean, listing
 from hfgen.models.autoencoder import LatentSpace, downscale, load_vae
 from hfgen.pipelines.base import Pipeline
+from hfgen.pipelines.card import Use
 from hfgen.pipelines.drawing import to_bytes, to_image
 
 Labels = int | str | Sequence[int | str] | Sequence[Sequence[float]] | Tensor | np.ndarray
@@ -110,6 +111,9 @@ class ImagePipeline(Pipeline):
     def usage(self) -> str:
         arguments = f"class_labels={json.dumps(self.class_names[:2])}" if self.num_classes else "batch_size=2"
         return f'pipe({arguments}).images[0].save("sample.png")'
+
+    def use(self) -> Use:
+        return super().use()._replace(task="unconditional-image-generation")
 
     def pixels(self, labels: list[int] | None, generators: list[torch.Generator], **options: Any) -> np.ndarray:
         """uint8 [N, H, W, C], an image for each generator. Previews, scores and `hfgen sample` all sample by this."""

@@ -99,7 +99,7 @@ class RunFolder:
         try:
             manifest = json.loads(self.manifest.read_bytes())
             check_version(manifest["format_version"], self.path)
-            return Record(**{field: manifest[field] for field in Record._fields if field != "id" or field in manifest})
+            return Record(**{field: manifest[field] for field in Record._fields if field in manifest})
         except UserError:
             raise
         except (ValueError, KeyError, TypeError) as error:

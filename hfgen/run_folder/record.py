@@ -48,6 +48,8 @@ class Record(NamedTuple):
     """That of the model which the run started from."""
     id: str | None = None
     """Random. A pushed model carries it, which tells whose a repository is. Runs of hfgen 0.1.0 have none."""
+    base_revision: str | None = None
+    """The commit of `run.init_from`, if that is on the Hub."""
 
     def moved(self, requested: Values) -> Values:
         """The requested paths that stand in for recorded ones which are gone."""

@@ -12,7 +12,7 @@ from hfgen.errors import HfgenError, first_line, listing
 from hfgen.files import replacing
 from hfgen.method import Progress
 from hfgen.pipelines.base import Pipeline
-from hfgen.pipelines.card import Card, model_card
+from hfgen.pipelines.card import Card, Use, model_card
 from hfgen.pipelines.saving import carry_over
 from hfgen.run_folder.record import defines_run, without_paths
 from hfgen.training.setup import Setup
@@ -29,7 +29,7 @@ def export(pipeline: Pipeline, into: Path, card: Card | None, run_id: str | None
         raise HfgenError(f"Cannot write {into}: {first_line(error)}. Make room on the disk.") from None
 
 
-def run_card(setup: Setup, usage: str, progress: Progress, previews: Path | None) -> Card:
+def run_card(setup: Setup, use: Use, progress: Progress, previews: Path | None) -> Card:
     """Others may read it, so it shows no path, no URL and no real sample."""
     settings, dataset, method = setup.settings, setup.dataset, setup.record.method
     defining = {key: value for key, value in dump(settings).items() if defines_run(key) and value is not None}
@@ -45,16 +45,17 @@ def run_card(setup: Setup, usage: str, progress: Progress, previews: Path | None
     latest = max(previews.glob("step-*.png"), default=None) if previews else None
     return model_card(
         settings.run.name or f"{method} on {source}",
-        usage,
+        use,
         method=method,
         dataset=dataset.hub_id,
         facts={name: fact for name, fact in facts.items() if fact},
         settings=to_yaml(shown),
         preview=Image.open(latest) if latest else None,
         license=setup.record.license,
+        base_model=settings.run.init_from if setup.record.base_revision else None,
     )
 
 
 def outline_card(setup: Setup) -> Card:
     """Before there is a model."""
-    return run_card(setup, "", Progress(0, 0, 0), None)
+    return run_card(setup, Use(""), Progress(0, 0, 0), None)

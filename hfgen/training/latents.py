@@ -21,7 +21,7 @@ from hfgen.models.autoencoder import LatentSpace, downscale, encode, load_vae
 from hfgen.pipelines.drawing import from_bytes
 from hfgen.runtime.randomness import SampleRandom
 
-_MEASURED_BATCHES, _BATCH = 32, 8
+_MEASURED_SAMPLES, _BATCH = 256, 8
 
 
 class Encoder:
@@ -56,8 +56,10 @@ class Encoder:
         settings = self.dataset.settings
         mean, std = settings.latent_mean, settings.latent_std
         if mean is None or std is None:
+            count = min(self.dataset.info.count, _MEASURED_SAMPLES)
             with Loader(self.dataset, 0, _BATCH) as loader:
-                batches = [torch.from_numpy(share.samples) for share in islice(loader, _MEASURED_BATCHES)]
+                read = [torch.from_numpy(local.samples) for local in islice(loader, -(-count // _BATCH))]
+            batches = torch.cat(read)[:count].split(_BATCH)
             centres, spreads = torch.cat([self.moments(batch.to(self.device)) for batch in batches]).chunk(2, dim=1)
             variance = centres.var((0, 2, 3)) + spreads.square().mean((0, 2, 3))
             mean, std = mean or centres.mean((0, 2, 3)).tolist(), std or variance.sqrt().tolist()

@@ -12,7 +12,7 @@ from hfgen.data.sources import canonical
 from hfgen.errors import UserError, listing
 from hfgen.method import Method
 from hfgen.models.autoencoder import downscale, load_vae
-from hfgen.models.classes import class_tables
+from hfgen.models.classes import ClassRows, ClassTable, class_tables
 from hfgen.pipelines import layout
 from hfgen.pipelines.base import Pipeline
 from hfgen.pipelines.image import ImagePipeline
@@ -57,7 +57,7 @@ def data_settings(pipeline: Pipeline, model: str, stated: Values) -> Values:
 def load_pretrained(method: Method, weights: Weights, classes: Sequence[str] = ()) -> None:
     """Copy every tensor whose name and shape fit, and report the others. `classes` are those of the weights."""
     own = method.state_dict()
-    if classes and method.data.class_names and tuple(classes) != method.data.class_names:
+    if tuple(classes) != method.data.class_names:
         weights = _for_other_classes(method, weights, classes)
     fitting = [name for name, tensor in own.items() if name in weights and weights[name].shape == tensor.shape]
     networks = {name.partition(".")[0] for name in weights}
@@ -79,14 +79,21 @@ def load_pretrained(method: Method, weights: Weights, classes: Sequence[str] = (
 
 def _for_other_classes(method: Method, weights: Weights, old: Sequence[str]) -> Weights:
     """With class embeddings in which each class has the vector that its name had, and a new one a fresh vector."""
-    new, places = method.data.class_names, {folded(name): index for index, name in enumerate(old)}
+    new = method.data.class_names
+    places = {synonym: index for index, name in enumerate(old) for synonym in folded(name).split(", ")}
+    places |= {folded(name): index for index, name in enumerate(old)}
     places |= {name: index for index, name in enumerate(old)}
     sources = [places.get(name, places.get(folded(name))) for name in new]
-    tables, own = class_tables(method), method.state_dict()
+    found, own = {name: table for name, table in class_tables(method).items() if name in weights}, method.state_dict()
+    rows = {name: table for name, table in found.items() if isinstance(table, ClassRows)}
+    tables = {name: table for name, table in found.items() if isinstance(table, ClassTable)}
+    weights = weights | {name: table.rearranged(weights[name], sources) for name, table in rows.items()}
+    if not (old and new):
+        return weights
     if set(sources) == {None}:
         is_nameless = list(old) == [str(index) for index in range(len(old))]  # as a converted snapshot is
         return weights if is_nameless else {name: tensor for name, tensor in weights.items() if name not in tables}
     if added := [name for name, source in zip(new, sources, strict=True) if source is None]:
         log.info(f"New classes: {listing(added)}. The others keep what they have learnt.")
-    fitting = [name for name in tables if name in weights and len(weights[name]) == len(own[name])]
+    fitting = [name for name in tables if len(weights[name]) == len(own[name])]
     return weights | {name: tables[name].rearranged(own[name], weights[name], sources, len(old)) for name in fitting}

@@ -180,7 +180,7 @@ class Saver:
         def write() -> None:
             with self.state.pipeline() as pipeline:
                 previews = None if self.state.method.previews_show_data else self.folder.previews
-                card = run_card(self.setup, pipeline.usage(), self.state.clock.progress, previews)
+                card = run_card(self.setup, pipeline.use(), self.state.clock.progress, previews)
                 describes_the_weights = self._is_same_data or self.state.clock.step > self._restored_step
                 export(pipeline, into, card if describes_the_weights else None, self.setup.record.id)
 

@@ -149,6 +149,7 @@ class Request:
     def start(self, world: World) -> Setup:
         schema, inherited, weights, license = self.method.schema, {}, None, None
         classes: tuple[str, ...] = ()
+        revision = None
         if not self.sizes_itself or "train.batch_size" in self.given:
             self._check_batch(self.settings, world.size)
         if model := self.settings.run.init_from:
@@ -157,7 +158,7 @@ class Request:
             if not (self.sizes_itself or self.quickstart):  # those runs are short, and need a short average
                 inherited["ema.rampup"] = None
             weights, license = pipeline_weights(pipeline), pipeline.card.license if pipeline.card else None
-            classes = class_names(pipeline)
+            classes, revision = class_names(pipeline), pipeline.revision
         given = merge(schema, self.quickstart, inherited, self.stated)
         dataset, info = _open(self.method, validate(schema, given).data, world)
         memory = hardware.gpu_memory(world.device)
@@ -175,7 +176,7 @@ class Request:
                 raise UserError(f"{key} would have no effect, since {reason}. Leave it out.")
         self._check_batch(settings, world.size)
         keys = self.recorded.sized if self.recorded else list(sized)
-        record = Record(self.method.name, dump(settings), self.defining, keys, license, secrets.token_hex(6))
+        record = Record(self.method.name, dump(settings), self.defining, keys, license, secrets.token_hex(6), revision)
         return Setup(settings, dataset, info, record, weights, classes, launcher=self.launcher)
 
     def _check_batch(self, settings: Settings, processes: int) -> None:

@@ -6,14 +6,17 @@ from typing import Any
 
 from hfgen.config.section import Section
 from hfgen.config.text import Values
-from hfgen.diffusion.network_settings import TRANSFORMERS, BackboneSettings
+from hfgen.diffusion.network_settings import STOCK_NETWORKS, TRANSFORMERS, BackboneSettings
 from hfgen.diffusion.networks.mp_unet import EDM2UNet
 from hfgen.diffusion.networks.transformer import DiffusionTransformer
 from hfgen.diffusion.networks.unet import EDMUNet
+from hfgen.diffusion.stock import networks as stock
 
 
 def build_backbone(model: BackboneSettings, shape: Sequence[int], num_classes: int, augment_dim: int = 0) -> Any:
     """The network for samples of `shape`. It is given those of the settings that its class takes."""
+    if model.arch in STOCK_NETWORKS:
+        return stock.build(model, shape, num_classes, augment_dim)
     kinds = {"edm2": EDM2UNet} | dict.fromkeys(TRANSFORMERS, DiffusionTransformer)
     kind, values = kinds.get(model.arch, EDMUNet), model.model_dump()
     values |= {"sample_size": list(shape[1:]), "in_channels": shape[0]}
@@ -35,5 +38,7 @@ def is_static(network: Any) -> bool:
 
 def describe_backbone(network: Any, section: type[Section]) -> Values:
     """The keys of `section` under which the network is built again. Dropout is a choice of each run."""
+    if stock.is_stock(network):
+        return stock.describe(network)
     config = {"arch": "edm2"} | dict(network.config)
     return {f"model.{key}": config[key] for key in section.model_fields if key in config and key != "dropout"}

@@ -1,0 +1,141 @@
+"""A model of Diffusers' with hfgen's samplers, which is saved as the pipeline that it came from."""
+
+import json
+from pathlib import Path
+from typing import Any, Self
+
+import diffusers
+import torch
+from safetensors.torch import save_file
+
+from hfgen.config.text import Values
+from hfgen.diffusion.pipelines import EDMPipeline
+from hfgen.diffusion.stock import networks
+from hfgen.diffusion.stock.schedule import DiscretePrecond, DiscreteScheduler
+from hfgen.errors import UserError
+from hfgen.models.base import rebuilt
+from hfgen.pipelines import layout
+from hfgen.pipelines.card import HERE, Use
+
+DIT_NULL_CLASS = 1000
+"""The row that `DiTPipeline` takes for the null class, whatever the size of the table."""
+
+_USUAL_PIPELINES = {
+    "UNet2DModel": "DDPMPipeline",
+    "DiTTransformer2DModel": "DiTPipeline",
+    "UNet2DConditionModel": "StableDiffusionPipeline",
+}
+_SAVED_OPTIONS = ("id2label", "num_inference_steps", "guidable", "latent_space")
+
+
+class StockPipeline(EDMPipeline):
+    """A DDPM, a DiT or Stable Diffusion, called like `EDMPipeline`. By default it takes 25 steps of DDIM.
+
+    Its network is `unet`, whatever its class. `to_diffusers` gives Diffusers' own pipeline, with its own call.
+    """
+
+    default_steps = 25
+
+    @property
+    def preconditioning(self) -> DiscretePrecond:
+        return DiscretePrecond(**{key: value for key, value in self.config.precond.items() if key != "name"})
+
+    @property
+    def stock_class(self) -> str:
+        return self.config.precond.get("pipeline") or _USUAL_PIPELINES[type(self.unet).__name__]
+
+    def use_sampler(self, **options: Any) -> Self:
+        """Switch to hfgen's sampler with these options of `EDMScheduler`, or with `clip_sample`."""
+        if type(self.unet).__name__ != "UNet2DModel":  # latents have no limits
+            options["clip_sample"] = False
+        self.scheduler = DiscreteScheduler(self.preconditioning, **options)
+        return self
+
+    def class_id(self, label: int | str) -> int:
+        """DiT's names list synonyms, as in "tench, Tinca tinca". Any one of them will do."""
+        if isinstance(label, str) and label not in self.class_names:
+            wanted = label.casefold()
+            label = next((name for name in self.class_names if wanted in name.casefold().split(", ")), label)
+        return super().class_id(label)
+
+    def fine_tuning_settings(self) -> Values:
+        """Those under which it goes on training as it was trained, at the rates of Diffusers' own examples."""
+        precond = self.preconditioning
+        settings: Values = {f"method.scheduler_config.{key}": value for key, value in precond.scheduler_config.items()}
+        settings |= {"method.precond": precond.name, "method.scheduler": precond.scheduler}
+        settings |= {"method.pipeline": self.stock_class, "method.label_dropout": 0.1, "sampler.solver": "euler"}
+        settings |= {"optim.lr": 1e-4, "optim.warmup": 0.03}
+        if self.latent_space:  # too large for the batches that a run sizes itself to
+            settings |= {"train.batch_size": 32, "train.micro_batch": 8}
+        return networks.describe(self.unet) | settings
+
+    def to_diffusers(self) -> Any:
+        """Diffusers' own pipeline, on the same weights. A U-Net's classes are left out, as its pipeline takes none."""
+        kind, scheduler = getattr(diffusers, self.stock_class), self.preconditioning.stock_scheduler()
+        if networks.is_dit(self.unet):
+            id2label = dict(enumerate(self.class_names))
+            pipeline = kind(self._padded_dit(), self._scaled_vae(), scheduler, id2label)
+            pipeline.register_to_config(id2label={str(index): name for index, name in id2label.items()})
+            return pipeline
+        unet = rebuilt(self.unet, {"num_class_embeds": None}) if self.num_classes else self.unet
+        return kind(unet, scheduler)
+
+    def use(self) -> Use:
+        arguments = "batch_size=2, num_inference_steps=50"
+        if networks.is_dit(self.unet):
+            arguments = "class_labels=[0]" + ("" if self._has_dit_guidance else ", guidance_scale=1")
+        code = (
+            f"from diffusers import DiffusionPipeline\n\nmodel = {json.dumps(HERE)}\n"
+            f'pipe = DiffusionPipeline.from_pretrained(model)\npipe({arguments}).images[0].save("sample.png")'
+        )
+        note = f"This is a {self.stock_class}, and needs only Diffusers. hfgen's `AutoPipeline` loads it too"
+        takes_no_classes = self.num_classes and not networks.is_dit(self.unet)
+        return super().use()._replace(code=code, note=note + (", with its classes." if takes_no_classes else "."))
+
+    def write(self, folder: Path, **options: Any) -> None:
+        stock = self.to_diffusers()
+        diffusers.DiffusionPipeline.save_pretrained(stock, str(folder), **options)
+        if self.num_classes and not networks.is_dit(self.unet):
+            save_file({"class_embedding.weight": self.unet.class_embedding.weight.cpu()}, folder / layout.CLASSES)
+        own = {key: self.config[key] for key in _SAVED_OPTIONS} | {"num_classes": self.num_classes}
+        own["sampler"] = getattr(self.scheduler, "options", {})
+        layout.finish_index(folder, "diffusers", list(stock.components), self.run_id, {layout.OPTIONS_KEY: own})
+
+    @property
+    def _has_dit_guidance(self) -> bool:
+        return self.config.guidable and 0 < self.num_classes <= DIT_NULL_CLASS
+
+    def _padded_dit(self) -> Any:
+        """With copies of the null class up to the row where `DiTPipeline` looks for it."""
+        missing, weights = DIT_NULL_CLASS - self.num_classes, self.unet.state_dict()
+        if missing <= 0:
+            return self.unet
+        tables = {name: weights[name] for name in networks.class_table_names(self.unet)}
+        padded = {name: torch.cat([table, table[-1:].expand(missing, -1)]) for name, table in tables.items()}
+        return rebuilt(self.unet, {"num_embeds_ada_norm": DIT_NULL_CLASS}, padded)
+
+    def _scaled_vae(self) -> Any:
+        """With the `scaling_factor` that the network was trained with."""
+        space, vae = self.latent_space, self.autoencoder()
+        if space is None or space.unit_range or any(space.mean) or len(set(space.std)) > 1:
+            raise UserError(f"A {self.stock_class} can only scale latents by one factor, unlike this model.")
+        factor = 0.5 / space.std[0]
+        return vae if abs(factor / vae.config.scaling_factor - 1) < 1e-9 else rebuilt(vae, {"scaling_factor": factor})
+
+
+def check_trainable(settings: Any) -> None:
+    """Refuse a run under `method.precond=discrete` whose model could not be saved as a pipeline of Diffusers."""
+    arch, data, pipeline = settings.model.arch, settings.data, settings.method.pipeline
+    DiscretePrecond.from_settings(settings.method)
+    if arch not in _USUAL_PIPELINES:
+        raise UserError(f"method.precond=discrete is for Diffusers' networks, such as UNet2DModel, and not for {arch}.")
+    if pipeline not in (None, _USUAL_PIPELINES[arch]) and (arch, pipeline) != ("UNet2DModel", "DDIMPipeline"):
+        raise UserError(f"A {pipeline} cannot hold a {arch}. Leave method.pipeline out.")
+    if (arch == "UNet2DModel") == bool(data.vae):
+        remedy = "pixels. Leave data.vae out" if data.vae else "latents. Set data.vae"
+        raise UserError(f"A {_USUAL_PIPELINES[arch]} works in {remedy}, or use method.precond=edm.")
+    if data.vae and (data.vae_unit_range or any(data.latent_mean) or len(set(data.latent_std)) > 1):
+        raise UserError(
+            f"A {_USUAL_PIPELINES[arch]} only scales latents by one factor. Set data.latent_mean to zeros, and every "
+            "value of data.latent_std to 0.5 over the autoencoder's scaling_factor."
+        )
