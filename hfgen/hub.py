@@ -111,7 +111,7 @@ def download(
     with explained(subject):
         names = None if options.get("local_files_only") else _file_names(repo_id, options)
         if names is None:
-            cached = {key: options.get(key) for key in ("revision", "cache_dir")}
+            cached: dict[str, Any] = {key: options.get(key) for key in ("revision", "cache_dir")}
             return Path(snapshot_download(repo_id, allow_patterns=[], local_files_only=True, **cached))
         allowed = list(map(glob.escape, patterns(names))) if callable(patterns) else patterns
         folder = None

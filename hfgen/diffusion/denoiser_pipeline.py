@@ -14,6 +14,7 @@ from hfgen.diffusion.denoiser import Denoiser
 from hfgen.diffusion.editing import Edit
 from hfgen.diffusion.guidance import Condition, Guidance
 from hfgen.diffusion.inputs import Inputs, Prepared, prepare
+from hfgen.diffusion.stock import networks as stock
 from hfgen.errors import UserError
 from hfgen.models.text_encoder import Text
 from hfgen.pipelines.auto import AutoPipeline
@@ -32,11 +33,17 @@ class DenoiserPipeline(ImagePipeline):
 
     @property
     def num_classes(self) -> int:
-        return self.unet.config.num_classes
+        return stock.count_classes(self.unet) if stock.is_stock(self.unet) else self.unet.config.num_classes
 
     @property
     def latent_shape(self) -> tuple[int, ...]:
-        return self.unet.sample_shape
+        return stock.sample_shape(self.unet) if stock.is_stock(self.unet) else self.unet.sample_shape
+
+    def label_rows(self, labels: Labels) -> Tensor:
+        rows = super().label_rows(labels)
+        if stock.is_stock(self.unet):
+            stock.check_labels(rows)
+        return rows
 
     @property
     def has_null_class(self) -> bool:

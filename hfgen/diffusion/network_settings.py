@@ -153,8 +153,6 @@ class BackboneSettings(Section):
     def _can_be_built(self) -> Self:
         if self.arch in TRANSFORMERS:
             TransformerPlan.make(**self.model_dump())
-        if self.config and self.arch not in STOCK_NETWORKS:
-            raise ValueError(f"model.config is for a class of Diffusers, and model.arch is {self.arch}")
         if self.arch in (*UNETS, "edm2") and self.gradient_checkpointing:
             raise ValueError(f"gradient_checkpointing is for transformers; for {self.arch}, lower train.micro_batch")
         return self
@@ -164,8 +162,8 @@ class BackboneSettings(Section):
             keys = {*_UNET_KEYS, *_TRANSFORMER_KEYS, "dropout"} - {"gradient_checkpointing"}
             return dict.fromkeys(sorted(keys), f"model.config describes a {self.arch}")
         if self.arch in TRANSFORMERS:
-            return dict.fromkeys(_UNET_KEYS, f"model.arch={self.arch} is a transformer")
-        return dict.fromkeys(_TRANSFORMER_KEYS, f"model.arch={self.arch} is a U-Net")
+            return dict.fromkeys([*_UNET_KEYS, "config"], f"model.arch={self.arch} is a transformer")
+        return dict.fromkeys([*_TRANSFORMER_KEYS, "config"], f"model.arch={self.arch} is a U-Net")
 
 
 class MagnitudeSettings(Section):

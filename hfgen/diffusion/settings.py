@@ -70,7 +70,9 @@ class EDMNoiseSettings(NoiseSettings):
     def ignored_keys(self) -> dict[str, str]:
         if self.precond == "discrete":
             return dict.fromkeys(("sigma_data", "p_mean", "p_std"), "method.precond is discrete")
-        return dict.fromkeys(("scheduler", "pipeline", "snr_gamma"), "method.precond is not discrete")
+        return dict.fromkeys(
+            ("scheduler", "scheduler_config", "pipeline", "snr_gamma"), "method.precond is not discrete"
+        )
 
 
 class EDMSettings(Settings):

@@ -172,7 +172,7 @@ class Request:
         found = {f"data.{key}": value for key, value in dump(dataset.settings).items()}
         settings = validate(schema, sized, given, found)
         for key, reason in settings.ignored_keys().items():
-            if key in self.typed:
+            if any(key in (typed, typed.rpartition(".")[0]) for typed in self.typed):
                 raise UserError(f"{key} would have no effect, since {reason}. Leave it out.")
         self._check_batch(settings, world.size)
         keys = self.recorded.sized if self.recorded else list(sized)

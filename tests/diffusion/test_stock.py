@@ -10,10 +10,12 @@ import numpy as np
 import pytest
 import torch
 from diffusers import DDIMPipeline, DDIMScheduler, DDPMScheduler, DiffusionPipeline
+from diffusers.training_utils import compute_snr
 from torch.testing import assert_close
 
 import hfgen
 from hfgen.cli import main
+from hfgen.config.schema import validate
 from hfgen.diffusion.stock.schedule import DiscretePrecond
 from hfgen.runtime.randomness import SampleRandom
 from support import downloads, runs, stock
@@ -69,7 +71,7 @@ def test_a_dit_equals_its_pipeline(guidance):
 def test_the_loss_is_that_of_diffusers_trainers(prediction, gamma):
     changes = {"method.precond": "discrete", "method.scheduler_config.prediction_type": prediction}
     changes |= {"model.arch": "UNet2DModel", "model.config": json.dumps(stock.UNET), "method.snr_gamma": gamma}
-    method = hfgen.EDM(hfgen.config.schema.validate(hfgen.EDM.schema, changes), hfgen.DataInfo((3, 8, 8), 6))
+    method = hfgen.EDM(validate(hfgen.EDM.schema, changes), hfgen.DataInfo(6, (3, 8, 8), ()))
     clean, scheduler = torch.rand(6, 3, 8, 8) * 2 - 1, DDPMScheduler()
     found = method.loss(hfgen.Batch(clean, None, SampleRandom.at(0, torch.arange(6))))[1]["loss"]
 
@@ -78,9 +80,24 @@ def test_the_loss_is_that_of_diffusers_trainers(prediction, gamma):
     target = {"epsilon": noise, "v_prediction": scheduler.get_velocity(clean, noise, t), "sample": clean}[prediction]
     errors = (method.unet(scheduler.add_noise(clean, noise, t), t).sample - target).square().mean((1, 2, 3))
     if gamma:
-        snr = diffusers.training_utils.compute_snr(scheduler, t)
+        snr = compute_snr(scheduler, t)
         errors = errors * snr.clamp(max=gamma) / {"epsilon": snr, "v_prediction": snr + 1, "sample": 1}[prediction]
     assert found.item() == pytest.approx(errors.mean().item(), rel=1e-4)
+
+
+def test_an_edit_is_ddim_from_the_noised_image_and_a_mask_keeps_the_rest():
+    theirs, image = stock.ddpm(kind="DDIM", clip_sample=False, prediction_type="v_prediction"), torch.rand(1, 3, 8, 8)
+    noise, ours = torch.randn(1, 3, 8, 8), load("base")
+    theirs.scheduler.set_timesteps(4)
+    x = theirs.scheduler.add_noise(2 * image - 1, noise, theirs.scheduler.timesteps[2])
+    for t in theirs.scheduler.timesteps[2:]:
+        x = theirs.scheduler.step(theirs.unet(x, t).sample, t, x).prev_sample
+    found = ours(image=image, strength=0.5, latents=noise, num_inference_steps=4, output_type="raw").images
+    assert_close(found, x, atol=1e-4, rtol=0)
+    mask = (torch.arange(8) >= 4).float().expand(1, 1, 8, 8)
+    painted = ours(image=image, mask_image=mask, num_inference_steps=4, output_type="pt").images
+    assert_close(painted[..., :4], image[..., :4])
+    assert not torch.allclose(painted, image, atol=0.1)
 
 
 def test_a_ddpm_from_the_hub_is_fine_tuned_resumed_and_saved_as_it_came(hub):
@@ -111,7 +128,7 @@ def test_a_ddpm_gains_classes_and_diffusers_samples_it_without_them():
     stock.tune(run__dir="still", train__steps=1, optim__lr=1e-12)
     before = stock.images(load("base"))
     assert_close(stock.images(load("still"), class_labels=["Bag", 0]), before, atol=1e-4, rtol=0)
-    stock.tune(optim__lr=0.01)
+    stock.tune(optim__lr=0.01, train__batch_size=32)
     ours, theirs = load("run"), DiffusionPipeline.from_pretrained("run/pipeline")
     without = stock.images(ours, class_labels=torch.zeros(2, 10))
     assert type(theirs) is DDIMPipeline
@@ -139,8 +156,8 @@ def test_a_dit_keeps_the_classes_that_it_knew_and_guides_in_its_own_pipeline():
 
 def test_a_dit_drops_no_label_by_itself_in_training():
     changes = {"model.arch": "DiTTransformer2DModel", "model.config": json.dumps(stock.DIT)}
-    data = hfgen.DataInfo((3, 4, 4), 6, ("a", "b"))
-    method = hfgen.Flow(hfgen.config.schema.validate(hfgen.Flow.schema, changes), data)
+    data = hfgen.DataInfo(6, (3, 4, 4), ("a", "b"))
+    method = hfgen.Flow(validate(hfgen.Flow.schema, changes), data)
     x, labels = torch.randn(64, 3, 4, 4), torch.eye(2).repeat(32, 1)
     assert torch.equal(method.train().denoiser(x, 0.5, labels=labels), method.eval().denoiser(x, 0.5, labels=labels))
 
@@ -179,7 +196,7 @@ def test_other_pipelines_are_refused_by_name_before_their_weights_are_fetched(na
         ("edm", {"method__augment": 0.1}, "Leave method.augment out"),
         ("edm", {"model__channels": 8}, "model.channels would have no effect"),
         ("edm", {"data__resolution": 7}, "multiples of 2"),
-        ("edm", {"model__config__layers": 2}, "Did you mean"),
+        ("edm", {"model__config__layer_per_block": 2}, "Did you mean layers_per_block"),
         ("edm", {"model__config__time_embedding_type": "fourier"}, "fourier"),
         ("edm", {"method__scheduler": "FlowMatchEulerDiscreteScheduler"}, "Cannot build"),
         ("edm", {"method__pipeline": "DiTPipeline"}, "cannot hold"),

@@ -10,7 +10,7 @@ from huggingface_hub import ModelCard
 from safetensors.torch import load_file, save_file
 
 from hfgen import AutoPipeline, EDMPipeline, EDMUNet, HfgenError
-from hfgen.pipelines.card import model_card
+from hfgen.pipelines.card import Use, model_card
 from support import reference
 from support.data import put
 
@@ -75,7 +75,7 @@ def test_no_code_from_the_folder_runs(saved):
         (lambda: WEIGHTS.rename(WEIGHTS.with_suffix(".bin")), "Cannot load"),
         (lambda: shutil.rmtree("saved/scheduler"), "missing"),
         (lambda: edit_index(_hfgen_format=2), "format version 2.*Upgrade"),
-        (lambda: edit_index(_hfgen_format=None), "not saved by hfgen"),
+        (lambda: edit_index(_hfgen_format=None), "which hfgen cannot use"),
         (lambda: edit_index(unet=["os", "system"]), r"os\.system, which is not a class"),
         (lambda: edit_index(_hfgen_module="diffusers", _class_name="DanceDiffusionPipeline"), "Import it first"),
         (lambda: edit_index(_hfgen_module="diffusers", _class_name="DDIMPipeline", scheduler=[None] * 2), "not fit"),
@@ -102,7 +102,7 @@ def test_a_misspelt_argument_is_refused(saved):
 
 def test_users_text_stays_text_in_the_card():
     nasty = "<script>x</script> | [a](b)\n---\nlicense: mit ```"
-    text = model_card(nasty, "pass", facts={"Classes": nasty}, settings=f"name: {nasty}").text
+    text = model_card(nasty, Use("pass"), facts={"Classes": nasty}, settings=f"name: {nasty}").text
     prose, _, settings = text.partition("## Settings")
     assert "<script>" not in prose
     assert prose.count(r"&lt;script&gt;x&lt;/script&gt; \| \[a\](b) --- license: mit \`\`\`") == 2

@@ -45,6 +45,7 @@ def class_table_names(network: Any) -> list[str]:
 
 def call(network: Any, x: Tensor, time: Tensor, labels: Tensor | None, **condition: Any) -> Tensor:
     """F(x; time). `labels` are one-hot rows; None or a row of zeros is the null class."""
+    check_size(network, *x.shape[2:])
     classes, time = count_classes(network), time.expand(x.shape[0])
     if classes or is_dit(network):
         ids = torch.full(time.shape, classes, device=x.device)

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 from hfgen.config.text import Values
 from hfgen.diffusion.pipelines import EDMPipeline
+from hfgen.diffusion.schedulers import EDMScheduler
 from hfgen.diffusion.stock import networks
 from hfgen.diffusion.stock.schedule import DiscretePrecond, DiscreteScheduler
 from hfgen.errors import UserError
@@ -71,7 +72,9 @@ class StockPipeline(EDMPipeline):
 
     def to_diffusers(self) -> Any:
         """Diffusers' own pipeline, on the same weights. A U-Net's classes are left out, as its pipeline takes none."""
-        kind, scheduler = getattr(diffusers, self.stock_class), self.preconditioning.stock_scheduler()
+        kind, scheduler = getattr(diffusers, self.stock_class), self.scheduler
+        if isinstance(scheduler, EDMScheduler):
+            scheduler = self.preconditioning.stock_scheduler()
         if networks.is_dit(self.unet):
             id2label = dict(enumerate(self.class_names))
             pipeline = kind(self._padded_dit(), self._scaled_vae(), scheduler, id2label)
@@ -100,6 +103,13 @@ class StockPipeline(EDMPipeline):
         own = {key: self.config[key] for key in _SAVED_OPTIONS} | {"num_classes": self.num_classes}
         own["sampler"] = getattr(self.scheduler, "options", {})
         layout.finish_index(folder, "diffusers", list(stock.components), self.run_id, {layout.OPTIONS_KEY: own})
+
+    def _check_scheduler(self) -> None:
+        if not isinstance(self.scheduler, DiscreteScheduler):
+            raise UserError(
+                f"hfgen samples this model with its own samplers, which use_sampler chooses. For a "
+                f"{type(self.scheduler).__name__}, take Diffusers' own pipeline: pipe.to_diffusers()."
+            )
 
     @property
     def _has_dit_guidance(self) -> bool:

@@ -101,8 +101,12 @@ class DiscreteScheduler(EDMScheduler):
 
     @property
     def init_noise_sigma(self) -> float:
-        """A DDPM starts from noise of unit variance after its scaling by 1/√(1 + σ²)."""
-        return math.hypot(1, super().init_noise_sigma)
+        """A DDPM starts from noise of unit variance after its scaling by 1/√(1 + σ²). An edit starts from an image."""
+        return super().init_noise_sigma if self._skips else math.hypot(1, super().init_noise_sigma)
+
+    def set_timesteps(self, num_inference_steps: int, device: str | torch.device | None = None, skip: int = 0) -> None:
+        steps, self._skips = min(num_inference_steps, len(self._table)), skip > 0
+        super().set_timesteps(steps, device, skip * steps // max(1, num_inference_steps))
 
     def step_denoised(self, denoised: Tensor, x: Tensor, generator: Generators | None = None) -> Tensor:
         if self._limit is not None:
@@ -110,7 +114,7 @@ class DiscreteScheduler(EDMScheduler):
         return super().step_denoised(denoised, x, generator)
 
     def _noise_levels(self, steps: int) -> list[float]:
-        self._ddim.set_timesteps(min(steps, len(self._table)))
+        self._ddim.set_timesteps(steps)
         timesteps = self._ddim.timesteps.clamp(0, len(self._table) - 1).unique_consecutive()
         return [*self._table[timesteps].tolist(), 0.0]
 
