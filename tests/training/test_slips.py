@@ -196,7 +196,7 @@ def test_an_unexpected_error_between_steps_saves_first(monkeypatch, place):
         def after_step(self, progress):
             steps.append(progress.step)
 
-    owner, name = {"decoding": (Loader, "poll"), "a preview": (EDM, "preview")}.get(place, (Validation, "run"))
+    owner, name = {"decoding": (Loader, "poll"), "a preview": (EDM, "preview")}.get(place, (Validation, "score"))
     original = getattr(owner, name)
 
     def failing(*arguments):
@@ -215,7 +215,7 @@ def test_an_unexpected_error_between_steps_saves_first(monkeypatch, place):
 def test_a_kill_in_the_last_evaluation_loses_no_step_and_the_same_command_makes_it_up(monkeypatch):
     settings = SCORED | {"eval__every": 4}
     with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(Validation, "run", kill)
+        patch.setattr(Validation, "score", kill)
         train(**settings)
     assert checkpoint_steps() == [4]
     for folder in ("run", "run", "unbroken"):
