@@ -269,7 +269,7 @@ def split_is_gone(settings: DataSettings) -> UserError:
 
 
 def _stamp(path: Path) -> tuple[object, ...]:
-    """The inode's time of change also moves with the permissions, and when a copy keeps the modification time."""
+    """The ctime is included, since it also changes with the permissions and when a copy keeps the mtime."""
     try:
         status = path.stat()
     except OSError:

@@ -59,16 +59,18 @@ def detect(files: list[File], where: str, settings: DataSettings, depth: int = 0
 
     Archives inside archives are opened, but no deeper.
     """
-    kinds: dict[ModuleType, list[File]] = {
-        kind: [file for file in files if kind.accepts(file)] for kind in (images, tables, tars, arrays)
-    }
-    kinds[archives] = [file for file in files if suffix_of(file.name) == "zip" and depth < 2]
+    kinds: dict[ModuleType, list[File]] = {images: []}
+    rest: list[File] = []
+    for file in files:
+        (kinds[images] if images.accepts(file) else rest).append(file)
+    kinds |= {kind: [file for file in rest if kind.accepts(file)] for kind in (tables, tars, arrays)}
+    kinds[archives] = [file for file in rest if suffix_of(file.name) == "zip" and depth < 2]
     kinds = {kind: chosen for kind, chosen in kinds.items() if chosen}
     for chosen in kinds.values():
         _refuse_pointers(chosen)
     if tables in kinds and len(kinds) > 1 and not settings.column and not tables.holds_images(kinds[tables][0]):
         del kinds[tables]
-    failure = NoImagesError(_no_images(files, where))
+    failure = None
     for kind in _in_order(kinds, where):
         try:
             detected = _open(kind, kinds[kind], where, settings, depth)
@@ -79,9 +81,9 @@ def detect(files: list[File], where: str, settings: DataSettings, depth: int = 0
             continue
         others = [chosen for other, chosen in kinds.items() if other is not kind]
         detected.left_out += [f"{listing((file.name for file in other), 2)}, of another format" for other in others]
-        detected.left_out += _unread(files, kinds)
+        detected.left_out += _unread(rest, kinds)
         return detected
-    raise failure
+    raise failure or NoImagesError(_no_images(files, where))
 
 
 def _in_order(kinds: dict[ModuleType, list[File]], where: str) -> list[ModuleType]:
@@ -174,7 +176,7 @@ def _no_images(files: list[File], where: str) -> str:
 
 def _unread(files: list[File], kinds: dict[ModuleType, list[File]]) -> list[str]:
     """The files that might be samples, by extension."""
-    known = {file.name for chosen in kinds.values() for file in chosen}
+    known = {file.name for kind, chosen in kinds.items() if kind is not images for file in chosen}
     counts = Counter(suffix_of(file.name) for file in files if file.name not in known and "-ubyte" not in file.name)
     unread = {
         suffix: count for suffix, count in counts.most_common() if suffix not in (*_NOT_SAMPLES, "", "npy", "parquet")

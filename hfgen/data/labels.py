@@ -77,6 +77,10 @@ def as_label(value: Any) -> Label:
         text = unicodedata.normalize("NFC", " ".join(value.split())).strip("\0\u200b\u200e\u200f\ufeff")
         if re.fullmatch(r"|nan|NaN|NULL|#N/A|#[A-Z/0]+[!?]", text):
             return None
+        if re.fullmatch(r"\d{1,3}( \d{3}){1,2}", text):
+            return text.replace(" ", "")
+        if re.fullmatch(r"[1-9]\d{0,2}[.,](?!000)\d{3}", text):
+            raise UserError(f"The label {text} may be a fraction or thousands. Write class ids without separators.")
         if not re.fullmatch(r"-?\d{1,9}([.,]\d*)?([eE][-+]\d\d)?", text):
             return text
         label = as_label(float(text.replace(",", ".")))

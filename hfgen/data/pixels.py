@@ -28,7 +28,7 @@ SUFFIXES = frozenset(
 
 _FORMATS = "PNG JPEG WEBP BMP GIF TIFF PPM AVIF HEIF JPEG2000 DIB QOI PSD DDS ICO PCX TGA".split()
 _SIGNATURES = rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|II[*+]\0|MM\0[*+]|BM....\0{4}|....ftyp(avi|hei|mif)"
-_TIFF_SIGNATURE = rb"II[*+]\0|MM\0[*+]"
+_TIFF_SIGNATURES = (b"II*\0", b"II+\0", b"MM\0*", b"MM\0+")
 _BITS_TAG, _PHOTOMETRIC_TAG, _BANDS_TAG, _SIGN_TAG = 258, 262, 277, 339
 _GREY_MODES = ("1", "L", "LA", "La")
 _LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
@@ -81,13 +81,15 @@ def load(content: bytes | np.ndarray) -> Image.Image | Stored:
         return Stored(content)
     if content.startswith(np.lib.format.MAGIC_PREFIX):
         return Stored(channels_last(read_npy(io.BytesIO(content))))
-    is_tiff = re.match(_TIFF_SIGNATURE, content) is not None
+    is_tiff = content.startswith(_TIFF_SIGNATURES)
     try:
         image = open_image(content)
     except UnknownFormatError:
         if not is_tiff:
             raise
         return tiff.read(content)
+    if image.format == "JPEG":
+        return image
     tags = getattr(image, "tag_v2", {})
     if image.mode.startswith(("I", "F")) and (tags.get(_BITS_TAG), tags.get(_SIGN_TAG, (1,))) != ((32,), (1,)):
         values = np.asarray(_upright(image))

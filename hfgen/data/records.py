@@ -197,7 +197,7 @@ def keep_rows(source: Source, kept: Sequence[Sequence[bool]]) -> None:
 
 
 def read_block(block: Block) -> Sequence[Record] | Broken:
-    """A damaged block is a result. A Hub that stays down is an error, and never looks like missing data."""
+    """Damage is returned as `Broken`. A failure of the Hub is raised, so that it is not taken for missing data."""
     try:
         return block.read()
     except (HfgenError, MemoryError):

@@ -123,7 +123,7 @@ def list_source(settings: DataSettings, leave_out: Sequence[str] = ()) -> Listin
 def open_source(found: Listing, settings: DataSettings) -> Source:
     """The files are divided into splits first, and then the format's reader looks for splits inside them."""
     files, nearby, where = found.files, found.nearby, f"data.source={settings.source}"
-    is_sharded = any((tables.accepts(file) and not is_usual(file)) or tars.accepts(file) for file in files)
+    is_sharded = files[0].remote and any((tables.accepts(f) and not is_usual(f)) or tars.accepts(f) for f in files)
     names: dict[str, list[str]] = {}
     forget_archives()
     if found.whole and found.repository and all(_CONVERTED.fullmatch(file.name) for file in files):

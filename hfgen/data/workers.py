@@ -60,7 +60,7 @@ def _decode(decoder: Decodes, records: list[Record]) -> Decoded:
 
 
 def _serve(parent: int) -> None:
-    """Outlive the signals that make the run save, but never the run itself."""
+    """Ignore the signals that make the run save and stop, and exit when the main process is gone."""
     for name in ("SIGINT", "SIGUSR1", "SIGHUP"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)

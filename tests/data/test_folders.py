@@ -116,9 +116,9 @@ def test_table_names_match_in_either_unicode_form():
 
 
 def test_class_ids_as_spreadsheets_write_them():
-    cells = ["0", "1.0", "2.00E+00", "NaN", "#DIV/0!", "-1"]
-    put(flat() / "metadata.csv", "file_name,label\n" + "".join(f"{n:05d}.png,{x}\n" for n, x in enumerate(cells)))
-    assert labelled(dataset("data")) == {0: "0", 1: "1", 2: "2"}
+    cells = ["0", "1.0", "2.00E+00", "NaN", "#DIV/0!", "-1", "2 019"]
+    put(flat(7) / "metadata.csv", "file_name,label\n" + "".join(f"{n:05d}.png,{x}\n" for n, x in enumerate(cells)))
+    assert labelled(dataset("data")) == {0: "0", 1: "1", 2: "2", 6: "2019"}
 
 
 def test_captions_are_not_classes():
@@ -144,6 +144,7 @@ def test_unlisted_and_missing_files_are_named():
         ("file_name,label\n", "it has no rows"),
         (TABLE.encode("utf-16"), r"metadata\.csv is not UTF-8 text\. Save it as UTF-8"),
         (TABLE.replace("ant", "thé").encode("cp1252"), r"metadata\.csv is not UTF-8"),
+        (TABLE.replace("ant", '"2,019"'), "line 2: The label 2,019 may be a fraction or thousands"),
         (TABLE.replace("ant", "0.25"), "not a class id"),
         ("only words\n", "no header line with a column file_name"),
         (TABLE + "00000.png,bee\n", "line 8: 00000.png has two labels"),

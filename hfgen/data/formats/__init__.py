@@ -1,1 +1,1 @@
-"""One module for each kind of file, each with a `read(files, settings)` that returns a `Source`."""
+"""The readers of each kind of file. `images`, `tables`, `tars` and `arrays` each turn files into a `Source`."""

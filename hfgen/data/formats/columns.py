@@ -62,14 +62,13 @@ class Columns:
         labels, captions = (
             table.column(name).to_pylist() if name else [None] * len(table) for name in (self.label, self.caption)
         )
+        captions = list(map(as_caption, captions)) if self.caption else captions
         is_grid = nesting(images.type) > 0
 
         def record(row: int) -> Record:
             name, content = _read_cell(images, row, file, f"{file.name}, row {first_row + row}", is_grid)
-            own = {
-                key: _read_cell(cells, row, file, name, nesting(cells.type) > 0)[1] for key, cells in companions.items()
-            }
-            return Record(name, content, as_label(labels[row]), as_caption(captions[row]), own or None)
+            paired = _read_companions(companions, row, file, name) if companions else None
+            return Record(name, content, as_label(labels[row]), captions[row], paired)
 
         return LazyRecords(len(table), record)
 
@@ -93,6 +92,10 @@ def is_encoded(kind: pa.DataType) -> bool:
     if pa.types.is_struct(kind):
         return kind.get_field_index("bytes") >= 0
     return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
+
+
+def _read_companions(columns: dict[str, Any], row: int, table: File, name: str) -> dict[str, Content]:
+    return {key: _read_cell(cells, row, table, name, nesting(cells.type) > 0)[1] for key, cells in columns.items()}
 
 
 def _read_cell(column: Any, row: int, table: File, name: str, is_grid: bool) -> tuple[str, Content]:

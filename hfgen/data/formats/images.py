@@ -65,10 +65,12 @@ def accepts(file: File) -> bool:
 
 def read(files: list[File], nearby: list[File], settings: DataSettings) -> Source:
     source, classes = Source([]), [unicodedata.normalize("NFC", name) for name in settings.classes or ()]
+    own = {file.name for file in files}
+    others = [file for file in nearby if file.name not in own]
     places = _places(files, settings.split, classes)
     pairs = _pairs_by_split(files, places, settings.column, classes)
     index = Index(files, places, (image for found in pairs.values() for image in found.set_aside))
-    found = read_tables(nearby, index, settings)
+    found = read_tables(others, index, settings)
     tables = [table for table in found if table.is_used]
     _check_column(settings.column, places, found)
     in_split = splits_of(tables, places)
@@ -90,12 +92,12 @@ def read(files: list[File], nearby: list[File], settings: DataSettings) -> Sourc
 
     labels = {}
     if settings.conditional is not False and all(table.entries for table in tables):
-        labels = _labels(paths, listings, source, settings) or _sidecar_labels(list(paths), files, nearby, source)
+        labels = _labels(paths, listings, source, settings) or _sidecar_labels(list(paths), files, others, source)
         for table in [table for table in found if not (table.is_used or labels)][:1]:
             source.notes.append(f"data.label_column can name a column of {table.name}: {listing(table.columns)}.")
     images = [image for image in paths if image in labels or source.label_origin != FOLDERS]
     companions = paired.companions | listings.companions(paths)
-    captions = listings.captions(paths, source) or _sidecar_captions(images, files, nearby, source)
+    captions = listings.captions(paths, source) or _sidecar_captions(images, files, others, source)
     _note_companions(source, images, companions, paired)
 
     pages = tiff.pages([files[image] for image in images], settings.channels)

@@ -190,7 +190,7 @@ def read_tables(nearby: list[File], index: Index, settings: DataSettings) -> lis
     if settings.labels == NO_TABLE:
         return []
     stated = _find_stated(settings.labels, nearby) if settings.labels else None
-    folders = {file.name[: file.name.rfind("/") + 1] for file in index.files}
+    folders = {file.name[: file.name.rfind("/") + 1] for file in index.files} if nearby else set()
     usual = [
         file
         for file in nearby

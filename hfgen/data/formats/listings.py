@@ -140,7 +140,7 @@ class Listings:
             except UserError as error:
                 if not is_optional or entry.image in labels:
                     raise UserError(f"{table.name}, line {entry.line}: {error}") from None
-                source.notes.append(f"{table.name} gives no classes, since it has not one class for each image.")
+                source.notes.append(f"{table.name} gives no classes. Line {entry.line}: {error}")
                 return
         labels |= own
         origins |= dict.fromkeys(own, f"the column {column} of {table.name}" if column else table.name)

@@ -142,7 +142,7 @@ def _walk(folder: Path, prefix: str, ancestors: set[Path]) -> Iterator[str]:
 
 
 def _without_our_output(root: Path, names: list[str]) -> list[str]:
-    """Previews and samples among the data are no part of it. Where there is nothing else, samples are the data."""
+    """Without hfgen's previews and generated samples. The samples are kept if there is no other data."""
     parents = {name[: name.rfind("/") + 1] for name in names}
     folders = {parent[: end + 1] for parent in parents for end, mark in enumerate(parent) if mark == "/"} | {""}
     prefixes, files = [], set()
