@@ -17,7 +17,6 @@ import torch
 
 from hfgen import __version__
 from hfgen.check.report import Case, Machine
-from hfgen.config.schema import validate
 from hfgen.config.text import Values, find_config, read_config
 from hfgen.pipelines.auto import AutoPipeline
 from hfgen.pipelines.image import ImagePipeline
@@ -61,9 +60,7 @@ def run(method: str, compiles: bool, scratch: Path) -> Iterator[Case]:
         "train.graphs": True,
         "train.compile": compiles,
     }
-    quickstart = read_config(find_config("quickstart", method))
-    ignored = validate(find_method(method).schema, quickstart).ignored_keys()
-    if compiles and "model.channel_mult" in quickstart.keys() - ignored.keys():
+    if compiles and "model.channel_mult" in read_config(find_config("quickstart", method)):
         fast["model.channel_mult"] = [1]  # few kinds of block
     folder = _train(method, scratch / "fast", fast)
     pieces = list(_pieces(method, folder))

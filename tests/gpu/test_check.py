@@ -27,6 +27,8 @@ def check(*arguments):
         small = {"train.batch_size": 2, "train.steps": 2} | (
             {"train.kernels": False} if gpu_runs.is_simulated() else {}
         )
+        if method == "flow":  # its quickstart is a U-Net, but its tiny config a transformer
+            overrides.pop("model.channel_mult", None)
         return hfgen.train(method, runs.tiny_config(method), overrides | small)
 
     if gpu_runs.is_simulated():
