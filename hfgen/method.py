@@ -14,7 +14,8 @@ from hfgen.data.dataset import DataInfo, Dataset
 from hfgen.data.opening import open_dataset
 from hfgen.errors import UserError, with_article
 from hfgen.evaluation.names import SAMPLE_METRICS
-from hfgen.pipelines import sampling
+from hfgen.pipelines import previews, sampling
+from hfgen.pipelines.examples import Examples
 from hfgen.pipelines.image import ImagePipeline
 from hfgen.runtime.randomness import SampleRandom
 
@@ -33,7 +34,8 @@ class Batch:
     random: SampleRandom
     """Draw all noise from this, and the run will not depend on how its batches are split."""
     condition: Mapping[str, Tensor] = field(default_factory=dict)
-    """Any further conditions, [N, ...] each, by the keyword under which a network takes them."""
+    """Any further conditions, [N, ...] each, by the keyword under which a network takes them. In training, some are
+    dropped already."""
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.samples, self.labels, self.random))
@@ -129,6 +131,8 @@ class Method(nn.Module):
 
     mean_across_processes: Callable[[Tensor], Tensor]
     """Set by the trainer, for statistics that must agree everywhere."""
+    examples: Examples | None = None
+    """Set by the trainer in a run with further conditions: the samples whose conditions previews show."""
 
     def __init__(self, settings: Any, data: DataInfo) -> None:
         """Build the networks, on the CPU. The trainer has seeded PyTorch."""
@@ -144,9 +148,13 @@ class Method(nn.Module):
         raise NotImplementedError
 
     def preview(self, pipeline: DiffusionPipeline, max_batch: int) -> Image.Image | None:
-        if isinstance(pipeline, ImagePipeline):
-            return sampling.preview(pipeline, self.settings.run.seed, max_batch)
-        return None
+        if not isinstance(pipeline, ImagePipeline):
+            return None
+        if self.examples:
+            return previews.preview(
+                pipeline, self.examples, self.settings.log.prompts, self.settings.run.seed, max_batch
+            )
+        return sampling.preview(pipeline, self.settings.run.seed, max_batch)
 
     def calibrate(self, batches: Iterator[Batch]) -> None:
         """Measure the training data into buffers. It runs once, before step 0, alike in all processes."""
@@ -173,6 +181,11 @@ class Method(nn.Module):
     def open_data(cls, settings: Any) -> Dataset:
         """`settings` is the schema's `data` section. What the dataset adds to its copy of them is recorded."""
         return open_dataset(settings)
+
+    @classmethod
+    def usable_conditions(cls, settings: Any) -> tuple[str, ...]:
+        """Those of `captions`, `image` and `numbers` that its loss takes from `Batch.condition`."""
+        return ()
 
     @classmethod
     def check(cls, settings: Any, data: DataInfo, micro_batch: int) -> None:

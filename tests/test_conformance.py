@@ -14,7 +14,7 @@ import hfgen
 from hfgen.config.text import read_config, shipped_configs
 from hfgen.registry import METHODS, find_method
 from hfgen.training.setup import Request
-from support import forks, runs, stand_ins
+from support import forks, runs, shapes, stand_ins
 
 SETTINGS = {
     "run.dir": "run",
@@ -30,21 +30,32 @@ SETTINGS = {
 }
 WITHIN_MICRO_BATCHES = ("tbsm", "stylegan2", "stylenerf")
 """These take statistics within a micro-batch, so its size is part of their recipe."""
+CONDITIONED = "edm with conditions"
+"""A further case: with classes, captions, pairs and numbers, and with noise on the pairs."""
+
+
+class Case(str):
+    """A method's name, with the settings of its runs."""
+
+    settings = SETTINGS
 
 
 def train(method, **changes):
     changes = {key.replace("__", "."): value for key, value in changes.items()}
-    return hfgen.train(method, runs.tiny_config(method), SETTINGS | changes)
+    return hfgen.train(method, runs.tiny_config(method), method.settings | changes)
 
 
 def command(method, **changes):
     changes = {key.replace("__", "."): value for key, value in changes.items()}
-    return runs.script(method), "--config", runs.tiny_config(method), *runs.typed(SETTINGS | changes)
+    return runs.script(method), "--config", runs.tiny_config(method), *runs.typed(method.settings | changes)
 
 
-@pytest.fixture(scope="module", params=METHODS)
+@pytest.fixture(scope="module", params=[*METHODS, CONDITIONED])
 def finished(request, tmp_path_factory):
-    return request.param, train(request.param, run__dir=str(tmp_path_factory.mktemp(request.param)))
+    method = Case(request.param.split()[0])
+    if request.param == CONDITIONED:
+        method.settings = SETTINGS | shapes.settings(tmp_path_factory.mktemp("data")) | {"method.condition_noise": 0.3}
+    return method, train(method, run__dir=str(tmp_path_factory.mktemp(method)))
 
 
 @pytest.mark.parametrize("method", METHODS)

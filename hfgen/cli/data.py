@@ -38,6 +38,7 @@ def add_parser(commands: Any) -> None:
 
 
 def run_inspect(options: argparse.Namespace) -> None:
+    from hfgen.config.conditions import MAX_CAPTION
     from hfgen.data.report import contact_sheet, found, inspect
     from hfgen.outputs import Outputs
 
@@ -57,6 +58,9 @@ def run_inspect(options: argparse.Namespace) -> None:
     print(f"shape       {'×'.join(map(str, report['shape']))}{'' if kind else ' (channels × height × width)'}")
     for name, fact in (found(scan.dataset, report["class_counts"], _MOST_CLASSES) | scan.dataset.facts()).items():
         print(f"{name:<11} {', '.join(map(str, fact)) if isinstance(fact, list) else fact}")
+    if report["captions_missing"] or report["captions_cut"]:
+        cut = f"{report['captions_cut']:,} cut to {MAX_CAPTION:,} characters"
+        print(f"captions    {report['captions_missing']:,} missing, {cut}")
     if report["validation"]:
         print(f"validation  {report['validation']:,}")
     print(f"skipped     {len(report['skipped']):,}{'' if report['read_all'] else ' so far; --all reads everything'}")
@@ -92,13 +96,14 @@ def run_pack(options: argparse.Namespace) -> None:
 def _scan(options: argparse.Namespace) -> "tuple[Scan, Kind | None]":
     from hfgen.config.settings import DataSettings
     from hfgen.config.text import parse_overrides
+    from hfgen.data.conditions import with_conditions
     from hfgen.data.opening import data_settings, find_kind, open_dataset
     from hfgen.data.scan import Scan
 
     stated = parse_overrides(options.settings) | {"data.source": options.source}
     kind = find_kind(stated, options.kind)
     settings = data_settings(kind.settings if kind else DataSettings, stated)
-    dataset = kind.open(settings) if kind else open_dataset(settings)
+    dataset = kind.open(settings) if kind else with_conditions(open_dataset(settings))
     for note in dataset.source.notes:
         print(note, file=sys.stderr)
     return Scan(dataset), kind

@@ -12,6 +12,12 @@ DEFAULT_TEXT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_CAPTION = 4096
 """The characters that are kept of a caption or a prompt."""
 TEXT_KEYS = ("text_encoder", "text_revision", "text_length", "text_input")
+CONDITION_KEYS = (
+    *("conditions", "caption_column", "conditioning_column", "conditioning_source", "task", "upscale"),
+    *("conditioning_channels", "conditioning_range", "numeric_columns", "number_mean", "number_std"),
+)
+"""Those of `data`."""
+KINDS = ("captions", "image", "numbers")
 
 
 @dataclass(frozen=True)
@@ -24,9 +30,18 @@ class Conditions:
     """Of that image, in pixels."""
     input_channels: int = 0
     """Of what the network is given for it."""
+    image_range: Sequence[float] | None = None
+    """The stored values that are its black and white, where the data had such a range."""
+    scales_bytes: bool = False
+    """Whether that range holds for 8-bit files too."""
+    is_mask: bool = False
+    """Whether it has only a few colours, and so is resized without blending them."""
+    background: int = 255
     upscale: int = 1
     noise: float = 0.0
     """The highest level of the noise that was added to the image in training."""
+    number_columns: Sequence[str] = ()
+    """`data.numeric_columns`"""
     number_names: Sequence[str] = ()
     number_mean: Sequence[float] = ()
     number_std: Sequence[float] = ()

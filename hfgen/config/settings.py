@@ -1,8 +1,9 @@
 """The settings that every method has."""
 
-from typing import Annotated, Literal, Self
+import csv
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from hfgen.config.section import (
     AnyCase,
@@ -10,6 +11,7 @@ from hfgen.config.section import (
     Count,
     Fraction,
     Listed,
+    Names,
     NonNegative,
     Positive,
     PositiveCount,
@@ -21,8 +23,16 @@ from hfgen.config.section import (
 )
 
 RelativeWidth = Annotated[float, Field(ge=0.001, le=0.2886)]
+ConditionKind = Literal["labels", "captions", "image", "numbers"]
 
 DURATIONS = ("steps", "kimg", "epochs", "minutes")
+
+
+def _prompts(value: Any) -> Any:
+    """Only a list in brackets is divided, since a prompt may hold commas."""
+    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
+        return next(csv.reader([value[1:-1]], skipinitialspace=True))
+    return [value] if isinstance(value, str) else value
 
 
 def _rising(ends: tuple[float, float]) -> tuple[float, float]:
@@ -49,6 +59,8 @@ class RunSettings(Section):
 
 
 class DataSettings(Section):
+    alternatives: ClassVar[tuple[tuple[str, ...], ...]] = (("conditioning_column", "conditioning_source", "task"),)
+
     source: Text | None = None
     """builtin:<name>, a file, a folder, a glob, a Hub dataset id or its URL."""
     name: Text | None = None
@@ -74,7 +86,29 @@ class DataSettings(Section):
     background: Annotated[int, Field(ge=0, le=255)] = 255
     """The grey level that transparency is blended onto; 255 is white."""
     conditional: bool | None = None
-    """Use the labels; by default, when there are some."""
+    """With false, ignore labels and every other condition. By default, those that the data holds are used."""
+    conditions: Annotated[list[Annotated[ConditionKind, AnyCase]], Listed] | None = None
+    """Use only these of labels, captions, image and numbers. A run records those that it has."""
+    caption_column: Text | None = None
+    """The column of captions; by default text, caption or prompt, or .txt files beside the images."""
+    conditioning_column: Text | None = None
+    """The column or folder of a second image to condition on; by default one such as conditioning_image or input."""
+    conditioning_source: Text | None = None
+    """Or another folder or archive of them, with the images' names."""
+    task: Annotated[Literal["upscale", "colorize", "inpaint"], AnyCase] | None = None
+    """Or make the conditioning image from the image itself: upscale, colorize or inpaint."""
+    upscale: Annotated[PositiveCount, Field(ge=2, le=64)] = 4
+    """The factor of data.task=upscale."""
+    conditioning_channels: PositiveCount | None = None
+    """As data.channels, for the second image."""
+    conditioning_range: Annotated[tuple[float, float], Listed, AfterValidator(_rising)] | None = None
+    """As data.value_range, for the second image."""
+    numeric_columns: Names | None = None
+    """Columns of numbers, or of lists of numbers, to condition on."""
+    number_mean: Annotated[list[float], Listed] | None = None
+    """The mean of each number of a label vector and of those columns; by default measured on the data."""
+    number_std: Annotated[list[Positive], Listed] | None = None
+    """Its standard deviation; by default measured on the data."""
     subset: PositiveCount | None = None
     """Keep this many samples, drawn from all over the source."""
     validation: Annotated[Fraction | PositiveCount | Text, Field(union_mode="left_to_right")] | None = None
@@ -108,6 +142,9 @@ class DataSettings(Section):
         """A split that a run recorded does not carry over to other data, or to another share of it."""
         recorded = {"select_by", "validation_keys"} if key in ("source", "name", "split", "validation") else set()
         return super().rivals(key) | recorded
+
+    def ignored_keys(self) -> dict[str, str]:
+        return {} if self.task == "upscale" else {"upscale": "data.task is not upscale"}
 
 
 class OptimSettings(Section):
@@ -203,6 +240,8 @@ class LogSettings(Section):
     """Steps between lines of metrics; 0 is off."""
     preview_every: Count = 1000
     """Steps between preview grids; 0 is off."""
+    prompts: Annotated[list[Text], BeforeValidator(_prompts), Field(max_length=32)] = []
+    """The prompts that previews show, as in 'a cat' or '[a cat, "a dog, wet"]'; by default some of the captions."""
     trackers: Annotated[list[Annotated[str, AnyCase]], Listed] = ["tensorboard"]
     """Accelerate trackers by name: tensorboard, wandb, ..."""
 
@@ -224,7 +263,7 @@ class EvalSettings(Section):
     per_epoch: NonNegative | None = None
     """Evaluations in each epoch, instead of `every`; 0 is off."""
     metrics: Annotated[Words, Field(min_length=1)] = ["fd"]
-    """Of fd, kid, precision, recall, density, coverage, is, memorization, ppl, loss. The first decides the best."""
+    """Of fd, kid, precision, recall, density, coverage, is, memorization, psnr, ppl, loss. The first picks the best."""
     features: Text = "dinov2-small"
     """dinov2-small, dinov2-large, inception, pixels, or a `transformers` vision model by id or folder."""
     samples: Annotated[PositiveCount, Field(ge=8)] = 1000

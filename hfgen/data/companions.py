@@ -19,6 +19,7 @@ _ANNOTATIONS = frozenset(
 )
 _ALSO_CLASSES = frozenset("alpha control edge edges mask normal pose sketch sketches".split())
 """Annotations whose names are ordinary class names too."""
+_CONDITIONS = frozenset("cond condition conditioning conditions control".split())
 _INPUTS = frozenset("degraded input inputs lq lr source".split())
 _TARGETS = frozenset("groundtruth gt output outputs target targets truth".split())
 _IMAGES = frozenset(
@@ -50,8 +51,14 @@ def role_of(name: str) -> Role:
     return Role.TARGET if words & _TARGETS else Role.IMAGE
 
 
-def main_of(names: Sequence[str]) -> list[str]:
-    """Those of several image columns, arrays or members that have the highest role."""
+def is_condition(name: str) -> bool:
+    """Whether a companion's name says that the image is made from it. Masks and depth may be there for other uses."""
+    return role_of(name) == Role.INPUT or bool(set(_words(name)) & _CONDITIONS)
+
+
+def main_of(names: Sequence[str], condition: str | None = None) -> list[str]:
+    """Those of several image columns, arrays or members that have the highest role, apart from the `condition`."""
+    names = [name for name in names if condition not in (name, name.partition(".")[0])] or names
     highest = max(map(role_of, names), default=None)
     return [name for name in names if role_of(name) == highest]
 
@@ -69,10 +76,18 @@ class Pairs:
 
 
 def find_pairs(
-    files: Sequence[File], paths: Sequence[str], members: list[int], chosen: str | None, classes: Collection[str]
+    files: Sequence[File],
+    paths: Sequence[str],
+    members: list[int],
+    chosen: str | None,
+    classes: Collection[str],
+    condition: str | None = None,
 ) -> Pairs:
-    """Among the `members` of one split. The folder `chosen` holds the images, and those in `classes` are classes."""
-    finder = _Finder(files, paths, chosen, classes)
+    """Among the `members` of one split. The folder `chosen` holds the images, and those in `classes` are classes.
+
+    The folder `condition` holds companions, whatever its name.
+    """
+    finder = _Finder(files, paths, chosen, classes, condition)
     finder.search("", members)
     return finder.pairs
 
@@ -83,6 +98,7 @@ class _Finder:
     paths: Sequence[str]
     chosen: str | None
     classes: Collection[str]
+    condition: str | None = None
     pairs: Pairs = field(default_factory=Pairs)
 
     def search(self, folder: str, members: list[int]) -> None:
@@ -106,6 +122,8 @@ class _Finder:
             return {}
         if self.chosen in groups:
             return {name: groups[self.chosen] for name in groups if name != self.chosen}
+        if self.condition and self.condition in groups:
+            return {self.condition: [index for name in groups if name != self.condition for index in groups[name]]}
         roles = {name: Role.IMAGE if name in self.classes else role_of(name) for name in groups}
         for name, group in groups.items():
             if roles[name] == Role.TARGET:  # a GroundTruth folder of a_segmentation.png holds annotations

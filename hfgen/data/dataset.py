@@ -8,18 +8,20 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from stat import S_ISREG
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from hfgen import registry
+from hfgen.config.conditions import Conditions
 from hfgen.config.settings import DataSettings
 from hfgen.data import in_memory, selection
 from hfgen.data.depth import USUAL_RANGES
+from hfgen.data.extras import DataConditions
 from hfgen.data.formats.tars import SMALL_DOWNLOAD
 from hfgen.data.labels import class_ids, find_id
 from hfgen.data.pixels import Decoder
-from hfgen.data.records import Block, Broken, Decodes, Label, Record, Source
+from hfgen.data.records import Block, Broken, Decoded, Decodes, Extras, Label, Record, Source
 from hfgen.data.selection import Part
 from hfgen.data.sources import list_source
 from hfgen.data.storage.files import LocalFile
@@ -30,8 +32,19 @@ READ_DIFFERENTLY = (
     "To go on from its weights, start a new run.dir with run.init_from set to this one."
 )
 
-Sample = tuple[np.ndarray, Any]
-"""What the decoder gave, and the label vector or the class id, which is 0 when training is unconditional."""
+
+class Sample(NamedTuple):
+    values: np.ndarray
+    """What the decoder gave."""
+    label: Any
+    """The label vector or the class id, which is 0 when training is unconditional."""
+    extras: Extras | None = None
+
+    def flipped(self) -> "Sample":
+        extras = self.extras
+        if extras and extras.image is not None:
+            extras = extras._replace(image=extras.image[:, ::-1])
+        return Sample(self.values[:, ::-1], self.label, extras)
 
 
 @dataclass(frozen=True)
@@ -45,6 +58,8 @@ class DataInfo:
     """Empty when training is unconditional."""
     label_dim: int = field(default=0, kw_only=True)
     """The length of the labels, where they are vectors and not classes."""
+    conditions: Conditions = field(default=Conditions(), kw_only=True)
+    """What `Batch.condition` holds."""
 
     @property
     def num_classes(self) -> int:
@@ -64,6 +79,12 @@ class Dataset:
     decoder: Decodes
     hub_id: str | None
     validation: "Dataset | None" = field(default=None, repr=False)
+    conditions: DataConditions | None = field(default=None, repr=False, kw_only=True)
+    """What is read with each sample besides its label. `with_conditions` chooses it."""
+
+    def plain(self) -> Self:
+        """Without those conditions, for a use that needs only the images."""
+        return replace(self, conditions=None) if self.conditions else self
 
     def select(self, open_split: Callable[[str], Source] | None = None) -> Self:
         """Apply `data.validation`, `data.subset` and `data.mirror`. `open_split` serves a validation split's name."""
@@ -148,23 +169,29 @@ class Dataset:
     @cached_property
     def info(self) -> DataInfo:
         return DataInfo(
-            sum(map(len, self.parts)), self.decoder.shape, tuple(self.source.classes), label_dim=self.source.label_dim
+            sum(map(len, self.parts)),
+            self.decoder.shape,
+            tuple(self.source.classes),
+            label_dim=self.source.label_dim,
+            conditions=self.conditions.described if self.conditions else Conditions(),
         )
 
     @cached_property
     def _ids(self) -> dict[Label, int]:
         return class_ids(self.source.classes, self.source.numbers)
 
-    def sample(self, record: Record, pixels: np.ndarray | Broken) -> Sample | Broken:
-        """A record's decoded pixels with its class id."""
-        if isinstance(pixels, Broken):
-            return pixels
+    def sample(self, record: Record, decoded: Decoded) -> Sample | Broken:
+        """A decoded record with its class id. A label vector also leads the numbers of its extras."""
+        if isinstance(decoded, Broken):
+            return decoded
+        values, extras = decoded if isinstance(decoded, tuple) else (decoded, None)
         label = record.label
         if width := self.source.label_dim:
-            fits = isinstance(label, tuple) and len(label) == width
-            return (pixels, label) if fits else Broken(record.name, f"its label is not {width} finite numbers")
+            if not (isinstance(label, tuple) and len(label) == width):
+                return Broken(record.name, f"its label is not {width} finite numbers")
+            return Sample(values, label, extras and extras._replace(numbers=label + extras.numbers))
         if not self.source.classes:
-            return pixels, 0
+            return Sample(values, 0, extras)
         index = find_id(self._ids, label)
         if index is None:
             if self.settings.classes and str(label) == str(len(self.source.classes)):  # in data too large to read first
@@ -174,7 +201,7 @@ class Dataset:
                 )
             reason = "it has no label" if label in (None, -1, "-1") else f"its label {label} is not one of the classes"
             return Broken(record.name, reason)
-        return pixels, index
+        return Sample(values, index, extras)
 
     def find_unlabelled(self) -> None:
         """Count as broken the image files and array rows whose label is known to be missing, as reading them would."""

@@ -21,7 +21,15 @@ from hfgen.config.settings import DataSettings
 from hfgen.data import splits
 from hfgen.data.companions import main_of
 from hfgen.data.formats.columns import Columns, class_names
-from hfgen.data.labels import as_label, choose_label_column, find_column, set_classes
+from hfgen.data.labels import (
+    as_caption,
+    as_label,
+    choose_caption_column,
+    choose_label_column,
+    choose_number_columns,
+    find_column,
+    set_classes,
+)
 from hfgen.data.pixels import channels_last
 from hfgen.data.records import Broken, Content, Label, LazyRecords, Record, Source, keep_rows
 from hfgen.data.storage.files import LocalFile
@@ -144,8 +152,16 @@ class Samples:
     def _record(self, data: Any, row: int) -> Record:
         name = f"{self.name}, row {row}"
         try:
-            image, label = self.parts(data[row])
-            return Record(name, self._content(image), _label(label))
+            sample, columns = data[row], self.columns
+            image, label = self.parts(sample)
+            record = Record(name, self._content(image), _label(label))
+            if columns is None:
+                return record
+            return record._replace(
+                caption=as_caption(sample[columns.caption]) if columns.caption else None,
+                companions={key: self._content(sample[key]) for key in columns.companions} or None,
+                numbers={key: _as_numpy(sample[key]) for key in columns.numbers} or None,
+            )
         except (UserError, MemoryError):
             raise
         except Exception as error:
@@ -243,10 +259,18 @@ def _columns(data: Any, settings: DataSettings) -> Columns | None:
     if not isinstance(first, Mapping):
         return None
     images = [key for key, value in first.items() if _is_image(value)]
-    chosen = [find_column(list(first), settings.column, "data.column", "data")] if settings.column else main_of(images)
+    chosen = (
+        [find_column(list(first), settings.column, "data.column", "data")]
+        if settings.column
+        else main_of(images, settings.conditioning_column)
+    )
     if len(chosen) != 1:
         raise UserError(f"Cannot tell which entry is the image. Set data.column to one of {listing(chosen or first)}.")
-    return Columns(chosen[0], choose_label_column([key for key in first if key not in images], settings, "data"))
+    others = [key for key in first if key not in images]
+    label = choose_label_column(others, settings, "data")
+    caption = choose_caption_column([key for key in others if key != label], settings, "data")
+    companions = tuple(key for key in images if key != chosen[0])
+    return Columns(chosen[0], label, caption, companions, choose_number_columns(others, settings, "data"))
 
 
 def _labels(block: Samples) -> list[Label]:

@@ -19,6 +19,10 @@ FOLDERS = "the folders"
 """As the origin of labels."""
 
 
+class NumericLabelError(UserError):
+    """A label column holds fractions or lists of integers, which make no classes."""
+
+
 def plain(column: str) -> str:
     """A column's name without case, spaces or punctuation."""
     return re.sub(r"[\W_]", "", column.casefold())
@@ -39,8 +43,18 @@ def find_column(columns: Sequence[str], wanted: str, key: str, where: str) -> st
     return matches[0]
 
 
-def caption_column(columns: Sequence[str]) -> str | None:
-    return next((column for name in CAPTION_COLUMNS for column in columns if plain(column) == name), None)
+def caption_column(columns: Sequence[str], wanted: str | None = None) -> str | None:
+    names = (plain(wanted),) if wanted else CAPTION_COLUMNS
+    return next((column for name in names for column in columns if plain(column) == name), None)
+
+
+def choose_caption_column(columns: Sequence[str], settings: DataSettings, where: str) -> str | None:
+    wanted = settings.caption_column
+    return find_column(columns, wanted, "data.caption_column", where) if wanted else caption_column(columns)
+
+
+def choose_number_columns(columns: Sequence[str], settings: DataSettings, where: str) -> tuple[str, ...]:
+    return tuple(find_column(columns, name, "data.numeric_columns", where) for name in settings.numeric_columns or ())
 
 
 def as_caption(value: Any) -> str | tuple[str, ...] | None:
@@ -57,6 +71,8 @@ def choose_label_column(
         return None
     if settings.label_column:
         return find_column(columns, settings.label_column, "data.label_column", where)
+    taken = {plain(name) for name in (settings.caption_column or "", *(settings.numeric_columns or ()))}
+    columns, likely = ([column for column in some if plain(column) not in taken] for some in (columns, likely))
     usual = [column for name in LABEL_COLUMNS for column in columns if plain(column) == name]
     likely = [column for column in likely if plain(column) not in CAPTION_COLUMNS]
     if not usual and len(likely) > 1:
@@ -89,9 +105,9 @@ def as_label(value: Any) -> Label:
         return None
     if isinstance(value, int | float) and value % 1 == 0:
         return int(value)
-    raise UserError(
+    raise (NumericLabelError if isinstance(value, float) else UserError)(
         f"The label {str(value)[:40]} is not a class id, a class name or a list of numbers. "
-        "Choose another data.label_column, or set data.conditional=false."
+        "Choose another data.label_column, name its column in data.numeric_columns, or set data.conditional=false."
     )
 
 
@@ -139,7 +155,7 @@ def refuse_captions_as_classes(source: Source, column: str | None, count: int) -
     if column and plain(column) in CAPTION_COLUMNS and 2 * len(source.classes) > count:
         raise UserError(
             f"data.label_column={column} holds captions: it would make {len(source.classes):,} classes of {count:,} "
-            "images. Choose another column, or leave the key out."
+            "images. To condition on them, leave the key out."
         )
 
 

@@ -8,14 +8,14 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from itertools import count
 from math import prod
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from hfgen.data.dataset import Dataset, Sample
 from hfgen.data.order import Cursor, Lane, Loaded, Piece, Plan, Window
-from hfgen.data.records import Broken, LazyRecords, Record, read_block
+from hfgen.data.records import Broken, Extras, LazyRecords, Record, read_block
 from hfgen.data.workers import Decoded, Workers
 from hfgen.errors import UserError
 from hfgen.runtime.randomness import derive_seed
@@ -36,6 +36,9 @@ class Cache:
         sample_bytes = prod(latents.shape if latents else info.shape) * (
             1 if self.dataset.holds_pixels and not self.dataset.is_deep else 4
         )
+        if info.conditions.task == "paired":
+            value_bytes = 4 if info.conditions.image_range else 1
+            sample_bytes += info.conditions.image_channels * prod(info.shape[1:]) * value_bytes
         self.enabled = info.count * sample_bytes <= AUTO_BYTES if choice == "auto" else choice
         self.samples: defaultdict[int, dict[int, Sample | Broken]] = defaultdict(dict)
         """By block and row. Broken ones are kept even when the cache is off."""
@@ -87,6 +90,9 @@ class LocalBatch(NamedTuple):
     cursors: dict[int, Cursor]
     """Where each lane that it drew on stands, which is what a resumed run needs."""
 
+    extras: Sequence[Extras] = ()
+    """Each sample's further conditions, if the dataset is read with any."""
+
 
 class _Slot(NamedTuple):
     position: int
@@ -124,7 +130,7 @@ class Loader:
         self.broken: queue.SimpleQueue[Broken] = queue.SimpleQueue()
         """What has been found broken since this queue was last emptied."""
         self._cache = Cache(dataset, self.broken.put)
-        self._workers = Workers(dataset.decoder, workers)
+        self._workers = Workers(dataset.decoder, workers, dataset.conditions)
         self._ready: queue.Queue[LocalBatch] = queue.Queue(maxsize=4)
         self._closing = threading.Event()
         self._reader = in_background(self._read, step, cursors or {})
@@ -177,24 +183,26 @@ class Loader:
 
     def _finish(self, job: _Job) -> LocalBatch:
         decoded = iter(job.decoded.result())
-        arrays, labels = [], []
+        samples = []
         for slot, sample in zip(job.slots, job.samples, strict=True):
             piece = slot.piece
             if isinstance(sample, Record):
                 sample = self._keep(piece, slot.row, sample, next(decoded))
             if isinstance(sample, Broken):
                 piece, sample = self._substitute(slot, sample)
-            arrays.append(sample[0][:, ::-1] if piece.part.flipped else sample[0])
-            labels.append(sample[1])
+            samples.append(sample.flipped() if piece.part.flipped else sample)
+        arrays, labels, extras = zip(*samples, strict=True)
         kind = np.float32 if self.dataset.source.label_dim else np.int64
         positions = np.array([slot.position for slot in job.slots])
-        return LocalBatch(np.stack(arrays), np.array(labels, kind), positions, job.cursors)
+        return LocalBatch(
+            np.stack(arrays), np.array(labels, kind), positions, job.cursors, extras if self.dataset.conditions else ()
+        )
 
     def _find(self, piece: Loaded, row: int) -> Sample | Broken | Record:
         return self._cache.samples[piece.part.block].get(row) or piece.records[row]
 
-    def _keep(self, piece: Loaded, row: int, record: Record, pixels: np.ndarray | Broken) -> Sample | Broken:
-        sample = self.dataset.sample(record, pixels)
+    def _keep(self, piece: Loaded, row: int, record: Record, decoded: Any) -> Sample | Broken:
+        sample = self.dataset.sample(record, decoded)
         self._cache.keep(piece.part.block, row, sample)
         return sample
 

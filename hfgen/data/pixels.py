@@ -4,6 +4,7 @@ import contextlib
 import io
 import re
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
@@ -154,6 +155,13 @@ def natural_shape(content: bytes | np.ndarray) -> tuple[int, int, int]:
     return 1 if grey else 3, height, width
 
 
+def have_same_proportions(size: Sequence[int], other: Sequence[int]) -> bool:
+    """Whether one height and width is the other's at another scale, with its sides rounded."""
+    if size[0] == other[0] or size[1] == other[1]:
+        return tuple(size) == tuple(other)
+    return abs(size[0] * other[1] - size[1] * other[0]) < max(*size, *other)
+
+
 def is_grey(content: bytes) -> bool:
     """Whether red, green and blue are equal everywhere."""
     image = load(content)
@@ -176,6 +184,8 @@ class Decoder:
     """Whether `value_range` holds for bytes too."""
     is_deep: bool = False
     """Whether the set has more than 8 bits, so that samples are float32."""
+    nearest: bool = False
+    """Resize without blending colours, as a mask needs."""
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -268,9 +278,8 @@ class Decoder:
         scale = min(image.width / self.width, image.height / self.height)
         width, height = (max(1, round(side * scale)) for side in (self.width, self.height))
         left, top = (image.width - width) // 2, (image.height - height) // 2
-        return image.resize(
-            (self.width, self.height), Image.Resampling.LANCZOS, (left, top, left + width, top + height)
-        )
+        method = Image.Resampling.NEAREST if self.nearest else Image.Resampling.LANCZOS
+        return image.resize((self.width, self.height), method, (left, top, left + width, top + height))
 
 
 def _as_stored(image: Image.Image) -> Stored:

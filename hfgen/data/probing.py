@@ -30,7 +30,7 @@ def choose_decoder(source: Source, settings: DataSettings, remote: bool) -> Deco
     if source.latents:
         channels, height, width = source.latents.picture_shape
         return Decoder(channels, height, width, settings.background, source.latents)
-    records = _some_records(source, remote)
+    records = some_records(source, remote)
     if lengths := [len(record.label) for record in records.values() if isinstance(record.label, tuple)]:
         source.classes, source.label_dim = [], statistics.mode(lengths)
     results = thread_map(_look_at, list(records.values()), threads=16 if remote else 1)
@@ -64,7 +64,7 @@ class _Look(NamedTuple):
     """Whether its values are anything but bytes."""
 
 
-def _some_records(source: Source, remote: bool) -> dict[tuple[int, int], Record]:
+def some_records(source: Source, remote: bool) -> dict[tuple[int, int], Record]:
     """By block and row."""
     indices = range(0, len(source.blocks), -(-len(source.blocks) // (2 if remote else 8)))
     each = 1 if source.generated else (32 if remote and not source.streamed else 256) // len(indices)

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import compress
-from typing import NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from hfgen.data.storage.files import File
 from hfgen.errors import HfgenError, UserError, first_line
 from hfgen.files import FORMAT_VERSION, check_version
 
+NUMBERS_MARK = "hfgen_numbers"
+"""The key under which a pack names the numbers in its column `numbers`."""
 MARK = "hfgen_latents"
 """The key under which a parquet schema or an `.npz` file describes its latents."""
 RANGE_MARK, CHANNELS_MARK = "hfgen_value_range", "hfgen_channels"
@@ -74,6 +76,19 @@ class Record(NamedTuple):
     caption: "Caption" = None
     companions: Mapping[str, Content] | None = None
     """The masks and conditioning images that belong to it, by the name of their column, folder or suffix."""
+    numbers: Mapping[str, Any] | None = None
+    """Its cells in the columns of numbers, as they are stored."""
+
+
+class Extras(NamedTuple):
+    """A decoded sample's conditions, besides its class."""
+
+    captions: tuple[str, ...] = ("",)
+    image: np.ndarray | None = None
+    numbers: tuple[float, ...] = ()
+
+
+Decoded = np.ndarray | tuple[np.ndarray, Extras] | Broken
 
 
 class Block(Protocol):
@@ -119,6 +134,9 @@ class Source:
     caption_origin: str | None = None
     companions: list[str] = field(default_factory=list)
     """The names under which records have companions."""
+    number_columns: list[str] = field(default_factory=list)
+    number_names: list[str] | None = None
+    """Of each number in those columns, where the data has names for them."""
     numbers: list[int] | None = None
     """The label that stands for each class, where that is a number other than the class's id."""
     split: str | None = None

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
+from hfgen.config.conditions import MAX_CAPTION
 from hfgen.data.dataset import Dataset
 from hfgen.data.loader import Loader
 from hfgen.data.pixels import Decoder
@@ -34,7 +35,10 @@ def found(dataset: Dataset, counts: Sequence[int] | None, most_classes: int = 8)
     rows["classes"] = listing(classes, most_classes) or "none"
     if (names or source.label_dim) and source.label_origin:
         rows["labels"] = f"{f'vectors of {source.label_dim}, ' if source.label_dim else ''}from {source.label_origin}"
-    rows["captions"] = f"in {source.caption_origin}" if source.caption_origin else ""
+    conditions = dataset.conditions
+    rows["captions"] = f"in {source.caption_origin}" if conditions and conditions.captions else ""
+    rows["pairs"] = f"with {conditions.partners.origin}" if conditions and conditions.partners else ""
+    rows["numbers"] = listing(dataset.info.conditions.number_names[source.label_dim :])
     rows["companions"] = listing(source.companions)
     if value_range := _value_range(dataset):
         rows["values"] = f"{value_range[0]:g} (black) to {value_range[1]:g} (white)"
@@ -51,7 +55,12 @@ def inspect(scan: Scan, everything: bool) -> dict[str, Any]:
     """What training will see. A large Hub dataset is described from its index, unless `everything` is asked for."""
     dataset, source = scan.dataset, scan.dataset.source
     reads = everything or not dataset.is_costly
-    counts = Counter(label for _, labels in scan for label in labels if isinstance(label, int)) if reads else Counter()
+    counts: Counter[int] = Counter()
+    lengths: Counter[int] = Counter()
+    for _, samples in scan.samples() if reads else ():
+        counts.update(sample.label for sample in samples if isinstance(sample.label, int))
+        lengths.update(max(map(len, sample.extras.captions)) for sample in samples if sample.extras)
+    counts_captions = reads and dataset.conditions is not None and bool(dataset.conditions.captions)
     return {
         "count": scan.count if reads else dataset.info.count,
         "exact": reads or source.exact,
@@ -64,6 +73,10 @@ def inspect(scan: Scan, everything: bool) -> dict[str, Any]:
         "label_dim": dataset.info.label_dim,
         "labels_from": source.label_origin if source.classes or source.label_dim else None,
         "captions_from": source.caption_origin,
+        "captions_missing": lengths[0] if counts_captions else None,
+        "captions_cut": lengths[MAX_CAPTION] if counts_captions else None,
+        "conditions": dataset.settings.conditions,
+        "numbers": list(dataset.info.conditions.number_names),
         "companions": source.companions,
         "value_range": _value_range(dataset),
         **dataset.facts(),

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 import numpy as np
 from tqdm import tqdm
 
-from hfgen.data.dataset import Dataset
+from hfgen.data.dataset import Dataset, Sample
 from hfgen.data.records import Broken, Record, read_block
 from hfgen.data.workers import Decoded, Workers
 from hfgen.errors import UserError
@@ -39,19 +39,25 @@ class Scan:
 
     def checked(self) -> Iterator[tuple[np.ndarray, list[int]]]:
         """The same batches, followed by an error if too much was broken, so that a writer discards its draft."""
-        yield from self
+        return (_stacked(samples) for samples in self.checked_samples())
+
+    def checked_samples(self) -> Iterator[list[Sample]]:
+        yield from (samples for _, samples in self.samples())
         self.dataset.check_broken(self.broken.values())
         if not self.count:
             example = "".join(f" {entry.name}: {entry.reason}." for entry in list(self.broken.values())[:3])
             raise UserError(f"Nothing in {self.dataset.settings.source} can be read.{example}")
 
     def chunks(self) -> Iterator[tuple[Place, np.ndarray, list[int]]]:
+        return ((place, *_stacked(samples)) for place, samples in self.samples())
+
+    def samples(self) -> Iterator[tuple[Place, list[Sample]]]:
         dataset, count = self.dataset, self.dataset.settings.workers
         if count is None:
             is_quick = dataset.source.decoded or dataset.info.count < 1000
             count = 0 if is_quick else min(16, usable_cores() // self.processes)
         progress = tqdm(total=dataset.info.count, unit=f" {dataset.noun}", disable=self.rank > 0 or None, leave=False)
-        with Workers(dataset.decoder, count) as workers, progress:
+        with Workers(dataset.decoder, count, dataset.conditions) as workers, progress:
             for place, rows, records, decoded in self._jobs(workers):
                 samples = list(map(dataset.sample, records, decoded.result()))
                 self.broken |= {sample.name: sample for sample in samples if isinstance(sample, Broken)}
@@ -59,9 +65,8 @@ class Scan:
                 self.failed += [(block, row) for row, x in zip(rows, samples, strict=True) if isinstance(x, Broken)]
                 progress.update(len(records) * self.processes)
                 if good := [sample for sample in samples if not isinstance(sample, Broken)]:
-                    images = np.stack([pixels for pixels, _ in good])
                     self.count += len(good)
-                    yield place, images[:, :, ::-1] if dataset.parts[place[0]].flipped else images, [y for _, y in good]
+                    yield place, [sample.flipped() for sample in good] if dataset.parts[place[0]].flipped else good
 
     def _jobs(self, workers: Workers) -> Iterator[_Job]:
         jobs: deque[_Job] = deque()
@@ -82,3 +87,7 @@ class Scan:
                 if len(jobs) > 2 * workers.count:
                     yield jobs.popleft()
         yield from jobs
+
+
+def _stacked(samples: list[Sample]) -> tuple[np.ndarray, list[int]]:
+    return np.stack([sample.values for sample in samples]), [sample.label for sample in samples]

@@ -12,19 +12,21 @@ from typing import Self
 
 import numpy as np
 
-from hfgen.data.records import Broken, Decodes, Record, fetch
+from hfgen.data.extras import DataConditions, ExtrasDecoder, fetch_all, files_of
+from hfgen.data.records import Broken, Decodes, Extras, Record, fetch
 from hfgen.data.storage.files import File, LocalFile
 from hfgen.errors import HfgenError
 from hfgen.runtime.threads import thread_map
 
-Decoded = list[np.ndarray | Broken]
+Decoded = list[np.ndarray | tuple[np.ndarray, Extras] | Broken]
 
 
 class Workers:
     """With a count of 0, records are decoded by the thread that submits them."""
 
-    def __init__(self, decoder: Decodes, count: int) -> None:
-        self.decoder, self.count = decoder, count
+    def __init__(self, decoder: Decodes, count: int, conditions: DataConditions | None = None) -> None:
+        self.decoder: Decodes | ExtrasDecoder = conditions.decoder if conditions else decoder
+        self.count, self.conditions = count, conditions
         self._pool = None
         if count:
             context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
@@ -32,6 +34,8 @@ class Workers:
             self._pool.submit(int).result()  # fork now, before the caller starts its threads
 
     def submit(self, records: list[Record]) -> Future[Decoded]:
+        if self.conditions:
+            records = self._with_conditions(self.conditions, records)
         if any(isinstance(record.content, File) and record.content.remote for record in records):
             records = thread_map(fetch, records)
         if self._pool and records:
@@ -41,6 +45,15 @@ class Workers:
         done: Future[Decoded] = Future()
         done.set_result(_decode(self.decoder, records))
         return done
+
+    def _with_conditions(self, conditions: DataConditions, records: list[Record]) -> list[Record]:
+        """Their other files are fetched here too, unless all are local."""
+        records = list(map(conditions.select, records))
+        files = [file for record in records for file in files_of(record)]
+        if any(file.remote for file in files):
+            return thread_map(fetch_all, records)
+        is_local = all(isinstance(file, LocalFile) for file in files)
+        return list(map(fetch_all, records)) if self._pool and not is_local else records
 
     def close(self) -> None:
         if self._pool:
@@ -55,7 +68,7 @@ class Workers:
             raise HfgenError("A decoding process died, most likely for lack of memory. Lower data.workers.") from None
 
 
-def _decode(decoder: Decodes, records: list[Record]) -> Decoded:
+def _decode(decoder: Decodes | ExtrasDecoder, records: list[Record]) -> Decoded:
     return [decoder(fetch(record)) for record in records]
 
 

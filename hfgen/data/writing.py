@@ -1,6 +1,7 @@
 """Writing decoded samples to a `.npz` file or to parquet shards, batch by batch and in bounded memory."""
 
 import io
+import json
 import shutil
 import tempfile
 import zipfile
@@ -9,17 +10,17 @@ from contextlib import ExitStack
 from itertools import chain, islice
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from hfgen.data.dataset import DataInfo
+from hfgen.data.dataset import Dataset, Sample
 from hfgen.data.depth import BYTES, Stored
 from hfgen.data.formats import tiff
-from hfgen.data.records import CHANNELS_MARK, MARK, RANGE_MARK, PackedLatents
+from hfgen.data.records import CHANNELS_MARK, MARK, NUMBERS_MARK, RANGE_MARK, PackedLatents
 from hfgen.data.scan import Scan
 from hfgen.errors import UserError
 from hfgen.files import replacing
@@ -27,8 +28,13 @@ from hfgen.files import replacing
 _SHARD_BYTES = 2**29
 
 
-def write_npz(batches: Iterable[Mapping[str, np.ndarray]], path: Path, **whole: np.ndarray) -> None:
-    """An array for each name in the batches, joined along the first axis; and the arrays in `whole` as they are."""
+def write_npz(
+    batches: Iterable[Mapping[str, np.ndarray]], path: Path, /, last: Any = dict, **whole: np.ndarray
+) -> None:
+    """An array for each name in the batches, joined along the first axis.
+
+    The arrays in `whole`, and those that `last()` gives after the batches, are written as they are.
+    """
     with replacing(path) as draft, ExitStack() as stack:
         spools: dict[str, Any] = {}
         headers: dict[str, dict[str, Any]] = {}
@@ -45,30 +51,51 @@ def write_npz(batches: Iterable[Mapping[str, np.ndarray]], path: Path, **whole: 
                 np.lib.format.write_array_header_1_0(member, headers[name])
                 spool.seek(0)
                 shutil.copyfileobj(spool, member)
-        for name, array in whole.items():
+        for name, array in (whole | last()).items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
 
+class Rows(NamedTuple):
+    """A batch to write."""
+
+    values: np.ndarray
+    labels: Sequence[Any] | None
+    others: Mapping[str, Sequence[Any]] = {}
+    """The columns `text`, `conditioning_image` and `numbers`, where there are some."""
+
+
 def write_images(
-    batches: Iterable[tuple[np.ndarray, Sequence[Any] | None]],
+    batches: Iterable[tuple[Any, ...]],
     path: Path,
     class_names: Sequence[str],
     latents: PackedLatents | None = None,
     is_deep: bool = False,
+    number_names: Sequence[str] = (),
 ) -> None:
-    """A `.npz` file of `images` ([N, H, W, C]) or `latents` and, where there are some, `labels` and `class_names`."""
+    """A `.npz` file of `images` ([N, H, W, C]) or `latents` and, where there are some, `labels` and `class_names`.
 
-    def named(arrays: np.ndarray, labels: Sequence[Any] | None) -> dict[str, np.ndarray]:
-        columns = {"latents" if latents else "images": arrays}
-        if labels and (class_names or isinstance(labels[0], tuple)):
-            columns["labels"] = np.array(labels, np.int64 if class_names else np.float32)
-        return columns
+    Each batch has the fields of `Rows`.
+    """
+    captions: list[Sequence[str]] = []
+
+    def named(rows: Rows) -> dict[str, np.ndarray]:
+        columns = {"latents" if latents else "images": rows.values}
+        if rows.labels and (class_names or isinstance(rows.labels[0], tuple)):
+            columns["labels"] = np.array(rows.labels, np.int64 if class_names else np.float32)
+        captions.extend(rows.others.get("text", ()))
+        return columns | {name: np.array(cells) for name, cells in rows.others.items() if name != "text"}
+
+    def text() -> dict[str, np.ndarray]:
+        """[N, captions], filled up with empty ones."""
+        most = max(map(len, captions), default=0)
+        return {"text": np.array([[*own, *[""] * (most - len(own))] for own in captions])} if most else {}
 
     whole = {"class_names": np.array(class_names)} if class_names else {}
     whole |= {MARK: np.array([latents.to_json()])} if latents else {}
     whole |= {RANGE_MARK: np.array(BYTES)} if is_deep else {}
-    write_npz((named(*batch) for batch in batches), path, **whole)
+    whole |= {NUMBERS_MARK: np.array(number_names)} if number_names else {}
+    write_npz((named(Rows(*batch)) for batch in batches), path, text, **whole)
 
 
 def write_shards(groups: Iterator[pa.Table], folder: Path, statistics: Sequence[str] = ()) -> None:
@@ -91,39 +118,72 @@ def pack(
     scan: Scan, out: Path, latents: PackedLatents | None, transform: Callable[[np.ndarray], np.ndarray] = np.asarray
 ) -> None:
     """With `latents`, what `transform` makes of each batch is written as such."""
-    batches = ((transform(images), labels) for images, labels in scan.checked())
-    is_deep = scan.dataset.is_deep and not latents
+    dataset, info = scan.dataset, scan.dataset.info
+    batches = (
+        Rows(transform(np.stack([x.values for x in samples])), [x.label for x in samples], _others(dataset, samples))
+        for samples in scan.checked_samples()
+    )
+    is_deep, number_names = dataset.is_deep and not latents, info.conditions.number_names[info.label_dim :]
     if out.suffix.lower() == ".npz":
-        write_images(batches, out, scan.dataset.info.class_names, latents, is_deep)
+        write_images(batches, out, info.class_names, latents, is_deep, number_names)
     else:
-        _write_parquet(batches, out.resolve(), scan.dataset.info, latents, is_deep)
+        _write_parquet(batches, out.resolve(), dataset, latents, is_deep, number_names)
+
+
+def _others(dataset: Dataset, samples: Sequence[Sample]) -> dict[str, list[Any]]:
+    conditions, extras = dataset.conditions, [sample.extras for sample in samples if sample.extras]
+    columns: dict[str, list[Any]] = {}
+    if conditions and conditions.captions:
+        columns["text"] = [own.captions for own in extras]
+    if conditions and conditions.partners:
+        columns["conditioning_image"] = [own.image for own in extras]
+    if conditions and conditions.decoder.number_count:
+        columns["numbers"] = [own.numbers[dataset.info.label_dim :] for own in extras]
+    return columns
 
 
 def _write_parquet(
-    batches: Iterable[tuple[np.ndarray, Sequence[int]]],
+    batches: Iterable[Rows],
     folder: Path,
-    info: DataInfo,
+    dataset: Dataset,
     latents: PackedLatents | None,
     is_deep: bool,
+    number_names: Sequence[str],
 ) -> None:
     """Encoded images in a column `image` or `.npy` files in `latent`, and ids in `label`, in small row groups."""
     import datasets
 
-    if info.shape[0] > 4 and not latents:
-        raise UserError(f"Parquet shards hold images of up to 4 channels, not {info.shape[0]}. Pack to a .npz file.")
+    info = dataset.info
+    channels = max(0 if latents else info.shape[0], info.conditions.image_channels)
+    if channels > 4:
+        raise UserError(f"Parquet shards hold images of up to 4 channels, not {channels}. Pack to a .npz file.")
     column, feature, cell = (
         ("latent", datasets.Value("binary"), _npy) if latents else ("image", datasets.Image(), _encoded)
     )
     labelled = {"label": datasets.ClassLabel(names=list(info.class_names))} if info.class_names else {}
     if info.label_dim:
         labelled = {"label": datasets.List(datasets.Value("float32"), info.label_dim)}
-    schema = datasets.Features({column: feature, **labelled}).arrow_schema
+    kinds = {
+        "text": datasets.List(datasets.Value("string")),
+        "conditioning_image": datasets.Image(),
+        "numbers": datasets.List(datasets.Value("float64")),
+    }
+    others = {name: kinds[name] for name in _others(dataset, [])}
+    schema = datasets.Features({column: feature, **labelled, **others}).arrow_schema
     marks = {MARK: latents.to_json()} if latents else {}
     marks |= {RANGE_MARK: "0,65535"} if is_deep else {}
     marks |= {CHANNELS_MARK: "3"} if info.shape[0] == 3 else {}
+    marks |= {NUMBERS_MARK: json.dumps(number_names)} if number_names else {}
     schema = schema.with_metadata(schema.metadata | marks)
     group_rows = min(100, max(1, _GROUP_BYTES // (4 * prod(latents.shape) if latents else prod(info.shape))))
-    rows = ({column: cell(x), "label": label} for batch in batches for x, label in zip(*batch, strict=True))
+
+    def row(batch: Rows, index: int) -> dict[str, Any]:
+        cells = {name: own[index] for name, own in batch.others.items()}
+        if "conditioning_image" in cells:
+            cells["conditioning_image"] = _encoded(cells["conditioning_image"])
+        return {column: cell(batch.values[index]), "label": batch.labels and batch.labels[index], **cells}
+
+    rows = (row(batch, index) for batch in batches for index in range(len(batch.values)))
     groups = (pa.Table.from_pylist(group, schema) for group in iter(lambda: list(islice(rows, group_rows)), []))
     write_shards(groups, folder, statistics=list(labelled))
 

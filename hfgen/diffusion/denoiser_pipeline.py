@@ -78,7 +78,8 @@ class DenoiserPipeline(ImagePipeline):
     def _condition(self, x: Tensor, labels: Labels | None, inputs: dict[str, Any]) -> Condition:
         """For `denoise`, where no class means the null class."""
         if not (inputs or self.conditions):
-            return {"labels": None if labels is None else self.label_rows(labels)}
+            rows = None if labels is None else self.label_rows(labels)
+            return {"labels": rows.expand(len(x), -1) if rows is not None and len(rows) == 1 else rows}
         prepared = prepare(self, Inputs.of(inputs, Inputs.names()), None, labels, None, x.detach())
         if prepared.edit is not None and prepared.edit.guides:
             raise UserError("denoise takes conditions, but no image to edit.")

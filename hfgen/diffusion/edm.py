@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
+import torch
 from diffusers import DDIMPipeline, DDPMPipeline, DiffusionPipeline
 from torch import Tensor
 
@@ -10,7 +11,7 @@ from hfgen.config.text import Values
 from hfgen.data.dataset import DataInfo
 from hfgen.diffusion.augment import LABEL_DIM, Augmentation
 from hfgen.diffusion.denoiser import Denoiser
-from hfgen.diffusion.networks import build_backbone, describe_backbone, is_static
+from hfgen.diffusion.networks import build_backbone, describe_backbone, is_static, usable_conditions
 from hfgen.diffusion.pipelines import EDMPipeline, EDMPipelineBase
 from hfgen.diffusion.preconditioning import Preconditioning, preconditioning
 from hfgen.diffusion.settings import EDMSettings
@@ -63,6 +64,10 @@ class EDMBase(Method):
         )
 
     @classmethod
+    def usable_conditions(cls, settings: Any) -> tuple[str, ...]:
+        return usable_conditions(settings.model)
+
+    @classmethod
     def inherit(cls, pipeline: DiffusionPipeline) -> Values:
         require_kind(pipeline, cls.pipeline_class)
         architecture = describe_backbone(pipeline.unet, cls.schema.sections()["model"])
@@ -85,7 +90,9 @@ class EDM(EDMBase):
             self.precond = DiscretePrecond.from_settings(method)
         else:
             self.precond = preconditioning(method.precond, **constants)
-        self.unet = build_backbone(settings.model, data.shape, data.num_classes, LABEL_DIM if method.augment else 0)
+        self.unet = build_backbone(
+            settings.model, data.shape, data.num_classes, LABEL_DIM if method.augment else 0, data.conditions
+        )
 
     def loss(self, batch: Batch) -> Loss:
         """λ(σ)·‖D(y + n; σ) − y‖² with n ~ N(0, σ²·I): equations 2 and 8, with the D of equation 7."""
@@ -104,7 +111,11 @@ class EDM(EDMBase):
             return batch
         augmentation = Augmentation.draw(batch.random, self.settings.method.augment)
         condition = {**batch.condition, "augment_labels": augmentation.labels}
-        return replace(batch, samples=augmentation(batch.samples), condition=condition)
+        if "condition_image" not in condition:
+            return replace(batch, samples=augmentation(batch.samples), condition=condition)
+        both = batch.samples, condition["condition_image"]
+        samples, image = augmentation(torch.cat(both, dim=1)).split([part.shape[1] for part in both], dim=1)
+        return replace(batch, samples=samples, condition=condition | {"condition_image": image})
 
     @classmethod
     def check(cls, settings: Any, data: DataInfo, micro_batch: int) -> None:

@@ -1,8 +1,10 @@
 """EDM2: Karras et al. 2024, "Analyzing and Improving the Training Dynamics of Diffusion Models", arXiv 2312.02696."""
 
+from hfgen.config.conditions import TEXT_KEYS
 from hfgen.config.text import Values
 from hfgen.data.dataset import DataInfo
 from hfgen.diffusion.edm import EDMBase
+from hfgen.diffusion.networks import condition_options
 from hfgen.diffusion.networks.mp_unet import EDM2UNet, force_weight_norm
 from hfgen.diffusion.pipelines import EDM2Pipeline
 from hfgen.diffusion.preconditioning import EDMPrecond
@@ -21,8 +23,9 @@ class EDM2(EDMBase):
 
     def __init__(self, settings: EDM2Settings, data: DataInfo) -> None:
         super().__init__(settings, data)
-        self.precond = EDMPrecond(**settings.method.model_dump(exclude={"label_dropout"}))
-        self.unet = EDM2UNet(list(data.shape[1:]), data.shape[0], data.num_classes, **settings.model.model_dump())
+        self.precond = EDMPrecond(**settings.method.model_dump(include={"sigma_data", "p_mean", "p_std"}))
+        options = settings.model.model_dump(exclude=set(TEXT_KEYS)) | condition_options(settings.model, data.conditions)
+        self.unet = EDM2UNet(list(data.shape[1:]), data.shape[0], data.num_classes, **options)
 
     def before_step(self, progress: Progress) -> None:
         force_weight_norm(self.unet)

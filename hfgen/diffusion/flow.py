@@ -12,7 +12,7 @@ from hfgen.data.dataset import DataInfo
 from hfgen.diffusion.denoiser import Denoiser, FlowParameterisation
 from hfgen.diffusion.flow_pipelines import FlowPipeline, FlowPipelineBase
 from hfgen.diffusion.network_settings import AnyBackboneSettings
-from hfgen.diffusion.networks import build_backbone, describe_backbone, is_static
+from hfgen.diffusion.networks import build_backbone, describe_backbone, is_static, usable_conditions
 from hfgen.diffusion.networks.mp_unet import force_weight_norm
 from hfgen.diffusion.schedulers import FlowScheduler
 from hfgen.diffusion.settings import FlowSettings
@@ -32,7 +32,7 @@ class FlowBase(Method):
         super().__init__(settings, data)
         stated = settings.method.model_dump(include=set(asdict(FlowParameterisation())))
         self.parameterisation = FlowParameterisation(**stated)
-        self.unet = build_backbone(settings.model, data.shape, data.num_classes)
+        self.unet = build_backbone(settings.model, data.shape, data.num_classes, conditions=data.conditions)
 
     @property
     def denoiser(self) -> Denoiser:
@@ -48,6 +48,10 @@ class FlowBase(Method):
 
     def pipeline_options(self) -> dict[str, Any]:
         return {"convention": asdict(self.parameterisation), "id2label": names_by_id(self.data.class_names)}
+
+    @classmethod
+    def usable_conditions(cls, settings: Any) -> tuple[str, ...]:
+        return usable_conditions(settings.model)
 
     @classmethod
     def inherit_network(cls, network: Any, parameterisation: FlowParameterisation) -> Values:
@@ -89,11 +93,12 @@ class Flow(FlowBase):
 
     def pipeline(self, networks: dict[str, Any]) -> FlowPipeline:
         sampler, guidable = self.settings.sampler, self.settings.method.label_dropout > 0
+        has_null = self.data.conditions.has_null or (guidable and self.data.num_classes)
         return FlowPipeline(
             networks["unet"],
             FlowScheduler(sampler.solver, sampler.shift),
             num_inference_steps=sampler.steps,
-            guidance_scale=sampler.guidance_scale if guidable and self.data.num_classes else 1.0,
+            guidance_scale=sampler.guidance_scale if has_null else 1.0,
             guidance_interval=sampler.guidance_interval,
             guidable=guidable,
             **self.pipeline_options(),

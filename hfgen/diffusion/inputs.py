@@ -10,6 +10,7 @@ import torch
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
+from hfgen.data.pixels import have_same_proportions
 from hfgen.diffusion.editing import Edit
 from hfgen.diffusion.guidance import Condition
 from hfgen.errors import UserError, did_you_mean, listing
@@ -280,7 +281,7 @@ def _images(pipeline: Any, inputs: Inputs, size: tuple[int, int] | None) -> dict
     found: dict[str, Tensor | None] = {}
     if (edited := inputs.edited_image(conditions.task)) is not None:
         images = GivenImages(edited, "image")
-        found["image"] = images.read(channels, *size)
+        found["image"] = images.read(channels, *size, None if conditions.task == "paired" else conditions)
         if inputs.mask_image is not None:
             masks = GivenImages(inputs.mask_image, "mask_image")
             _check_proportions(images.sizes, masks.sizes)
@@ -289,10 +290,10 @@ def _images(pipeline: Any, inputs: Inputs, size: tuple[int, int] | None) -> dict
     if control is not None and conditions.task != "inpaint":
         images = GivenImages(control, "image")
         if conditions.task == "colorize":
-            found["control_image"] = tasks.luminance(images.read(3, *size))
+            found["control_image"] = tasks.luminance(images.read(3, *size, conditions))
         else:
-            sides = (side // conditions.upscale for side in size)
-            found["control_image"] = images.read(conditions.image_channels, *sides)
+            sides = size[0] // conditions.upscale, size[1] // conditions.upscale
+            found["control_image"] = images.read(conditions.image_channels, *sides, conditions)
     return found
 
 
@@ -300,7 +301,7 @@ def _check_proportions(images: Sequence[tuple[int, int]], masks: Sequence[tuple[
     count = max(len(images), len(masks))
     for index in range(count):
         (height, width), (rows, columns) = images[index % len(images)], masks[index % len(masks)]
-        if abs(height * columns - width * rows) > max(height, width, rows, columns):
+        if not have_same_proportions((height, width), (rows, columns)):
             raise UserError(f"The mask is {rows}×{columns}, which does not fit an image of {height}×{width}.")
 
 

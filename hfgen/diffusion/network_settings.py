@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from hfgen.config.conditions import TextSettings
 from hfgen.config.section import (
     AnyCase,
     Arguments,
@@ -87,7 +88,7 @@ class TransformerPlan(NamedTuple):
         return plan
 
 
-class BackboneSettings(Section):
+class BackboneSettings(TextSettings):
     arch: Annotated[Literal[OwnArch, StockArch], BeforeValidator(_architecture)] = "ddpmpp"
     """A U-Net: ddpmpp, ncsnpp or adm. With adm, the next four default to 192, [1,2,3,4], 3 and [32,16,8].
     Or a transformer, which model.size and the keys after it describe: dit, ucgm or jit.
@@ -151,6 +152,8 @@ class BackboneSettings(Section):
 
     @model_validator(mode="after")
     def _can_be_built(self) -> Self:
+        if self.text_input == "joined" and self.arch not in TRANSFORMERS:
+            raise ValueError(f"text_input=joined is for transformers; for {self.arch}, choose cross or pooled")
         if self.arch in TRANSFORMERS:
             TransformerPlan.make(**self.model_dump())
         if self.arch in (*UNETS, "edm2") and self.gradient_checkpointing:
@@ -201,7 +204,7 @@ class AnyBackboneSettings(MagnitudeSettings, BackboneSettings):
         return super().ignored_keys() | ignored
 
 
-class MPUNetSettings(MagnitudeSettings):
+class MPUNetSettings(MagnitudeSettings, TextSettings):
     channels: Width = 192
     """The base width."""
     channel_mult: Levels = [1, 2, 3, 4]
@@ -218,3 +221,5 @@ class MPUNetSettings(MagnitudeSettings):
     """The number of noise features, in multiples of the base; by default the first level's width."""
     resample_taps: Annotated[list[Positive], Listed] = [1, 1]
     """The resampling filter, of even length."""
+    text_input: Annotated[Literal["pooled", "cross"], AnyCase] | None = None
+    """How text enters: pooled alone or, by default, also by cross-attention."""

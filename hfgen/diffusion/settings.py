@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from hfgen.config.conditions import ConditionSettings
 from hfgen.config.section import (
     AnyCase,
     Arguments,
@@ -26,7 +27,7 @@ PREDICTS_NOISE = (
 )
 
 
-class NoiseSettings(Section):
+class NoiseSettings(ConditionSettings):
     sigma_data: Positive = 0.5
     """The data's standard deviation."""
     p_mean: float = -1.2
@@ -130,7 +131,7 @@ class MatchingSettings(Section):
     """A clean sample's error is divided by t, but by no less than this."""
 
 
-class FlowMatchingSettings(MatchingSettings, ParameterisationSettings):
+class FlowMatchingSettings(ConditionSettings, MatchingSettings, ParameterisationSettings):
     label_dropout: Fraction = 0.1
     """How often a sample's label is dropped. Classifier-free guidance needs some."""
 
@@ -143,7 +144,7 @@ class FlowSamplerSettings(Section):
     shift: Positive = 1
     """Above 1, more of the steps are spent near the noise."""
     guidance_scale: float = 1
-    """Classifier-free guidance, if the run has labels and label dropout; 1 is none."""
+    """Classifier-free guidance, if the run has classes or conditions, and their dropout; 1 is none."""
     guidance_interval: Annotated[tuple[Probability, Probability], Listed] = (0, 1)
     """Guide only at times with low < t <= high."""
 
@@ -167,7 +168,7 @@ class FlowSettings(Settings):
 Norm = Annotated[Literal["mu", "std", "rms"], AnyCase]
 
 
-class ScatteringSettings(ParameterisationSettings):
+class ScatteringSettings(ConditionSettings, ParameterisationSettings):
     prediction_type: Annotated[Literal["velocity", "sample", "edm"], NotNoise, AnyCase] = "sample"  # type: ignore[assignment]
     """What the network returns: the velocity along its own time, the clean sample, or the raw output of an EDM
     denoiser. It is inherited from run.init_from, as are the keys for time and noise."""

@@ -30,17 +30,21 @@ def suggest_unet(data: DataInfo, gpu_memory: int | None) -> Values:
     }
     if gpu_memory is None:
         batch_size = 16 if pixels <= 48**2 else 8
-        return shared | {
-            "model.channels": 16,
-            "model.num_blocks": 1,
-            "model.attn_resolutions": [],
-            "model.embed_mult": 8,
-            "model.dropout": 0,
-            "optim.betas": [0.9, 0.99],
-            "train.batch_size": batch_size,
-            "train.micro_batch": min(batch_size, max(1, 2**18 // pixels)),
-            "train.minutes": 10,
-        }
+        return (
+            shared
+            | ({"model.text_input": "pooled"} if data.conditions.text_dim else {})
+            | {
+                "model.channels": 16,
+                "model.num_blocks": 1,
+                "model.attn_resolutions": [],
+                "model.embed_mult": 8,
+                "model.dropout": 0,
+                "optim.betas": [0.9, 0.99],
+                "train.batch_size": batch_size,
+                "train.micro_batch": min(batch_size, max(1, 2**18 // pixels)),
+                "train.minutes": 10,
+            }
+        )
     batch_size = 128 if pixels <= 64**2 else 32
     return shared | {
         "model.channels": 128 if data.count >= 10_000 else 64,

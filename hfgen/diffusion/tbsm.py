@@ -113,7 +113,7 @@ class TBSM(FlowBase):
             self.norms.append(FeatureNorm(features[0], method.norms(name)))
             if method.tracking:
                 sizes = settings.tracker.model_dump(exclude={"lr", "betas"})
-                self.trackers.append(Tracker(features, data.num_classes, **sizes))
+                self.trackers.append(Tracker(features, data.num_classes, **sizes, conditions=data.conditions))
         self.weights = method.space_weights or [1.0] * len(method.spaces)
         self.space_names = [f"{index}-{safe_name(Path(name).name)}" for index, name in enumerate(method.spaces)]
         self.register_buffer("times", torch.tensor(method.t_sampling, dtype=torch.float32), persistent=False)
@@ -176,7 +176,9 @@ class TBSM(FlowBase):
         objective, logged = t.new_zeros(()), {"loss": t.new_zeros(())}
         for k, (name, weight) in enumerate(zip(self.space_names, self.weights, strict=True)):
             h_p, h_r, h_s = self.features(k, projectile, sources)
-            track = partial(self.trackers[k], labels=batch.labels, t=t) if self.trackers else None
+            track = (
+                partial(self.trackers[k], labels=batch.labels, t=t, others=batch.condition) if self.trackers else None
+            )
             losses = scatter(h_p, h_r, h_s, method.repulsion, method.tracking, track, batch.random.uniform())
             for kind, value in (("space", losses.generator), ("tracker", losses.tracker)):
                 if value is not None:

@@ -97,6 +97,10 @@ class DiffusionPDE(EDM):
         return open_fields(settings)
 
     @classmethod
+    def usable_conditions(cls, settings: Any) -> tuple[str, ...]:
+        return ()
+
+    @classmethod
     def check(cls, settings: DiffusionPDESettings, data: DataInfo, micro_batch: int) -> None:
         assert isinstance(data, FieldInfo)
         _symmetries(settings, data)

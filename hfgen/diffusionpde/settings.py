@@ -4,14 +4,23 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from hfgen.config.conditions import TEXT_KEYS
 from hfgen.config.section import AnyCase, Count, Positive, PositiveCount, Probability, Words
 from hfgen.config.settings import EvalSettings
+from hfgen.diffusion.network_settings import BackboneSettings
 from hfgen.diffusion.settings import EDMNoiseSettings, EDMSettings, SamplerSettings
 from hfgen.diffusionpde.data.settings import FieldDataSettings
 
 
+class FieldBackboneSettings(BackboneSettings):
+    omitted = TEXT_KEYS
+
+
 class FieldNoiseSettings(EDMNoiseSettings):
-    omitted = ("augment", "label_dropout", "scheduler", "scheduler_config", "pipeline", "snr_gamma")
+    omitted = (
+        *("augment", "label_dropout", "condition_dropout", "condition_noise"),
+        *("scheduler", "scheduler_config", "pipeline", "snr_gamma"),
+    )
 
     precond: Annotated[Literal["vp", "ve", "edm"], AnyCase] = "edm"
     """The preconditioning and its loss: vp, ve or edm. Only edm uses sigma_data, p_mean and p_std."""
@@ -43,6 +52,7 @@ class FieldEvalSettings(EvalSettings):
 
 class DiffusionPDESettings(EDMSettings):
     data: FieldDataSettings = FieldDataSettings()
+    model: FieldBackboneSettings = FieldBackboneSettings()
     method: FieldNoiseSettings = FieldNoiseSettings()
     sampler: FieldSamplerSettings = FieldSamplerSettings()
     eval: FieldEvalSettings = FieldEvalSettings()

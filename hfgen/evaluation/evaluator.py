@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from hfgen import registry
 from hfgen.data.dataset import Dataset
 from hfgen.data.selection import shuffled
 from hfgen.errors import UserError
+from hfgen.evaluation import fidelity
 from hfgen.evaluation.features import STANDARD, FeatureNetwork, Features, Thumbnails
 from hfgen.evaluation.metrics import (
     Moments,
@@ -27,6 +29,7 @@ from hfgen.evaluation.names import MANIFOLD_METRICS, MODEL_METRICS
 from hfgen.evaluation.reference import load_reference
 from hfgen.pipelines import sampling
 from hfgen.pipelines.drawing import grid
+from hfgen.pipelines.examples import Examples
 from hfgen.pipelines.image import ClassId, ImagePipeline
 from hfgen.runtime.precision import full_precision
 from hfgen.runtime.world import World
@@ -53,6 +56,8 @@ class Result:
 
     @property
     def caveat(self) -> str | None:
+        if not self.features:
+            return None
         reasons = [f"{self.count:,} samples, not {PAPER_COUNT:,}"] if self.count < PAPER_COUNT else []
         if self.reference_count < PAPER_REFERENCE_COUNT:
             reasons.append(f"{self.reference_count:,} reference images, not {PAPER_REFERENCE_COUNT:,} or more")
@@ -78,42 +83,66 @@ class Sampled(NamedTuple):
 
 
 class Evaluator:
-    """Every process makes one and calls it alike. Copies are looked for in `training`, by default the same data."""
+    """Every process makes one and calls it alike. Copies are looked for in `training`, by default the same data.
+
+    A model with further conditions is given those of the data. `network` may be None if `psnr` is the only metric.
+    """
 
     def __init__(
         self,
         metrics: Sequence[str],
-        network: FeatureNetwork,
+        network: FeatureNetwork | None,
         dataset: Dataset,
         world: World,
         training: Dataset | None = None,
         scored: str = "",
     ) -> None:
-        if "is" in metrics and not network.has_logits:
+        if "is" in metrics and network is not None and not network.has_logits:
             raise UserError(f"The Inception score needs a classifier, which {network.name} is not. Use inception.")
         self.metrics, self.world, self.shape = metrics, world, dataset.info.shape
         self.class_names, self.scored = dataset.info.class_names, scored
-        self.network = network.to(world.device).eval()
-        self.reference = load_reference(dataset, network, world)
+        self.conditions_from = dataset
+        self._read: tuple[int, Examples] | None = None
+        self.network = None if network is None else network.to(world.device).eval()
+        self.reference = None if network is None else load_reference(dataset.plain(), network, world)
         self.class_counts = np.array(world.on_main(lambda: self.reference and self.reference.class_counts.tolist()))
-        self.originals = load_reference(training or dataset, Thumbnails(), world) if "memorization" in metrics else None
+        self.originals = None
+        if "memorization" in metrics:
+            self.originals = load_reference((training or dataset).plain(), Thumbnails(), world)
 
     def score_model(self, pipeline: ImagePipeline, count: int, seed: int, batch_size: int, **options: Any) -> Result:
-        classes = list(map(ClassId, self._classes(pipeline.class_names, count)))
-        share = self.world.rank, self.world.size
+        options, share = pipeline.scoring_options | options, (self.world.rank, self.world.size)
         own: dict[str, float] = {}
+        if "psnr" in self.metrics and not pipeline.conditions.task:
+            raise UserError("psnr is a score of a model with a conditioning image, and this one has none.")
+        if pipeline.conditions:
+            examples = self._examples(count)
+            if "psnr" in self.metrics:
+                own |= fidelity.score_pairs(pipeline, examples, seed, batch_size, self.world, **options)
+            if self.network is None:
+                pairs = min(len(examples), fidelity.MOST_PAIRS)
+                return Result(own, fidelity.DRAWS * pairs, pairs, "", scored=self.scored)
+            classes, options = examples.classes(pipeline), options | {"inputs": partial(examples.arguments, pipeline)}
+        else:
+            classes = list(map(ClassId, self._classes(pipeline.class_names, count)))
+        assert self.network is not None
         for names, scores in registry.MODEL_METRICS.items():
             if wanted := [name for name in self.metrics if name in names]:
                 sampled = Sampled(classes, count, seed, batch_size)
                 own |= registry.load(scores)(wanted, pipeline, self.network.name, sampled, self.world)
-        options = pipeline.scoring_options | options
         batches = sampling.generate(pipeline, count, seed, classes, batch_size, share, progress=True, **options)
         return self.score_batches(((batch.start, batch.images) for batch in batches), own)
 
+    def _examples(self, count: int) -> Examples:
+        if self._read is None or self._read[0] != count:
+            self._read = count, Examples.read(self.conditions_from, count)
+        return self._read[1]
+
     def score_batches(self, batches: Iterable[tuple[Any, np.ndarray]], own: dict[str, float] | None = None) -> Result:
         """`batches` are this process's images, each with a key that puts all processes' batches in order."""
-        if own is None and (needy := [name for name in self.metrics if name in MODEL_METRICS]):
+        if own is None and (needy := [name for name in self.metrics if name in (*MODEL_METRICS, "psnr")]):
             raise UserError(f"{needy[0]} is a score of a generator. Give the model, and not its samples.")
+        assert self.network is not None
         device, mine = self.world.device, []
         for key, images in batches:
             if images.shape[1:] != (*self.shape[1:], self.shape[0]):
@@ -127,7 +156,7 @@ class Evaluator:
 
     def _score(self, found: list[tuple[Any, Features, Tensor | None]], scores: dict[str, float]) -> Result:
         reference, wanted, device = self.reference, set(self.metrics), self.world.device
-        assert reference is not None and reference.moments is not None
+        assert self.network is not None and reference is not None and reference.moments is not None
         if (count := sum(len(features.vectors) for _, features, _ in found)) < 8:
             raise UserError(f"Scores need at least 8 samples, not {count}.")
         fake = torch.cat([features.vectors for _, features, _ in found])

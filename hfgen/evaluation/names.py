@@ -6,14 +6,14 @@ from hfgen import registry
 from hfgen.errors import UserError, did_you_mean, listing
 
 MANIFOLD_METRICS = ("precision", "recall", "density", "coverage")
-SAMPLE_METRICS = ("fd", "kid", *MANIFOLD_METRICS, "is", "memorization")
+SAMPLE_METRICS = ("fd", "kid", *MANIFOLD_METRICS, "is", "memorization", "psnr")
 MODEL_METRICS = tuple(name for names in registry.MODEL_METRICS for name in names)
 """Those that need a model of a certain kind, and not only its samples."""
 IMAGE_METRICS = (*SAMPLE_METRICS, *MODEL_METRICS)
 
 
 def is_better(metric: str, score: float, than: float) -> bool:
-    return score > than if metric in (*MANIFOLD_METRICS, "is", "flatness") else score < than
+    return score > than if metric in (*MANIFOLD_METRICS, "is", "flatness", "psnr") else score < than
 
 
 def check_metrics(wanted: Sequence[str], known: Sequence[str]) -> None:

@@ -67,6 +67,7 @@ class TextEncoder(ModelMixin, ConfigMixin):
             if self.config.length > self.max_length:
                 raise UserError(f"{name} reads at most {self.max_length} tokens. Lower model.text_length to that.")
             self.eval().requires_grad_(False)
+            self.takes_additive_mask = not self.is_clip and self._agrees_on_additive_mask()
             self.width = self([""]).states.shape[2]
 
     @property
@@ -99,8 +100,9 @@ class TextEncoder(ModelMixin, ConfigMixin):
     @torch.no_grad()
     def encode(self, ids: Tensor, mask: Tensor) -> Text:
         """From what `tokenize` gives, on this model's device. T5 overflows in fp16, so autocast is off."""
+        given = None if self.is_clip else _additive(mask, self.model.dtype) if self.takes_additive_mask else mask
         with torch.autocast(ids.device.type, enabled=False):
-            output = self.model(input_ids=ids, attention_mask=None if self.is_clip else mask)
+            output = self.model(input_ids=ids, attention_mask=given)
         if self.is_clip:
             return Text((output.pooler_output[:, None] if self.config.pooled else output[0]).float(), None)
         states = output[0].float() * mask[:, :, None]
@@ -108,6 +110,17 @@ class TextEncoder(ModelMixin, ConfigMixin):
             return Text(states.sum(1, keepdim=True) / mask.sum(1)[:, None, None], None)
         missing = self.config.length - ids.shape[1]
         return Text(F.pad(states, (0, 0, 0, missing)), F.pad(mask, (0, missing)))
+
+    @torch.no_grad()
+    def _agrees_on_additive_mask(self) -> bool:
+        """transformers waits for the device to look into a plain mask. Most models also take one that is finished."""
+        ids, mask = self.tokenize(["", "a a a"], pad=False)
+        expected = self.model(input_ids=ids, attention_mask=mask)[0]
+        try:
+            found = self.model(input_ids=ids, attention_mask=_additive(mask, self.model.dtype))[0]
+            return torch.allclose(found[mask], expected[mask], atol=1e-4)
+        except (ValueError, RuntimeError, IndexError):
+            return False
 
     def forward(self, texts: Sequence[str]) -> Text:
         """Each distinct text is encoded alone, so that its vectors do not depend on the others."""
@@ -139,6 +152,11 @@ class TextEncoder(ModelMixin, ConfigMixin):
 def concatenate(texts: Sequence[Text]) -> Text:
     masks = [text.mask for text in texts if text.mask is not None]
     return Text(torch.cat([text.states for text in texts]), torch.cat(masks) if masks else None)
+
+
+def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """[N, 1, L, L], to be added to attention's logits."""
+    return (~mask[:, None, None]).to(dtype).expand(-1, -1, mask.shape[1], -1) * torch.finfo(dtype).min
 
 
 def _locate(name: str, revision: str | None) -> tuple[Path, str | None]:

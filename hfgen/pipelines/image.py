@@ -110,6 +110,14 @@ class ImagePipeline(Pipeline):
 
     def usage(self) -> str:
         arguments = f"class_labels={json.dumps(self.class_names[:2])}" if self.num_classes else "batch_size=2"
+        if conditions := self.conditions:
+            given = ['prompt="what to draw"'] if conditions.text_dim else []
+            given += ['image="input.png"'] if conditions.task else []
+            given += ['mask_image="mask.png"'] if conditions.task == "inpaint" else []
+            given += (
+                [f"numbers={[[float(f'{x:.4g}') for x in conditions.number_mean]]}"] if conditions.number_names else []
+            )
+            arguments = ", ".join(given)
         return f'pipe({arguments}).images[0].save("sample.png")'
 
     def use(self) -> Use:

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from hfgen.config.conditions import Conditions
 from hfgen.data.pixels import Decoder, natural_shape
 from hfgen.data.records import Broken, Record
 from hfgen.errors import UserError, first_line
@@ -17,12 +19,13 @@ from hfgen.pipelines.drawing import from_bytes, to_bytes
 
 Images = Image.Image | str | Path | np.ndarray | Tensor | Sequence[Any]
 """Files, Pillow images, arrays [H, W, C] or tensors [C, H, W], alone or several. Floats run from 0 to 1."""
+Content = bytes | np.ndarray | Tensor
 
 
 class GivenImages:
     def __init__(self, images: Images, argument: str) -> None:
         self.items = [_content(item, argument) for item in _separate(images)]
-        """Each with its name: a file's bytes, or [C, H, W] in [−1, 1]."""
+        """Each with its name: a file's bytes, an array of integers, or [C, H, W] in [−1, 1]."""
         if not self.items:
             raise UserError(f"{argument} holds no image.")
 
@@ -31,14 +34,22 @@ class GivenImages:
         """Each one's own height and width."""
         return [_size(name, content) for name, content in self.items]
 
-    def read(self, channels: int, height: int, width: int, background: int = 255) -> Tensor:
-        """[N, C, H, W] in [−1, 1]. An image of another size is resized, and cropped at its centre."""
-        decoder = Decoder(channels, height, width, background)
+    def read(self, channels: int, height: int, width: int, like: Conditions | None = None) -> Tensor:
+        """[N, C, H, W] in [−1, 1]. An image of another size is resized, and cropped at its centre.
+
+        `like` says how the conditioning images of training were read.
+        """
+        like = Conditions() if like is None else like
+        decoder = Decoder(
+            channels, height, width, like.background, scales_bytes=like.scales_bytes, nearest=like.is_mask
+        )
+        if like.image_range:
+            decoder = replace(decoder, value_range=(like.image_range[0], like.image_range[1]), is_deep=True)
         return torch.stack([_decode(decoder, name, content) for name, content in self.items])
 
     def read_masks(self, height: int, width: int) -> Tensor:
         """[N, 1, H, W]: 1 where it is white. A mask of the values 0 and 1 counts as black and white."""
-        grey = self.read(1, height, width, background=0) / 2 + 0.5
+        grey = self.read(1, height, width, Conditions(background=0)) / 2 + 0.5
         holds_ones = grey.amax((1, 2, 3), keepdim=True) < 1.5 / 255
         return (grey >= torch.where(holds_ones, 0.5 / 255, 0.5)).float()
 
@@ -49,7 +60,7 @@ def _separate(images: Images) -> list[Any]:
     return list(images) if isinstance(images, np.ndarray | Tensor) and images.ndim == 4 else [images]
 
 
-def _content(item: Any, argument: str) -> tuple[str, bytes | Tensor]:
+def _content(item: Any, argument: str) -> tuple[str, Content]:
     if isinstance(item, str | Path):
         try:
             return str(item), Path(item).expanduser().read_bytes()
@@ -61,6 +72,8 @@ def _content(item: Any, argument: str) -> tuple[str, bytes | Tensor]:
         return argument, buffer.getvalue()
     if not isinstance(item, np.ndarray | Tensor) or item.ndim not in (2, 3) or 0 in item.shape:
         raise UserError(f"{argument} should be files, Pillow images, arrays [H, W, C] or tensors [C, H, W].")
+    if isinstance(item, np.ndarray) and item.dtype in (np.uint8, np.uint16, np.int16):
+        return argument, np.atleast_3d(item)
     values = item.detach().cpu() if isinstance(item, Tensor) else torch.from_numpy(item.copy())
     if values.ndim == 2:
         values = values[None]
@@ -73,7 +86,7 @@ def _content(item: Any, argument: str) -> tuple[str, bytes | Tensor]:
     return argument, values / (white / 2) - 1
 
 
-def _size(name: str, content: bytes | Tensor) -> tuple[int, int]:
+def _size(name: str, content: Content) -> tuple[int, int]:
     if isinstance(content, Tensor):
         return content.shape[1], content.shape[2]
     try:
@@ -82,10 +95,12 @@ def _size(name: str, content: bytes | Tensor) -> tuple[int, int]:
         raise UserError(f"Cannot read {name}: {first_line(error)}.") from None
 
 
-def _decode(decoder: Decoder, name: str, content: bytes | Tensor) -> Tensor:
+def _decode(decoder: Decoder, name: str, content: Content) -> Tensor:
     if isinstance(content, Tensor) and content.shape == decoder.shape:
         return content
-    pixels = decoder(Record(name, to_bytes(content[None])[0] if isinstance(content, Tensor) else content))
+    if isinstance(content, Tensor):
+        decoder, content = replace(decoder, value_range=None, scales_bytes=False), to_bytes(content[None])[0]
+    pixels = decoder(Record(name, content))
     if isinstance(pixels, Broken):
         raise UserError(f"Cannot read {name}: {pixels.reason}.")
     return from_bytes(torch.from_numpy(pixels.copy())[None])[0]

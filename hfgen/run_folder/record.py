@@ -15,6 +15,7 @@ _FREE = (
     *("data.retry_minutes", "train.", "sampler.", "log.", "checkpoint.", "eval.", "hub.", "ema.snapshot_every"),
     "model.gradient_checkpointing",
 )
+_PATHS = ("data.source", "data.vae", "data.conditioning_source", "model.text_encoder")
 
 
 def defines_run(key: str) -> bool:
@@ -53,7 +54,7 @@ class Record(NamedTuple):
 
     def moved(self, requested: Values) -> Values:
         """The requested paths that stand in for recorded ones which are gone."""
-        pairs = {key: (str(self.settings.get(key)), requested.get(key)) for key in ("data.source", "data.vae")}
+        pairs = {key: (str(self.settings.get(key)), requested.get(key)) for key in _PATHS}
         gone = {
             key: new
             for key, (old, new) in pairs.items()

@@ -4,7 +4,7 @@ import logging
 import signal
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from itertools import islice
 
@@ -22,6 +22,7 @@ from hfgen.runtime import crashes
 from hfgen.runtime.precision import laid_out
 from hfgen.runtime.randomness import SampleRandom, derive_seed
 from hfgen.runtime.world import World
+from hfgen.training.conditioner import Conditioner
 from hfgen.training.fast.path import FastPath
 from hfgen.training.latents import Latents
 from hfgen.training.signals import StopSignals
@@ -33,9 +34,18 @@ _PRINTED_NAMES = 100
 
 
 class Batches:
-    def __init__(self, data: DataInfo, seed: int, fast: FastPath, latents: Latents | None, are_pixels: bool) -> None:
+    def __init__(
+        self,
+        data: DataInfo,
+        seed: int,
+        fast: FastPath,
+        latents: Latents | None,
+        are_pixels: bool,
+        conditioner: Conditioner | None = None,
+    ) -> None:
         self.data, self.seed, self.fast, self.latents = data, seed, fast, latents
         self.device, self.are_pixels = fast.world.device, are_pixels
+        self.conditioner = conditioner
         self._in_flight: deque[torch.Event] = deque()
         self._sources: list[Tensor] = []
 
@@ -43,19 +53,28 @@ class Batches:
         """For each phase by name, the same samples with noise of its own."""
         slots = torch.from_numpy(local.positions - progress.samples)
         with self.fast.active():
-            batch = self._batch(local, self._random(slots, self.seed, "latents", progress.step))
+            batch = self._batch(local, slots, self.seed, progress.step)
         return {
             name: replace(batch, random=self._random(slots, self.seed, "noise", name, progress.step)) for name in phases
         }
 
     def _samples(self, stored: Tensor, random: SampleRandom) -> Tensor:
         if self.latents:
-            # Some autoencoders overflow in fp16.
-            with self.fast.accelerator.autocast() if self.fast.precision == "bf16" else nullcontext():
+            with self._encoding():
                 stored = self.latents(stored, random, self.fast.choices.micro_batch)
         elif self.are_pixels:
             stored = from_bytes(stored)
         return laid_out(stored) if stored.ndim == 4 else stored
+
+    def _encoding(self) -> AbstractContextManager[None]:
+        """Some autoencoders overflow in fp16."""
+        return self.fast.accelerator.autocast() if self.fast.precision == "bf16" else nullcontext()
+
+    def _to_latents(self, pixels: Tensor) -> Tensor:
+        assert self.latents
+        space, vae = self.latents.space, self.latents.encoder.vae
+        with self._encoding():
+            return torch.cat([space.encode(vae, part) for part in pixels.split(self.fast.choices.micro_batch)])
 
     def _labels(self, stored: Tensor) -> Tensor | None:
         if self.data.label_dim:
@@ -89,11 +108,22 @@ class Batches:
         with Loader(dataset, 0, size, rank=rank, processes=processes) as loader:
             for local in islice(loader, steps):
                 positions = torch.from_numpy(local.positions)
-                batch = self._batch(local, self._random(positions, "latents"))
+                batch = self._batch(local, positions)
                 yield replace(batch, random=self._random(positions, "noise"))
 
-    def _batch(self, local: LocalBatch, random: SampleRandom) -> Batch:
-        return Batch(self._samples(self.upload(local.samples), random), self._labels(self.upload(local.labels)), random)
+    def _batch(self, local: LocalBatch, indices: Tensor, seed: int | None = None, step: int = 0) -> Batch:
+        """Without a `seed` it is no batch of training, and none of its conditions is dropped."""
+        latents_seed = ("latents",) if seed is None else (seed, "latents", step)
+        stored, random = self.upload(local.samples), self._random(indices, *latents_seed)
+        samples, labels = self._samples(stored, random), self._labels(self.upload(local.labels))
+        if self.conditioner is None:
+            return Batch(samples, labels, random)
+        on_host = SampleRandom.at(derive_seed(*latents_seed, "conditions"), indices)
+        to_latents = self._to_latents if self.latents else None
+        labels, condition = self.conditioner(
+            local.extras, stored, labels, on_host, self.upload, to_latents, seed is not None
+        )
+        return Batch(samples, labels, random, condition)
 
     def _random(self, indices: Tensor, *seed: int | str) -> SampleRandom:
         return SampleRandom(self.upload(SampleRandom.at(derive_seed(*seed), indices).keys))

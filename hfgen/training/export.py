@@ -13,8 +13,10 @@ from hfgen.files import replacing
 from hfgen.method import Progress
 from hfgen.pipelines.base import Pipeline
 from hfgen.pipelines.card import Card, Use, model_card
+from hfgen.pipelines.previews import for_others
 from hfgen.pipelines.saving import carry_over
 from hfgen.run_folder.record import defines_run, without_paths
+from hfgen.training import conditions
 from hfgen.training.setup import Setup
 
 
@@ -40,6 +42,7 @@ def run_card(setup: Setup, use: Use, progress: Progress, previews: Path | None) 
         "Data": f"{source}: {dataset.describe()}",
         "Data credit": credit(source),
         "Classes": listing(dataset.info.class_names, 30),
+        "Conditions": conditions.describe(settings, setup.info),
         "Trained for": f"{progress.step:,} steps, {progress.samples:,} samples",
     }
     latest = max(previews.glob("step-*.png"), default=None) if previews else None
@@ -50,7 +53,7 @@ def run_card(setup: Setup, use: Use, progress: Progress, previews: Path | None) 
         dataset=dataset.hub_id,
         facts={name: fact for name, fact in facts.items() if fact},
         settings=to_yaml(shown),
-        preview=Image.open(latest) if latest else None,
+        preview=for_others(Image.open(latest), setup.info.conditions) if latest else None,
         license=setup.record.license,
         base_model=settings.run.init_from if setup.record.base_revision else None,
     )

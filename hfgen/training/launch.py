@@ -22,6 +22,7 @@ from hfgen.run_folder.folder import RunFolder
 from hfgen.runtime import hardware
 from hfgen.runtime.randomness import derive_seed
 from hfgen.runtime.world import World
+from hfgen.training import conditions
 from hfgen.training.console import Console
 from hfgen.training.export import outline_card
 from hfgen.training.fast.path import WrongDeviceError
@@ -213,6 +214,7 @@ def summary(
         "processes": str(world.size),
         "parameters": ", ".join(f"{count:,} ({name})" for name, count in counts.items() if count),
         "data": "\n".join(report.summary(dataset)),
+        "conditions": conditions.describe(settings, setup.info),
         "batch": f"{settings.train.batch_size} = {split} (processes × passes × samples)",
         "duration": Clock.start(settings.train, dataset.info.count).describe(),
         "precision": f"{choices.precision}, {mode}{', CUDA graphs' if 'graphs' in choices.pieces else ''}",

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from hfgen.data.dataset import Dataset
 from hfgen.errors import HfgenError
+from hfgen.pipelines import previews
 from hfgen.pipelines.base import Pipeline
+from hfgen.pipelines.examples import Examples
 from hfgen.run_folder.folder import RunFolder
 from hfgen.runtime import hardware
 from hfgen.training.batches import Batches
@@ -42,6 +44,8 @@ class Monitor:
         per_epoch = self.settings.eval.per_epoch
         self.eval_every = state.clock.steps_in(1 / per_epoch) if per_epoch else self.settings.eval.every or 0
         self.validation = Validation(self.settings, dataset, batches) if self.eval_every else None
+        if dataset.conditions and self.settings.log.preview_every and self.world.is_main:
+            state.method.examples = Examples.read(dataset.validation or dataset, previews.EXAMPLES)
         self.broken_files: Sized = ()
         self._logger: Logger | None = None
         self._warnings: set[str] = set()

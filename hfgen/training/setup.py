@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
+from hfgen.config.conditions import Conditions
 from hfgen.config.schema import dump, merge, validate
-from hfgen.config.settings import DURATIONS, DataSettings, Settings
+from hfgen.config.settings import DURATIONS, Settings
 from hfgen.config.text import Overrides, Values, find_config, parse_overrides, read_config, shipped_configs
 from hfgen.data.dataset import READ_DIFFERENTLY, DataInfo, Dataset
 from hfgen.data.sources import canonical
@@ -14,6 +15,7 @@ from hfgen.errors import UserError
 from hfgen.evaluation.names import check_metrics
 from hfgen.method import Method
 from hfgen.pipelines.convert import load_any
+from hfgen.pipelines.image import ImagePipeline
 from hfgen.registry import METHODS
 from hfgen.run_folder.record import Record, defines_run
 from hfgen.runtime import hardware
@@ -21,6 +23,7 @@ from hfgen.runtime.launcher import Launcher
 from hfgen.runtime.precision import choose_precision
 from hfgen.runtime.threads import usable_cores
 from hfgen.runtime.world import World
+from hfgen.training import conditions
 from hfgen.training.latents import Encoder
 from hfgen.training.pretrained import Weights, class_names, data_settings, pipeline_weights
 from hfgen.training.uploader import Destination
@@ -75,7 +78,14 @@ class Request:
         if written.get("hub.repo_id", "") is None:  # a run's config.yaml, where hfgen 0.1.0 wrote its default, false
             written.pop("hub.private", None)
         stated = merge(method.schema, written, typed)
-        for key in ("data.source", "data.vae", "run.init_from", "eval.source"):
+        for key in (
+            "data.source",
+            "data.vae",
+            "data.conditioning_source",
+            "model.text_encoder",
+            "run.init_from",
+            "eval.source",
+        ):
             if isinstance(stated.get(key), str):
                 stated[key] = canonical(stated[key])
         is_bare = config is None and stated.get("data.source") is None and "quickstart" in shipped_configs(base)
@@ -121,6 +131,8 @@ class Request:
     def resume(self, record: Record, world: World) -> Setup:
         durations = [f"train.{unit}" for unit in DURATIONS]
         kept = {k: v for k, v in record.settings.items() if defines_run(k) or k in record.sized or k in durations}
+        if "data.conditions" in dict(self.method.schema.entries()):  # 0.1.0 knew no others
+            kept.setdefault("data.conditions", ["labels"])
         settings = validate(
             self.method.schema,
             {"data.select_by": "position"} | kept | record.moved(self.defining),  # 0.1.0 did not record its rule
@@ -129,7 +141,7 @@ class Request:
         )
         self._check_batch(settings, world.size)
         try:
-            dataset, info = _open(self.method, settings.data, world)
+            dataset, info, _ = _open(self.method, settings, world)
         except UserError as error:
             if "data.select_by" in record.settings:
                 raise
@@ -150,17 +162,21 @@ class Request:
         schema, inherited, weights, license = self.method.schema, {}, None, None
         classes: tuple[str, ...] = ()
         revision = None
+        before = None
         if not self.sizes_itself or "train.batch_size" in self.given:
             self._check_batch(self.settings, world.size)
         if model := self.settings.run.init_from:
             pipeline = load_any(model)
             inherited = self.method.inherit(pipeline) | data_settings(pipeline, model, self.stated)
+            inherited |= conditions.inherited_settings(pipeline, self.settings.data)
+            before = pipeline.conditions if isinstance(pipeline, ImagePipeline) else None
             if not (self.sizes_itself or self.quickstart):  # those runs are short, and need a short average
                 inherited["ema.rampup"] = None
             weights, license = pipeline_weights(pipeline), pipeline.card.license if pipeline.card else None
             classes, revision = class_names(pipeline), pipeline.revision
         given = merge(schema, self.quickstart, inherited, self.stated)
-        dataset, info = _open(self.method, validate(schema, given).data, world)
+        dataset, info, of_text = _open(self.method, validate(schema, given), world, before)
+        conditions.check_typed(self.typed, info.conditions)
         memory = hardware.gpu_memory(world.device)
         memory = {"cpu": None, "gpu": memory or _SOME_GPU, None: memory}[self.settings.run.size_for]
         sized = self.method.suggest(info, memory, world.size) if self.sizes_itself else {}
@@ -170,7 +186,7 @@ class Request:
                 world.size * (self.launcher.accumulation_steps or 1)
             )
         found = {f"data.{key}": value for key, value in dump(dataset.settings).items()}
-        settings = validate(schema, sized, given, found)
+        settings = validate(schema, sized, given, found, of_text)
         for key, reason in settings.ignored_keys().items():
             if any(key in (typed, typed.rpartition(".")[0]) for typed in self.typed):
                 raise UserError(f"{key} would have no effect, since {reason}. Leave it out.")
@@ -201,24 +217,23 @@ def shipped_base(method: type[Method]) -> str:
     return next((name for name in names if name in METHODS), method.name)
 
 
-def _open(method: type[Method], settings: DataSettings, world: World) -> tuple[Dataset, DataInfo]:
-    dataset = method.open_data(settings)
-    if dataset.holds_pixels and not settings.resolution and max(dataset.info.shape[1:]) > MAX_DEFAULT_SIDE:
+def _open(
+    method: type[Method], settings: Settings, world: World, before: Conditions | None = None
+) -> tuple[Dataset, DataInfo, Values]:
+    """The data; the same as the method sees it; and the settings of the text encoder, if there are captions."""
+    dataset = method.open_data(settings.data)
+    if dataset.holds_pixels and not settings.data.resolution and max(dataset.info.shape[1:]) > MAX_DEFAULT_SIDE:
         raise UserError(
             f"The images are {'×'.join(map(str, dataset.info.shape[1:]))}, too large to train on unasked. "
             "Set data.resolution, for example to 64."
         )
-    if dataset.info.label_dim and not method.takes_label_vectors:
-        raise UserError(
-            f"The labels of {settings.source} are vectors, and {method.name} takes only classes. "
-            "Choose another data.label_column, or set data.conditional=false."
-        )
+    dataset = conditions.choose(method, settings, dataset, before)
     dataset.check_broken(dataset.source.broken)
-    if not dataset.settings.vae:
-        return dataset, dataset.info
-    encoder = Encoder(dataset, world.device)
-    dataset.settings = encoder.with_statistics()
-    return dataset, encoder.info
+    info = dataset.info
+    if dataset.settings.vae:
+        encoder = Encoder(dataset, world.device)
+        dataset.settings, info = encoder.with_statistics(), encoder.info
+    return dataset, *conditions.for_model(settings, dataset, info)
 
 
 class Choices(NamedTuple):

@@ -15,6 +15,7 @@ from hfgen.pipelines.stock import extend
 from hfgen.run_folder.checkpoints import State
 from hfgen.runtime.precision import to_memory_format
 from hfgen.runtime.world import World
+from hfgen.training.conditioner import Conditioner
 from hfgen.training.ema import EMA, ema_decay, power_decay
 from hfgen.training.latents import Latents
 from hfgen.training.meter import LossLevels
@@ -25,9 +26,18 @@ from hfgen.training.validation import BestScore
 
 
 class TrainingState:
-    def __init__(self, method: Method, settings: Settings, world: World, count: int, latents: Latents | None) -> None:
+    def __init__(
+        self,
+        method: Method,
+        settings: Settings,
+        world: World,
+        count: int,
+        latents: Latents | None,
+        conditioner: Conditioner | None = None,
+    ) -> None:
         """`count` is the size of the data."""
         self.method, self.settings, self.device, self.latents = method, settings, world.device, latents
+        self.conditioner = conditioner
         method.mean_across_processes = world.mean
         to_memory_format(method.to(world.device).train())
         for name in method.frozen:
@@ -102,6 +112,8 @@ class TrainingState:
                 if not isinstance(pipeline, ImagePipeline):
                     raise UserError(f"{type(pipeline).__name__} cannot work in latents. Leave data.vae out.")
                 pipeline.use_latents(self.latents.space, self.latents.encoder.vae)
+            if self.conditioner and isinstance(pipeline, ImagePipeline):
+                pipeline.use_conditions(self.conditioner.conditions, self.conditioner.text_encoder)
             yield pipeline
 
     def tensors(self) -> State:

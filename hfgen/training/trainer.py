@@ -19,6 +19,7 @@ from hfgen.runtime.compilation import auto_budget
 from hfgen.runtime.randomness import derive_seed, seed_generators
 from hfgen.runtime.world import World
 from hfgen.training.batches import Batches, Prefetcher
+from hfgen.training.conditioner import Conditioner
 from hfgen.training.console import Console
 from hfgen.training.fast.checks import Checks
 from hfgen.training.fast.path import FastPath
@@ -55,9 +56,13 @@ class Trainer:
         self.method, self.settings, self.dataset = method, setup.settings, setup.dataset
         self.choices, self.accelerator, self.world = choices, accelerator, world
         latents = Latents(self.dataset, world.device) if self.settings.data.vae else None
-        self.state = TrainingState(method, self.settings, world, self.dataset.info.count, latents)
+        conditions = method.data.conditions
+        conditioner = Conditioner(conditions, self.settings, world.device) if conditions else None
+        self.state = TrainingState(method, self.settings, world, self.dataset.info.count, latents, conditioner)
         self.fast = FastPath(choices, accelerator, world, folder)
-        self.batches = Batches(method.data, self.settings.run.seed, self.fast, latents, setup.dataset.holds_pixels)
+        self.batches = Batches(
+            method.data, self.settings.run.seed, self.fast, latents, setup.dataset.holds_pixels, conditioner
+        )
         self.signals = StopSignals()
         self.monitor = Monitor(self.state, self.dataset, self.batches, self.signals, folder, console)
         self.saver = Saver(self.state, self.monitor, setup, world, folder)

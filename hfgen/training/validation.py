@@ -38,6 +38,8 @@ class BestScore:
 
 
 def check_validation(settings: Settings, dataset: Dataset) -> None:
+    if "psnr" in settings.eval.metrics and not dataset.info.conditions.task:
+        raise UserError("The metric psnr needs a conditioning image. Set data.task, or train on pairs.")
     held_out = [name for name in settings.eval.metrics if name not in IMAGE_METRICS]
     if held_out and (settings.eval.every or settings.eval.per_epoch) and dataset.validation is None:
         raise UserError(f"The metric {held_out[0]} needs held-out data. Set data.validation, for example to 0.1.")
@@ -55,14 +57,16 @@ class Validation:
         self.held_out, self.evaluator = dataset.validation, None
         if not (of_images := [name for name in self.settings.metrics if name in IMAGE_METRICS]):
             return
-        if self.settings.source or dataset.source.latents:
+        own = dataset.validation or dataset
+        if of_images != ["psnr"] and (self.settings.source or dataset.source.latents):
             images = dataset.settings.model_dump(
                 include={"resolution", "channels", "background", "value_range", "workers"}
             )
             source = self.settings.source or dataset.settings.source
             dataset = world.on_main(lambda: open_images(DataSettings(source=source, **images)))
-        network = load_features(self.settings.features)
+        network = None if of_images == ["psnr"] else load_features(self.settings.features)
         self.evaluator = Evaluator(of_images, network, dataset.validation or dataset, world, dataset)
+        self.evaluator.conditions_from = own
 
     def score(
         self, method: Method, ema: EMA, pipeline: DiffusionPipeline

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import hfgen
+from hfgen.config.conditions import TEXT_KEYS
 from hfgen.config.schema import validate
 from hfgen.registry import find_schema
 from support import runs
@@ -22,7 +23,7 @@ def test_the_ignored_keys_are_those_that_the_network_does_not_take(method):
         taken = {"arch", *inspect.signature(network.__init__).parameters}
         if network is hfgen.DiffusionTransformer:
             taken.add("gradient_checkpointing")
-        assert model.ignored_keys().keys() == type(model).model_fields.keys() - taken, arch
+        assert model.ignored_keys().keys() == type(model).model_fields.keys() - taken - set(TEXT_KEYS), arch
 
 
 @pytest.mark.parametrize(

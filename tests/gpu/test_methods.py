@@ -16,7 +16,7 @@ from hfgen.config.text import read_config
 from hfgen.registry import METHODS
 from hfgen.runtime import kernels
 from hfgen.runtime.world import World
-from support import gpu_runs, runs, stand_ins
+from support import gpu_runs, runs, shapes, stand_ins
 from support.gpu_runs import train, watching, watching_steps
 
 OF_IMAGES = ("edm", "edm2", "flow", "tbsm", "stylegan2", "stylenerf")
@@ -56,6 +56,24 @@ def train_and_watch(method, folder):
         train(method, folder, {"log.preview_every": 5}, SCORED if method in OF_IMAGES else {})
     counts = [{kind: found and found.total() for kind, found in vars(seen).items()} for seen in steps]
     Path(folder, "steps.json").write_text(json.dumps({"counts": counts, "waits": [str(seen.waits) for seen in steps]}))
+
+
+@pytest.fixture
+def conditions(task, encoder):
+    settings = {"model.text_encoder": stand_ins.text_encoder(encoder, encoder), "method.condition_noise": 0.3}
+    return shapes.settings(".") | settings | {"data.task": task}
+
+
+@pytest.mark.devices("h100", "real")
+@pytest.mark.parametrize(
+    ("method", "task", "encoder"), [("edm", None, "bert"), ("flow", "inpaint", "t5"), ("tbsm", "upscale", "clip")]
+)
+def test_conditions_and_captions_that_are_encoded_at_each_step_cause_no_wait(device, method, conditions):
+    with watching_steps() as steps:
+        train(method, "run", conditions, {"train.steps": 3, "log.preview_every": 3, "data.cache": False})
+    assert not any(seen.waits for seen in steps), [seen.waits for seen in steps]
+    assert not gpu_runs.fallbacks(), gpu_runs.fallbacks()
+    assert not gpu_runs.is_simulated() or all(seen.replayed for seen in steps)
 
 
 @pytest.fixture

@@ -139,5 +139,7 @@ def draw(pipe, seed=0):
         options = {"observed": torch.linspace(-0.5, 0.5, math.prod(shape)).reshape(shape), "num_futures": 2}
     elif "output_type" in parameters:
         options = {"batch_size": 2, "output_type": "raw"}
+    if getattr(pipe, "conditions", None):
+        options |= {"prompt": "a red box", "image": torch.eye(8), "numbers": [3]}
     pipe.set_progress_bar_config(disable=True)
     return torch.as_tensor(pipe(generator=torch.Generator().manual_seed(seed), **options)[0])

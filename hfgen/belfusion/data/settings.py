@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from hfgen.belfusion.data.skeleton import SKELETONS, Skeleton
+from hfgen.config.conditions import CONDITION_KEYS
 from hfgen.config.section import AnyCase, Auto, Count, Fraction, Listed, Names, Positive, PositiveCount, Text
 from hfgen.config.settings import DataSettings
 
@@ -27,6 +28,7 @@ class MotionDataSettings(DataSettings):
     omitted = (
         *("classes", "resolution", "channels", "background", "conditional", "shuffle_buffer", "workers", "cache"),
         *("labels", "value_range", "vae", "vae_unit_range", "latent_mean", "latent_std"),
+        *CONDITION_KEYS,
     )
     alternatives = (("validation", "validation_subjects"), ("skeleton", "parents"))
 

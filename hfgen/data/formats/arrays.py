@@ -16,8 +16,18 @@ import numpy as np
 from hfgen.config.settings import DataSettings
 from hfgen.data import splits
 from hfgen.data.companions import main_of
-from hfgen.data.labels import LABEL_COLUMNS, as_label, find_column, plain, same_classes, set_classes
-from hfgen.data.records import MARK, RANGE_MARK, Label, LazyRecords, PackedLatents, Record, Source
+from hfgen.data.labels import (
+    LABEL_COLUMNS,
+    as_caption,
+    as_label,
+    choose_caption_column,
+    choose_number_columns,
+    find_column,
+    plain,
+    same_classes,
+    set_classes,
+)
+from hfgen.data.records import MARK, NUMBERS_MARK, RANGE_MARK, Label, LazyRecords, PackedLatents, Record, Source
 from hfgen.data.storage.files import File, LocalFile, suffix_of
 from hfgen.data.unpickling import npy_header
 from hfgen.errors import HfgenError, UserError, first_line, listing
@@ -44,6 +54,8 @@ class Stack:
     channels_first: bool
     loaded: np.ndarray | None = field(repr=False, compare=False)
     companions: "dict[str, Stack]" = field(default_factory=dict)
+    captions: list[Any] | None = None
+    numbers: dict[str, np.ndarray] = field(default_factory=dict)
 
     size = 0
 
@@ -64,7 +76,10 @@ class Stack:
 
     def _record(self, row: int) -> Record:
         companions = {name: stack._image(row) for name, stack in self.companions.items()}
-        return Record(f"{self.name}, row {row}", self._image(row), self.labels[row], None, companions or None)
+        caption = as_caption(self.captions[row]) if self.captions else None
+        numbers = {name: values[row] for name, values in self.numbers.items()}
+        name = f"{self.name}, row {row}"
+        return Record(name, self._image(row), self.labels[row], caption, companions or None, numbers or None)
 
     def _image(self, row: int) -> np.ndarray:
         if self.loaded is None:
@@ -165,7 +180,8 @@ def _read_stack(file: File, nearby: dict[str, File], settings: DataSettings, sou
 
     images = load_array(file, key)
     if source.latents:
-        return Stack(file, key, _as_labels(labels, len(images)), False, False, images)
+        stack = Stack(file, key, _as_labels(labels, len(images)), False, False, images)
+        return _with_conditions(stack, others, shapes, settings, source)
     if images.ndim not in (3, 4) or not images.size or images.dtype.kind not in "buif":
         raise UserError(f"{file.name} holds {images.dtype} {list(images.shape)}, not images. {_RESHAPE}.")
     is_grey_stack = images.shape[2] > 4 and (settings.channels == 1 or (labels is not None and len(labels) > 1))
@@ -173,8 +189,26 @@ def _read_stack(file: File, nearby: dict[str, File], settings: DataSettings, sou
         return Stack(file, key, _as_labels(labels, 1), True, images.shape[2] > 4, images)
     channels_first = _has_channels_first(images.shape, settings.channels)
     stack = Stack(file, key, _as_labels(labels, len(images)), False, channels_first, images)
+    return _with_conditions(stack, others, shapes, settings, source)
+
+
+def _with_conditions(
+    stack: Stack, others: list[str], shapes: dict[str, tuple[int, ...]], settings: DataSettings, source: Source
+) -> Stack:
+    """With the other arrays of its `.npz` file that have a row for each image."""
+    file = stack.file
     for other in others:
         _add_companion(stack, other, file, other, shapes[other])
+    if settings.conditional is False:
+        return stack
+    keys = [key for key, shape in shapes.items() if shape[:1] == (stack.rows,) and len(shape) < 3]
+    if key := choose_caption_column(keys, settings, file.name):
+        stack.captions, source.caption_origin = load_array(file, key).tolist(), f"the array {key}"
+    if NUMBERS_MARK in shapes:
+        source.number_columns, source.number_names = ["numbers"], list(map(str, load_array(file, NUMBERS_MARK)))
+    else:
+        source.number_columns = list(choose_number_columns(keys, settings, file.name))
+    stack.numbers = {key: load_array(file, key) for key in source.number_columns}
     return stack
 
 
@@ -192,7 +226,7 @@ def _image_key(
         return key, [other for other, split in stacks.items() if other != key and split == stacks.get(key)]
     split = splits.choose_inside(source, stacks.values(), settings.split)
     in_split = [key for key, own in stacks.items() if split in (own, None)]
-    chosen = [key for key in in_split if key == "images"] or main_of(in_split)
+    chosen = [key for key in in_split if key == "images"] or main_of(in_split, settings.conditioning_column)
     chosen = [key for key in chosen if key.lower().startswith("x")] or chosen
     arrays = listing(f"{key} {list(shape)}" for key, shape in shapes.items())
     if not chosen:
@@ -211,7 +245,9 @@ def _label_key(shapes: dict[str, tuple[int, ...]], image_key: str, settings: Dat
         return find_column(list(shapes), settings.label_column, "data.label_column", where)
     partners = (re.sub("images?", "labels", image_key), re.sub("^[xX]", "y", image_key), image_key.replace("_0", "_1"))
     usual = [key for key in shapes if key in partners] + [key for key in shapes if plain(key) in LABEL_COLUMNS]
-    return next((key for key in usual if len(shapes[key]) in (1, 2)), None)
+    return next(
+        (key for key in usual if len(shapes[key]) in (1, 2) and key not in (settings.numeric_columns or ())), None
+    )
 
 
 def _as_labels(labels: np.ndarray | None, count: int) -> list[Label]:

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from math import inf
+from typing import Any
 
 from hfgen.config.settings import DataSettings
 from hfgen.data import pixels, splits
@@ -36,6 +37,7 @@ class ImageFiles:
     labels: list[Label]
     captions: dict[int, Caption]
     companions: dict[int, dict[str, File]]
+    numbers: dict[int, dict[str, Any]]
 
     name = "the image files"
     size = 0
@@ -49,7 +51,9 @@ class ImageFiles:
 
     def _record(self, row: int) -> Record:
         file = self.files[row]
-        return Record(file.name, file, self.labels[row], self.captions.get(row), self.companions.get(row))
+        return Record(
+            file.name, file, self.labels[row], self.captions.get(row), self.companions.get(row), self.numbers.get(row)
+        )
 
 
 def accepts(file: File) -> bool:
@@ -68,7 +72,7 @@ def read(files: list[File], nearby: list[File], settings: DataSettings) -> Sourc
     own = {file.name for file in files}
     others = [file for file in nearby if file.name not in own]
     places = _places(files, settings.split, classes)
-    pairs = _pairs_by_split(files, places, settings.column, classes)
+    pairs = _pairs_by_split(files, places, settings, classes)
     index = Index(files, places, (image for found in pairs.values() for image in found.set_aside))
     found = read_tables(others, index, settings)
     tables = [table for table in found if table.is_used]
@@ -97,7 +101,10 @@ def read(files: list[File], nearby: list[File], settings: DataSettings) -> Sourc
             source.notes.append(f"data.label_column can name a column of {table.name}: {listing(table.columns)}.")
     images = [image for image in paths if image in labels or source.label_origin != FOLDERS]
     companions = paired.companions | listings.companions(paths)
-    captions = listings.captions(paths, source) or _sidecar_captions(images, files, others, source)
+    captions = listings.captions(paths, source)
+    if not captions and settings.caption_column in (None, "txt", "caption", "text"):
+        captions = _sidecar_captions(images, files, others, source)
+    numbers = listings.numbers(paths, source)
     _note_companions(source, images, companions, paired)
 
     pages = tiff.pages([files[image] for image in images], settings.channels)
@@ -111,6 +118,7 @@ def read(files: list[File], nearby: list[File], settings: DataSettings) -> Sourc
             for row, (page, image) in enumerate(rows)
             if image in companions
         },
+        {row: numbers[image] for row, (_, image) in enumerate(rows) if image in numbers},
     )
     source.blocks, source.row_labels = [block], [block.labels]
     return source
@@ -143,13 +151,14 @@ def _check_column(column: str | None, places: list[splits.Place], tables: list[T
 
 
 def _pairs_by_split(
-    files: list[File], places: list[splits.Place], folder: str | None, classes: list[str]
+    files: list[File], places: list[splits.Place], settings: DataSettings, classes: list[str]
 ) -> dict[str, Pairs]:
     members = defaultdict(list)
     for image, place in enumerate(places):
         members[place.split].append(image)
     paths = [place.path for place in places]
-    return {split: find_pairs(files, paths, images, folder, classes) for split, images in members.items()}
+    folder, condition = settings.column, settings.conditioning_column
+    return {split: find_pairs(files, paths, images, folder, classes, condition) for split, images in members.items()}
 
 
 def _joined(several: Iterable[Pairs]) -> Pairs:

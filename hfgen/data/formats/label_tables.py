@@ -95,6 +95,15 @@ class Table:
             rows.append(self.columns[cells.index("1")] if "1" in cells else None)
         return rows if rows and 10 * rows.count(None) <= len(rows) else None
 
+    @cached_property
+    def multi_hot_columns(self) -> list[str]:
+        """All but the captions, if there are several and each holds only 1 and 0, or 1 and −1."""
+        columns = [column for column in self.columns if column != caption_column(self.columns)]
+        cells = (
+            str(entry.cells.get(column)).strip().removesuffix(".0") for entry in self.entries for column in columns
+        )
+        return columns if len(columns) > 1 and all(cell in ("0", "1", "-1") for cell in cells) else []
+
     def label_column(self, settings: DataSettings, guess: bool) -> str | None:
         """With `guess`, a sole other column whose values repeat is taken for the labels, whatever its name."""
         others = [column for column in self.columns if column != caption_column(self.columns)]
@@ -254,8 +263,9 @@ def _that_count(tables: list[Table], index: Index, settings: DataSettings) -> It
     for table in tables:
         covers = any(2 * len(listed[tuple(table.columns)] & images) >= len(images) for images in by_split.values())
         has_labels = any(map(table.has_column, (settings.label_column, *LABEL_COLUMNS))) or table.one_hot_labels
-        has_conditions = table.companion_columns or caption_column(table.columns)
-        describes = has_labels or has_conditions or _ABOUT_LABELS.search(table.stem.lower())
+        has_conditions = table.companion_columns or caption_column(table.columns, settings.caption_column)
+        has_numbers = any(map(table.has_column, settings.numeric_columns or ()))
+        describes = has_labels or has_conditions or has_numbers or _ABOUT_LABELS.search(table.stem.lower())
         names_files = any(entry.image is not None and not entry.name.isdecimal() for entry in table.entries)
         is_split = table.split and (covers or names_files or splits.parse(table.stem).is_plain)
         if table.rank < Rank.FOUND or table.has_split_column or is_split or (covers and describes):

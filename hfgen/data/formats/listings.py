@@ -4,7 +4,7 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from hfgen.config.settings import DataSettings
 from hfgen.data import splits
@@ -139,7 +139,7 @@ class Listings:
                     raise UserError(f"{entry.name} has two labels, {first} and {label}. Keep one, or set data.labels.")
             except UserError as error:
                 if not is_optional or entry.image in labels:
-                    raise UserError(f"{table.name}, line {entry.line}: {error}") from None
+                    raise type(error)(f"{table.name}, line {entry.line}: {error}") from None
                 source.notes.append(f"{table.name} gives no classes. Line {entry.line}: {error}")
                 return
         labels |= own
@@ -148,14 +148,33 @@ class Listings:
     def captions(self, images: Collection[int], source: Source) -> dict[int, Caption]:
         """An image that is listed with several captions has them all."""
         texts: dict[int, list[str]] = defaultdict(list)
+        wanted = self.settings.caption_column
+        if wanted and self.tables and wanted != "txt" and not any(table.has_column(wanted) for table in self.tables):
+            find_column(self.tables[0].columns, wanted, "data.caption_column", self.tables[0].name)
         for table in self.tables:
-            column = caption_column(table.columns)
+            column = caption_column([name for name in table.columns if name != self.settings.label_column], wanted)
             for entry in table.entries if column else ():
                 caption = as_caption(entry.cells.get(column or ""))
                 if caption and entry.image is not None and entry.image in images:
                     texts[entry.image] += [caption] if isinstance(caption, str) else caption
                     source.caption_origin = source.caption_origin or f"the column {column} of {table.name}"
         return {image: own[0] if len(own) == 1 else tuple(own) for image, own in texts.items()}
+
+    def numbers(self, images: Collection[int], source: Source) -> dict[int, dict[str, Any]]:
+        """The cells of `data.numeric_columns` or, without other labels, of a table of only yes-or-no columns."""
+        wanted, found = self.settings.numeric_columns or [], defaultdict[int, dict[str, Any]](dict)
+        if not wanted and not source.label_origin:
+            wanted = next((table.multi_hot_columns for table in self.tables if table.multi_hot_columns), [])
+        for name in wanted:
+            tables = [table for table in self.tables if table.has_column(name)] or self.tables[:1]
+            for table in tables:
+                column = find_column(table.columns, name, "data.numeric_columns", table.name)
+                for entry in (entry for entry in table.entries if entry.image in images and entry.image is not None):
+                    found[entry.image][name] = entry.cells.get(column)  # type: ignore[index]
+        source.number_columns = list(wanted) if found else []
+        if found:
+            source.notes = [note for note in source.notes if not note.startswith("data.label_column can name")]
+        return dict(found)
 
     def companions(self, images: Collection[int]) -> dict[int, dict[str, int]]:
         """As in `datasets`, the column `NAME_file_name` gives the companion `NAME`."""

@@ -19,7 +19,16 @@ from typing import Any, NamedTuple
 from hfgen.config.settings import DataSettings
 from hfgen.data import pixels, splits
 from hfgen.data.companions import main_of, role_of
-from hfgen.data.labels import as_caption, as_label, caption_column, choose_label_column, find_column, set_classes
+from hfgen.data.labels import (
+    NumericLabelError,
+    as_caption,
+    as_label,
+    choose_caption_column,
+    choose_label_column,
+    choose_number_columns,
+    find_column,
+    set_classes,
+)
 from hfgen.data.records import Broken, Caption, Label, Record, Source, keep_rows, read_block
 from hfgen.data.storage.archives import (
     MAX_UNPACKED_BYTES,
@@ -51,6 +60,7 @@ class TarBlock:
     rows: int = 1
     caption: str | None = None
     companions: tuple[str, ...] = ()
+    numbers: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -73,8 +83,14 @@ class TarBlock:
                 if wanted or isinstance(content, Broken):
                     fields = shared if len(sample) < 4 else shared | label_fields(_named_like(extension, sample))
                     label = None if self.label is None else as_label(fields.get(self.label))
-                    caption = _caption(fields.get(self.caption or ""))
-                    record = Record(f"{self.file.name}/{name}", content, label, caption, companions or None)
+                    others = _json_fields(sample) | fields if self.caption or self.numbers else {}
+                    caption, numbers = (
+                        _caption(others.get(self.caption or "")),
+                        {n: others.get(n) for n in self.numbers},
+                    )
+                    record = Record(
+                        f"{self.file.name}/{name}", content, label, caption, companions or None, numbers or None
+                    )
                     yield record, fields.get("split")
 
     def samples(self) -> Iterator[Sample]:
@@ -177,6 +193,16 @@ def label_fields(sample: Sample) -> dict[str, Any]:
     return fields
 
 
+def _json_fields(sample: Sample) -> dict[str, Any]:
+    """All values of a JSON member, floats and lists too."""
+    fields: dict[str, Any] = {}
+    for extension, (_, content) in sample.items():
+        if extension.rpartition(".")[2] == "json" and isinstance(content, bytes):
+            with suppress(ValueError, AttributeError, RecursionError):
+                fields |= dict(json.loads(content).items())
+    return fields
+
+
 def _named_like(extension: str, sample: Sample) -> Sample:
     """The members whose names differ from this one's only after the last dot. `a.x.jpg` and `a.y.jpg` share a key."""
     start = extension.rpartition(".")[0]
@@ -268,6 +294,7 @@ def read(files: list[File], nearby: list[File], settings: DataSettings) -> Sourc
     whole = [(block, found) for block, found in zip(probed, surveys, strict=True) if isinstance(found, _Survey)]
     rows, size = sum(len(found.labels) for _, found in whole), sum(block.size for block, _ in whole)
     source = Source([], streamed=True, exact=counted, companions=list(chosen.companions))
+    source.number_columns = list(chosen.numbers)
     source.label_origin = chosen.label and f"each sample's {chosen.label}"
     source.caption_origin = chosen.caption and f"each sample's {chosen.caption}"
     source.broken += [entry for _, found in whole for entry in found.broken]
@@ -333,21 +360,27 @@ def _choose_columns(blocks: list[TarBlock], settings: DataSettings) -> TarBlock:
         raise UserError(f"Cannot use {blocks[0].file.name}: {reason}.")
     samples = [sample for sample in block.samples() if any(map(is_image, sample))]
     everywhere = [name for name in samples[0] if is_image(name) and all(name in sample for sample in samples)]
-    where, image, main = block.file.name, None, main_of(everywhere)
+    where, image, main = block.file.name, None, main_of(everywhere, settings.conditioning_column)
     if settings.column:
         image = find_column(list(samples[0]), settings.column, "data.column", where)
     elif len(main) > 1 and len(samples) > 1:
         raise UserError(f"Each sample of {where} has several images. Set data.column to one of {listing(main)}.")
-    elif len(main) == 1 and any(
-        role_of(name) < role_of(main[0]) for sample in samples for name in sample if is_image(name)
+    elif len(main) == 1 and (
+        settings.conditioning_column
+        or any(role_of(name) < role_of(main[0]) for sample in samples for name in sample if is_image(name))
     ):
         image = main[0]
     fields = list(label_fields(samples[0]))
-    label = choose_label_column(fields, settings, where)
+    everything = list(_json_fields(samples[0]) | label_fields(samples[0]))
+    label = choose_label_column(everything if settings.label_column else fields, settings, where)
+    if label and label not in fields:
+        raise NumericLabelError(f"The {label} of each sample of {where} is a fraction or a list, and not a class.")
     if settings.conditional is False:
         return replace(block, image=image)
     companions = tuple(name for name in everywhere if image and name != image)
-    return replace(block, image=image, label=label, caption=caption_column(fields), companions=companions)
+    caption = choose_caption_column([name for name in everything if name != label], settings, where)
+    numbers = choose_number_columns(everything, settings, where)
+    return replace(block, image=image, label=label, caption=caption, companions=companions, numbers=numbers)
 
 
 def _has_images(block: TarBlock) -> bool:

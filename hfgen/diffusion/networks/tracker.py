@@ -1,12 +1,13 @@
 """What TBSM keeps for each feature space: the features' normalisation, and the tracker."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hfgen.diffusion.networks.conditions import rms
+from hfgen.config.conditions import Conditions
+from hfgen.diffusion.networks.conditions import ConditionEmbedding, rms
 from hfgen.diffusion.networks.layers import attend
 from hfgen.diffusion.networks.transformer import (
     from_patches,
@@ -18,6 +19,8 @@ from hfgen.diffusion.networks.transformer import (
 )
 
 _TIME_FEATURES, _RMS_EPS, _LEAST_VARIANCE = 128, 1e-6, 1e-5
+_IMAGE_PATCH = 4
+"""A conditioning image is resized so that each token has a patch of this side."""
 
 
 class SpectralLinear(nn.Linear):
@@ -63,7 +66,14 @@ class Tracker(nn.Module):
     positions: Tensor
 
     def __init__(
-        self, shape: tuple[int, ...], num_classes: int, width: int, depth: int, heads: int, max_tokens: int
+        self,
+        shape: tuple[int, ...],
+        num_classes: int,
+        width: int,
+        depth: int,
+        heads: int,
+        max_tokens: int,
+        conditions: Conditions | None = None,
     ) -> None:
         super().__init__()
         channels, rows, columns = shape
@@ -76,17 +86,31 @@ class Tracker(nn.Module):
         self.blocks = nn.Sequential(*(TrackerBlock(width, heads) for _ in range(depth)))
         self.head = nn.Linear(width, channels * self.patch**2, bias=False)
         nn.init.zeros_(self.head.weight)
+        image_channels, text_dim, number_dim = (conditions or Conditions()).network_options.values()
+        self.image_size = [_IMAGE_PATCH * side for side in patch_grid(rows, columns, self.patch)]
+        self.condition_stem = SpectralLinear(image_channels * _IMAGE_PATCH**2, width) if image_channels else None
+        self.conditions = ConditionEmbedding(width, text_dim, number_dim, False) if text_dim or number_dim else None
 
     def refine(self) -> None:
         for layer in self.modules():
             if isinstance(layer, SpectralLinear):
                 layer.refine()
 
-    def forward(self, query: Tensor, labels: Tensor | None, t: Tensor) -> Tensor:
+    def forward(
+        self, query: Tensor, labels: Tensor | None, t: Tensor, others: Mapping[str, Tensor] | None = None
+    ) -> Tensor:
+        """`others` are the generator's further conditions. Without them, it would learn the mean over them all."""
+        others = others or {}
         label = self.classes.expand(len(query), -1) if labels is None else labels @ self.classes
+        if self.conditions is not None:
+            text, mask = others.get("encoder_hidden_states"), others.get("encoder_attention_mask")
+            label = label + self.conditions(text, mask, others.get("numbers"))[0]
         time = F.silu(rms(self.time(sinusoids(1000 * t, _TIME_FEATURES))))
         condition = F.silu(rms(self.condition(torch.cat([label, time], dim=1))))
         x = F.silu(rms(self.stem(to_patches(query, self.patch)))) + self.positions + condition[:, None]
+        if self.condition_stem is not None:
+            image = F.interpolate(others["condition_image"], self.image_size, mode="bilinear", antialias=True)
+            x = x + F.silu(rms(self.condition_stem(to_patches(image, _IMAGE_PATCH))))
         return from_patches(self.head(self.blocks(x)), self.patch, *query.shape[2:])
 
 

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from hfgen.config.conditions import CONDITION_KEYS
 from hfgen.config.section import AnyCase, Listed, Names, Positive, Size, Text
 from hfgen.config.settings import DataSettings
 
@@ -17,6 +18,7 @@ class FieldDataSettings(DataSettings):
     omitted = (
         *("column", "label_column", "classes", "channels", "background", "conditional", "mirror"),
         *("labels", "value_range", "vae", "vae_unit_range", "latent_mean", "latent_std"),
+        *CONDITION_KEYS,
     )
 
     source: Text | None = None

@@ -142,6 +142,7 @@ class Trial:
                 samples=self.local.samples[:size],
                 labels=self.local.labels[:size],
                 positions=self.local.positions[:size],
+                extras=self.local.extras[:size],
             )
             batches = self.trainer.batches.for_phases(few, self.progress, [phase.name for phase in self.phases])
             if "graphs" in pieces:
@@ -168,7 +169,7 @@ class Trial:
     def _result_on_the_cpu(self, phase: PreparedPhase, batch: Batch) -> tuple[float, Tensor]:
         shared = self.method.mean_across_processes
         self._restore_buffers()
-        twin = copy.deepcopy(self.method, {id(shared): shared}).cpu()
+        twin = copy.deepcopy(self.method, {id(shared): shared, id(self.method.examples): self.method.examples}).cpu()
         for module in twin.modules():
             vars(module).pop("forward", None)  # a compiled one would call the original's layers
         twins = dict(zip(self.method.parameters(), twin.parameters(), strict=True))
