@@ -99,7 +99,9 @@ class Columns:
         def record(row: int) -> Record:
             name, content = _read_cell(images, row, file, f"{file.name}, row {first_row + row}", is_grid)
             paired = _read_companions(companions, row, file, name) if companions else None
-            return Record(name, content, as_label(labels[row]), captions[row], paired, numbers(row) if self.numbers else None)
+            return Record(
+                name, content, as_label(labels[row]), captions[row], paired, numbers(row) if self.numbers else None
+            )
 
         return LazyRecords(len(table), record)
 
