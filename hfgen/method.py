@@ -120,6 +120,8 @@ class Method(nn.Module):
     """What `eval.metrics` may name. Any beyond these come from `score`."""
     takes_label_vectors: ClassVar[bool] = False
     """Whether labels may be float vectors, of length `data.label_dim`."""
+    lora_bases: ClassVar[tuple[type, ...]] = ()
+    """The pipelines for whose `unet` it can train a LoRA."""
     calibration_samples: int = 0
     """At most how many samples `calibrate` is given."""
     last_stage: ClassVar[str] = "final"

@@ -235,6 +235,18 @@ class TrainSettings(Section):
         return self
 
 
+class LoraSettings(Section):
+    rank: Annotated[Count, Field(le=4096)] = 0
+    """Train only adapters of this rank on run.init_from; 0 is off. For edm and flow."""
+    alpha: Positive | None = None
+    """The adapters act with the factor alpha / rank; by default it is the rank."""
+    targets: Names | None = None
+    """How the names of the layers to adapt end, such as to_q,to_v; by default the usual ones for the network."""
+
+    def ignored_keys(self) -> dict[str, str]:
+        return {} if self.rank else dict.fromkeys(("alpha", "targets"), "lora.rank is 0")
+
+
 class LogSettings(Section):
     every: Count = 50
     """Steps between lines of metrics; 0 is off."""
@@ -303,6 +315,7 @@ class Settings(Section):
     optim: OptimSettings = OptimSettings()
     ema: EMASettings = EMASettings()
     train: TrainSettings = TrainSettings()
+    lora: LoraSettings = LoraSettings()
     log: LogSettings = LogSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     eval: EvalSettings = EvalSettings()

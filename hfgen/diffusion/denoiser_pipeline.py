@@ -19,9 +19,10 @@ from hfgen.errors import UserError
 from hfgen.models.text_encoder import Text
 from hfgen.pipelines.auto import AutoPipeline
 from hfgen.pipelines.image import Generators, ImagePipeline, Labels
+from hfgen.pipelines.lora import LoraPipeline
 
 
-class DenoiserPipeline(ImagePipeline):
+class DenoiserPipeline(LoraPipeline, ImagePipeline):
     """One network, which is called `unet` whatever its architecture, in pixels or in the latents of `vae`."""
 
     model_cpu_offload_seq = "text_encoder->unet->vae"

@@ -80,6 +80,7 @@ class EDM(EDMBase):
     name = "edm"
     schema = EDMSettings
     pipeline_class = EDMPipeline
+    lora_bases: ClassVar[tuple[type, ...]] = (EDMPipeline,)
     settings: EDMSettings
 
     def __init__(self, settings: EDMSettings, data: DataInfo) -> None:

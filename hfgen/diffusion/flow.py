@@ -66,6 +66,7 @@ class Flow(FlowBase):
 
     name = "flow"
     schema = FlowSettings
+    lora_bases = (FlowPipeline,)
     settings: FlowSettings
 
     def phases(self) -> list[Phase]:

@@ -34,6 +34,7 @@ class DiffusionPDE(EDM):
     name = "diffusionpde"
     schema = DiffusionPDESettings
     metrics = ("loss",)
+    lora_bases = ()
     next_command = "hfgen solve {} --sensors sensors.csv --noise SIGMA --out posterior.npz"
     settings: DiffusionPDESettings
     data: FieldInfo

@@ -55,12 +55,18 @@ def load_foreign(kind: Any, folder: Path, **options: Any) -> Any:
 
 
 def rebuilt(network: Any, changes: Mapping[str, Any], tensors: Mapping[str, Tensor] | None = None) -> Any:
-    """The network with `changes` to its config, in eval mode. It shares the weights that `tensors` do not replace."""
+    """The network with `changes` to its config, in eval mode, and without any LoRA.
+
+    It shares the weights that `tensors` do not replace.
+    """
     config = {key: value for key, value in network.config.items() if key != "_use_default_values"}
     with init_empty_weights():
         copy = type(network).from_config(config | dict(changes))
-    given = {name: tensor.to(network.device, network.dtype) for name, tensor in (tensors or {}).items()}
-    weights = network.state_dict() | given
+    weights = {name.replace(".base_layer.", "."): tensor for name, tensor in network.state_dict().items()}
+    lowest = min((parameter.dtype for parameter in network.parameters()), key=lambda dtype: dtype.itemsize)
+    for name, tensor in (tensors or {}).items():
+        usual = tensor.dtype if name.partition(".")[0] in (network._keep_in_fp32_modules or ()) else lowest
+        weights[name] = tensor.to(network.device, weights[name].dtype if name in weights else usual)
     copy.load_state_dict({name: weights[name] for name in copy.state_dict() if name in weights}, assign=True)
     return copy.to(network.device).eval()
 

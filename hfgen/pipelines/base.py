@@ -142,9 +142,10 @@ class Pipeline(DiffusionPipeline):
         model, weights = layout.earlier_weights(pretrained_model_name_or_path)
         folder = layout.locate(model, subfolder, variant, **download)
         index = layout.read_index(folder)
-        pipeline = cls._load(folder, index, {"torch_dtype": dtype or torch_dtype, "variant": variant}, kwargs)
+        pipeline = cls._load(folder, index, {"torch_dtype": dtype or torch_dtype, "variant": variant}, kwargs, download)
         pipeline.card, pipeline.run_id = Card.read(folder), index.get(layout.RUN_KEY)
         pipeline.loaded_from = folder.resolve()
+        pipeline.revision = None
         if not Path(model).expanduser().exists():
             pipeline.revision = next(path.name for path in (folder, *folder.parents) if path.parent.name == "snapshots")
         if weights is not None:
@@ -155,7 +156,16 @@ class Pipeline(DiffusionPipeline):
         return pipeline if device_map is None else pipeline.to(_one_device(device_map))
 
     @classmethod
-    def _load(cls, folder: Path, index: dict[str, Any], model_options: dict[str, Any], kwargs: dict[str, Any]) -> Any:
+    def _load(
+        cls,
+        folder: Path,
+        index: dict[str, Any],
+        model_options: dict[str, Any],
+        kwargs: dict[str, Any],
+        download: dict[str, Any],
+    ) -> Any:
+        if entry := index.get(layout.LORA_KEY):
+            return cls._load_lora(folder, entry, model_options | kwargs | download)
         module, name = layout.pipeline_class(index)
         if layout.is_stock(index):
             layout.check_stock(name, str(folder))
@@ -180,6 +190,22 @@ class Pipeline(DiffusionPipeline):
             return kind(**kwargs)
         except (TypeError, ValueError, AttributeError) as error:
             raise UserError(f"The parts and options of {folder} do not fit together: {first_line(error)}.") from error
+
+    @classmethod
+    def _load_lora(cls, folder: Path, entry: dict[str, Any], options: dict[str, Any]) -> Any:
+        """Its base model, which then takes the adapter."""
+        try:
+            model, revision = entry["base_model"] or str((folder / layout.BASE).resolve()), entry["revision"]
+            pipeline = cls.from_pretrained(model, **options | {"revision": revision})
+            pipeline.become(folder, entry, model, revision)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise UserError(f"{folder / layout.INDEX} is damaged: {first_line(error)}. Save it again.") from None
+        return pipeline
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The arguments that it was built with, but for its components."""
+        return {name: self.config[name] for name in self._get_signature_keys(self)[1] if name in self.config}
 
     def networks(self) -> torch.nn.ModuleDict:
         return torch.nn.ModuleDict(

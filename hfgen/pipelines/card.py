@@ -28,6 +28,7 @@ _NVIDIA_TERMS = {
 }
 _LOADING = re.compile(r'^(pipe = AutoPipeline\.from_pretrained\(|model = )".*"(?=\)?$)', re.MULTILINE)
 _SEAL = re.compile(r"\n<!-- hfgen keeps this card once it has been edited: (\w+) -->\s*\Z")
+_USE = re.compile(r"^## Use\n\n(`+)python\n.*?^\1\n.*?(?=\n## |\Z)", re.MULTILINE | re.DOTALL)
 _PREVIEW_MARK = "Software", "hfgen preview"
 _OF_0_1_0 = re.compile(
     r"---\n(datasets:\n- .*\n)?library_name: diffusers\n(license(_name)?: (other|cc-by-nc-sa-4\.0|nvidia-.*)\n)*"
@@ -120,6 +121,16 @@ class Card:
         """The card with a closing note, for weights other than those that it was written for."""
         return self._changed(f"{_SEAL.sub('', self.text)}\n## Note\n\n{_escape(note)} The rest describes their run.\n")
 
+    def for_use(self, use: Use) -> Self:
+        """For the same model in another form, such as an export. Of someone else's card, the licence stays."""
+        metadata = self.metadata
+        if self.is_edited:
+            return replace(self, text=model_card("Model", use, license=self.license).text, preview=None)
+        metadata |= {"library_name": use.library, "pipeline_tag": use.task}
+        metadata["tags"] = [*(tag for tag in metadata["tags"] if tag != "lora"), *use.tags]
+        body = _USE.sub(lambda _: f"{_use_section(use)}\n", _SEAL.sub("", self.text).partition("\n---")[2], count=1)
+        return replace(self, text=_sealed(f"---\n{yaml.safe_dump(metadata)}---{body}"))
+
     def located_at(self, model: str) -> Self:
         return self._changed(_LOADING.sub(lambda found: found[1] + json.dumps(model), self.text, count=1))
 
@@ -164,15 +175,17 @@ def model_card(
         preview.save(buffer, "png", pnginfo=info)
         png = buffer.getvalue()
         parts.append(f"![Samples from the model]({PREVIEW})")
-    parts += ["## Use", _fenced(use.code, "python")]
-    if use.note:
-        parts.append(use.note)
+    parts.append(_use_section(use))
     if facts:
         rows = "\n".join(f"| {name} | {_escape(value)} |" for name, value in facts.items())
         parts += ["## Origin", f"| | |\n|---|---|\n{rows}"]
     if settings:
         parts += ["## Settings", _fenced(settings.rstrip(), "yaml")]
     return Card(_sealed("\n\n".join(parts) + "\n"), png)
+
+
+def _use_section(use: Use) -> str:
+    return "\n\n".join(part for part in ("## Use", _fenced(use.code, "python"), use.note) if part)
 
 
 def _sealed(text: str) -> str:

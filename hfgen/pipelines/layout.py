@@ -21,9 +21,13 @@ CARD = "README.md"
 PREVIEW = "preview.png"
 CLASSES = "classes.safetensors"
 """The class table of a U-Net that is saved in a pipeline of Diffusers which takes no classes."""
+LORA = "pytorch_lora_weights.safetensors"
+BASE = "base"
+"""Beside a LoRA: the model that it adapts, unless that is on the Hub."""
 
 RUN_KEY = "_hfgen_run"
 OPTIONS_KEY = "_hfgen_options"
+LORA_KEY = "_hfgen_lora"
 
 _VERSION_KEY = "_hfgen_format"
 _MODULE_KEY = "_hfgen_module"
@@ -111,7 +115,9 @@ def own_files(folder: Path) -> list[str]:
     """The index, the card and the components' folders of a saved pipeline, and not what a user has put beside them."""
     index = json.loads((folder / INDEX).read_bytes())
     parts = [folder / name for name, entry in index.items() if isinstance(entry, list)]
-    paths = [folder / name for name in (INDEX, CARD, PREVIEW, CLASSES, "pipeline.py")]
+    if LORA_KEY in index:
+        parts.append(folder / BASE)
+    paths = [folder / name for name in (INDEX, CARD, PREVIEW, CLASSES, LORA, "pipeline.py")]
     paths += [path for part in parts for path in part.rglob("*")]
     return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
 
@@ -146,6 +152,10 @@ def finish_index(
     index |= more or {}
     index |= {_VERSION_KEY: FORMAT_VERSION} | ({RUN_KEY: run_id} if run_id else {})
     _write_json(folder / INDEX, index)
+
+
+def write_lora_index(folder: Path, entry: dict[str, Any], run_id: str | None) -> None:
+    _write_json(folder / INDEX, {LORA_KEY: entry, _VERSION_KEY: FORMAT_VERSION} | ({RUN_KEY: run_id} if run_id else {}))
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

@@ -27,6 +27,7 @@ class RunFolder:
         self.previews, self.pipeline = path / "previews", path / "pipeline"
         self.best, self.snapshots = path / "best", path / "ema"
         self.fast_path, self.superseded = path / "fast_path.json", path / "superseded"
+        self.lora_base = path / "lora_base"
         self.checkpoints = Checkpoints(path / "checkpoints")
         self._lock = Lock(path / ".lock")
 
@@ -65,7 +66,7 @@ class RunFolder:
         """The record of the run that this launch continues; None if it starts at step 0 and nothing could be lost."""
         if not self.manifest.exists():
             ours = [self.config, self.log, self.metrics, self.previews, self.pipeline, self.best, self.snapshots]
-            ours += [self.checkpoints.folder, self.fast_path]
+            ours += [self.checkpoints.folder, self.fast_path, self.lora_base]
             if taken := next(filter(Path.exists, ours), None):
                 raise UserError(f"{self.path} is not a run folder, and a run would overwrite {taken}. Choose another.")
             if (self.path / INDEX).exists():

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -43,16 +44,24 @@ def ema_decay(ema: EMASettings, progress: Progress, batch_size: int) -> float:
 class EMA:
     """An averaged copy of each network. Parameters are averaged; buffers are copied."""
 
-    def __init__(self, networks: dict[str, nn.Module]) -> None:
+    def __init__(self, networks: dict[str, nn.Module], shares_frozen: bool = False) -> None:
+        """With `shares_frozen`, a parameter that does not train is neither copied nor saved."""
         self.live = nn.ModuleDict(networks)
-        self.networks = copy.deepcopy(self.live).eval().requires_grad_(False)
-        self._parameters = list(self.networks.parameters()), list(self.live.parameters())
+        self._shared = {name: p for name, p in self.live.named_parameters() if shares_frozen and not p.requires_grad}
+        self.networks = copy.deepcopy(self.live, {id(p): p for p in self._shared.values()}).eval().requires_grad_(False)
+        self._parameters: Any = tuple(
+            [parameter for name, parameter in own.named_parameters() if name not in self._shared]
+            for own in (self.networks, self.live)
+        )
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        return {name: tensor for name, tensor in self.networks.state_dict().items() if name not in self._shared}
 
     @torch.no_grad()
     def update(self, decay: float) -> None:
         if decay == 1 or not self._parameters[0]:
             return
-        torch._foreach_lerp_(*self._parameters, 1 - decay)  # type: ignore[arg-type]
+        torch._foreach_lerp_(*self._parameters, 1 - decay)
         if buffers := list(self.networks.buffers()):
             torch._foreach_copy_(buffers, list(self.live.buffers()))
 

@@ -27,6 +27,7 @@ from hfgen.training.console import Console
 from hfgen.training.export import outline_card
 from hfgen.training.fast.path import WrongDeviceError
 from hfgen.training.logger import check_trackers
+from hfgen.training.lora import keep_base, start_lora
 from hfgen.training.pretrained import Weights, load_pretrained
 from hfgen.training.schedule import Clock
 from hfgen.training.setup import Choices, Request, Setup
@@ -163,6 +164,8 @@ def _begin(setup: Setup, folder: RunFolder, overwrite: bool) -> Destination | No
         log.info(f"Pushing to {there.repo_id}, which is {there.visibility}.")
     folder.lock()
     folder.write(setup.record)
+    if setup.settings.lora.rank:
+        keep_base(setup.record, folder)
     return destination
 
 
@@ -184,7 +187,9 @@ def _run(
         method = kind(settings, setup.info)
         log.info(summary(method, setup, choices, world, folder))
         hardware.warn_of_idle_gpus(world.device, world.local_size)
-        if setup.initial_weights:
+        if settings.lora.rank:
+            start_lora(method, setup.record, folder)
+        elif setup.initial_weights:
             load_pretrained(method, setup.initial_weights, setup.initial_classes)
         if stage_weights:
             method.load_state_dict(stage_weights, strict=False)  # a later stage may need only some of them

@@ -15,11 +15,25 @@ from hfgen.models.autoencoder import downscale, load_vae
 from hfgen.models.classes import ClassRows, ClassTable, class_tables
 from hfgen.pipelines import layout
 from hfgen.pipelines.base import Pipeline
+from hfgen.pipelines.convert import load_any
 from hfgen.pipelines.image import ImagePipeline
+from hfgen.pipelines.lora import LoraPipeline
 
 log = logging.getLogger(__name__)
 
 Weights = dict[str, Tensor]
+
+
+def load_initial(model: str) -> Pipeline:
+    """The model of `run.init_from`, with any LoRA fused."""
+    pipeline = load_any(model)
+    if isinstance(pipeline, LoraPipeline) and pipeline.adapter:
+        base, revision = pipeline.adapter.base, pipeline.revision
+        pipeline.fuse_lora()
+        pipeline.revision = revision
+        if base and pipeline.latent_space:  # the LoRA's own folder has no autoencoder
+            pipeline.register_to_config(latent_space=pipeline.config.latent_space | {"vae": base.model})
+    return pipeline
 
 
 def pipeline_weights(pipeline: Pipeline) -> Weights:
@@ -54,9 +68,12 @@ def data_settings(pipeline: Pipeline, model: str, stated: Values) -> Values:
 
 
 @torch.no_grad()
-def load_pretrained(method: Method, weights: Weights, classes: Sequence[str] = ()) -> None:
-    """Copy every tensor whose name and shape fit, and report the others. `classes` are those of the weights."""
-    own = method.state_dict()
+def load_pretrained(method: Method, weights: Weights, classes: Sequence[str] = ()) -> set[str]:
+    """Copy every tensor whose name and shape fit, and report the others. `classes` are those of the weights.
+
+    Returns the names of the method's tensors that are not copies of the given ones.
+    """
+    own, given = method.state_dict(), weights
     if tuple(classes) != method.data.class_names:
         weights = _for_other_classes(method, weights, classes)
     fitting = [name for name, tensor in own.items() if name in weights and weights[name].shape == tensor.shape]
@@ -75,6 +92,7 @@ def load_pretrained(method: Method, weights: Weights, classes: Sequence[str] = (
         log.warning(f"Only these are starting afresh, as run.init_from has none that fit: {listing(sorted(fresh))}.")
     if unused:
         log.warning(f"In run.init_from, but not in this network: {listing(sorted(unused))}.")
+    return own.keys() - {name for name in fitting if weights[name] is given[name]}
 
 
 def _for_other_classes(method: Method, weights: Weights, old: Sequence[str]) -> Weights:

@@ -174,7 +174,7 @@ class Saver:
 
     def _write_snapshots(self) -> None:
         for std, ema in self.state.posthoc_emas.items():
-            self.snapshots.save(Profile(self.state.clock.step, std), ema.networks.state_dict())
+            self.snapshots.save(Profile(self.state.clock.step, std), ema.state_dict())
 
     def _export(self, into: Path) -> None:
         def write() -> None:

@@ -14,7 +14,6 @@ from hfgen.data.sources import canonical
 from hfgen.errors import UserError
 from hfgen.evaluation.names import check_metrics
 from hfgen.method import Method
-from hfgen.pipelines.convert import load_any
 from hfgen.pipelines.image import ImagePipeline
 from hfgen.registry import METHODS
 from hfgen.run_folder.record import Record, defines_run
@@ -25,7 +24,8 @@ from hfgen.runtime.threads import usable_cores
 from hfgen.runtime.world import World
 from hfgen.training import conditions
 from hfgen.training.latents import Encoder
-from hfgen.training.pretrained import Weights, class_names, data_settings, pipeline_weights
+from hfgen.training.lora import RATE_FACTOR, check_lora
+from hfgen.training.pretrained import Weights, class_names, data_settings, load_initial, pipeline_weights
 from hfgen.training.uploader import Destination
 
 MAX_DEFAULT_SIDE = 1024
@@ -165,8 +165,11 @@ class Request:
         before = None
         if not self.sizes_itself or "train.batch_size" in self.given:
             self._check_batch(self.settings, world.size)
-        if model := self.settings.run.init_from:
-            pipeline = load_any(model)
+        model, trains_lora = self.settings.run.init_from, self.settings.lora.rank > 0
+        pipeline = load_initial(model) if model else None
+        if trains_lora:
+            check_lora(self.method, self.settings, pipeline)
+        if model and pipeline:
             inherited = self.method.inherit(pipeline) | data_settings(pipeline, model, self.stated)
             inherited |= conditions.inherited_settings(pipeline, self.settings.data)
             before = pipeline.conditions if isinstance(pipeline, ImagePipeline) else None
@@ -174,6 +177,8 @@ class Request:
                 inherited["ema.rampup"] = None
             weights, license = pipeline_weights(pipeline), pipeline.card.license if pipeline.card else None
             classes, revision = class_names(pipeline), pipeline.revision
+            if trains_lora and "optim.lr" in inherited:
+                inherited["optim.lr"] *= RATE_FACTOR
         given = merge(schema, self.quickstart, inherited, self.stated)
         dataset, info, of_text = _open(self.method, validate(schema, given), world, before)
         conditions.check_typed(self.typed, info.conditions)
@@ -191,9 +196,12 @@ class Request:
             if any(key in (typed, typed.rpartition(".")[0]) for typed in self.typed):
                 raise UserError(f"{key} would have no effect, since {reason}. Leave it out.")
         self._check_batch(settings, world.size)
-        keys = self.recorded.sized if self.recorded else list(sized)
+        unrecorded = [
+            key for key in inherited if not defines_run(key) and key not in self.stated
+        ]  # a resume keeps them
+        keys = self.recorded.sized if self.recorded else [*sized, *unrecorded]
         record = Record(self.method.name, dump(settings), self.defining, keys, license, secrets.token_hex(6), revision)
-        return Setup(settings, dataset, info, record, weights, classes, launcher=self.launcher)
+        return Setup(settings, dataset, info, record, None if trains_lora else weights, classes, launcher=self.launcher)
 
     def _check_batch(self, settings: Settings, processes: int) -> None:
         batch, steps = settings.train.batch_size, self.launcher.accumulation_steps

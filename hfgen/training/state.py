@@ -44,9 +44,12 @@ class TrainingState:
             method.get_submodule(name).eval().requires_grad_(False)
 
         averaged, ema = {name: method.get_submodule(name) for name in method.averaged}, settings.ema
-        self.ema = EMA(averaged)
+        self.trains_lora = settings.lora.rank > 0
+        self.ema = EMA(averaged, self.trains_lora)
         same_std = ema.std if (ema.start, ema.every) == (0, 1) else None
-        self.posthoc_emas = {std: self.ema if std == same_std else EMA(averaged) for std in ema.snapshot_stds}
+        self.posthoc_emas = {
+            std: self.ema if std == same_std else EMA(averaged, self.trains_lora) for std in ema.snapshot_stds
+        }
         """The power-function EMAs of which the run saves snapshots, by relative width."""
         self._extra_emas = {std: extra for std, extra in self.posthoc_emas.items() if std != same_std}
 
@@ -133,10 +136,12 @@ class TrainingState:
 
     def _weights(self) -> State:
         frozen = tuple(f"{name}." for name in self.method.frozen)
+        weights = {key: value for key, value in self.method.state_dict().items() if not key.startswith(frozen)}
+        of_the_base = {name for name, p in self.method.named_parameters() if self.trains_lora and not p.requires_grad}
         return {
-            "model": {key: value for key, value in self.method.state_dict().items() if not key.startswith(frozen)},
-            "average": self.ema.networks.state_dict(),
-            **{f"average-{std}": extra.networks.state_dict() for std, extra in self._extra_emas.items()},
+            "model": {key: value for key, value in weights.items() if key not in of_the_base},
+            "average": self.ema.state_dict(),
+            **{f"average-{std}": extra.state_dict() for std, extra in self._extra_emas.items()},
         }
 
     def _adam(self, optimizer: Optimizer) -> AdamW:

@@ -52,6 +52,12 @@ class StockPipeline(EDMPipeline):
         self.scheduler = DiscreteScheduler(self.preconditioning, **options)
         return self
 
+    def sampler_options(self) -> dict[str, Any]:
+        return getattr(self.scheduler, "options", {})
+
+    def restore_sampler(self, options: dict[str, Any]) -> None:
+        self.use_sampler(**options)
+
     def class_id(self, label: int | str) -> int:
         """DiT's names list synonyms, as in "tench, Tinca tinca". Any one of them will do."""
         if isinstance(label, str) and label not in self.class_names:
@@ -72,6 +78,9 @@ class StockPipeline(EDMPipeline):
 
     def to_diffusers(self) -> Any:
         """Diffusers' own pipeline, on the same weights. A U-Net's classes are left out, as its pipeline takes none."""
+        if self.adapter:
+            with self.with_lora_fused():
+                return self.to_diffusers()
         kind, scheduler = getattr(diffusers, self.stock_class), self.scheduler
         if isinstance(scheduler, EDMScheduler):
             scheduler = self.preconditioning.stock_scheduler()
@@ -84,6 +93,8 @@ class StockPipeline(EDMPipeline):
         return kind(unet, scheduler)
 
     def use(self) -> Use:
+        if self.adapter and self.adapter.base:
+            return super().use()
         arguments = "batch_size=2, num_inference_steps=50"
         if networks.is_dit(self.unet):
             arguments = "class_labels=[0]" + ("" if self._has_dit_guidance else ", guidance_scale=1")
@@ -95,13 +106,13 @@ class StockPipeline(EDMPipeline):
         takes_no_classes = self.num_classes and not networks.is_dit(self.unet)
         return super().use()._replace(code=code, note=note + (", with its classes." if takes_no_classes else "."))
 
-    def write(self, folder: Path, **options: Any) -> None:
+    def write_whole(self, folder: Path, **options: Any) -> None:
         stock = self.to_diffusers()
         diffusers.DiffusionPipeline.save_pretrained(stock, str(folder), **options)
         if self.num_classes and not networks.is_dit(self.unet):
             save_file({"class_embedding.weight": self.unet.class_embedding.weight.cpu()}, folder / layout.CLASSES)
         own = {key: self.config[key] for key in _SAVED_OPTIONS} | {"num_classes": self.num_classes}
-        own["sampler"] = getattr(self.scheduler, "options", {})
+        own["sampler"] = self.sampler_options()
         layout.finish_index(folder, "diffusers", list(stock.components), self.run_id, {layout.OPTIONS_KEY: own})
 
     def _check_scheduler(self) -> None:
