@@ -28,6 +28,8 @@ class Family(NamedTuple):
     """For each network class in NVIDIA's snapshots, its method and the function that makes its pipeline."""
     stock_pipelines: Mapping[str, str] = {}
     """For each pipeline of Diffusers that it takes, the module whose `load` and `wrap` make an hfgen pipeline of it."""
+    exporters: Mapping[tuple[str, str], str] = {}
+    """For each pipeline class and format of `hfgen export`, the function that writes it."""
 
 
 PATH_METRICS = ("ppl", "ppl_zfull", "ppl_wfull", "ppl_zend", "ppl_wend")
@@ -49,17 +51,25 @@ FAMILIES = (
             "Precond": ("edm2", "diffusion.convert:convert_edm2"),
         },
         stock_pipelines=dict.fromkeys(("DDPMPipeline", "DDIMPipeline", "DiTPipeline"), "diffusion.stock.loading"),
+        exporters={
+            ("StockPipeline", "diffusers"): "diffusion.export.diffusers:from_stock",
+            ("EDMPipelineBase", "diffusers"): "diffusion.export.diffusers:from_edm",
+            ("FlowPipeline", "diffusers"): "diffusion.export.diffusers:from_flow",
+            ("DenoiserPipeline", "onnx"): "diffusion.export.onnx:to_onnx",
+        },
     ),
     Family(
         methods={"stylegan2": ("stylegan2.method:StyleGAN2", "stylegan2.settings:StyleGAN2Settings")},
         model_metrics={PATH_METRICS: "stylegan2.metrics:scores"},
         converters={"Generator": ("stylegan2", "stylegan2.convert:convert_stylegan2")},
+        exporters={("StyleGAN2Pipeline", "onnx"): "stylegan2.export:to_onnx"},
     ),
     Family(
         methods={"stylenerf": ("stylenerf.method:StyleNeRF", "stylenerf.settings:StyleNeRFSettings")},
         commands={"render": "stylenerf.commands:add_parser"},
         image_sources={"builtin:objects": "stylenerf.data:source"},
         model_metrics={SHAPE_METRICS: "stylenerf.metrics:scores"},
+        exporters={("StyleNeRFPipeline", "onnx"): "stylenerf.export:to_onnx"},
     ),
     Family(
         methods={"diffusionpde": ("diffusionpde.method:DiffusionPDE", "diffusionpde.settings:DiffusionPDESettings")},
@@ -88,6 +98,7 @@ EVALUATORS: dict[str, str] = _of_all_families("evaluators")
 MODEL_METRICS: dict[tuple[str, ...], str] = _of_all_families("model_metrics")
 CONVERTERS: dict[str, tuple[str, str]] = _of_all_families("converters")
 STOCK_PIPELINES: dict[str, str] = _of_all_families("stock_pipelines")
+EXPORTERS: dict[tuple[str, str], str] = _of_all_families("exporters")
 
 
 def load(reference: str) -> Any:

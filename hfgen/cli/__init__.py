@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from hfgen import __version__, registry
-from hfgen.cli import check, convert, data, ema, evaluate, push, sample, train
+from hfgen.cli import check, convert, data, ema, evaluate, export, push, sample, train
 from hfgen.errors import HfgenError, UserError, is_out_of_memory
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def build_parser(with_families: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="hfgen", description="Train generative models on the Hugging Face stack.")
     parser.add_argument("--version", action="version", version=f"hfgen {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (train, sample, evaluate, push, data, ema, convert, check):
+    for command in (train, sample, evaluate, push, export, data, ema, convert, check):
         command.add_parser(commands)
     if with_families:
         for add_parser in registry.COMMANDS.values():

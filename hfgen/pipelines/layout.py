@@ -132,9 +132,7 @@ def finish_index(
     folder: Path, module: str, components: list[str], run_id: str | None, more: dict[str, Any] | None = None
 ) -> None:
     """Turn what Diffusers saved of a pipeline whose class is from `module` into the stub layout."""
-    for config in (folder / component / "config.json" for component in components):
-        if config.is_file():
-            _write_json(config, json.loads(config.read_bytes()))
+    forget_sources(folder)
     index = json.loads((folder / INDEX).read_bytes())
     name = index["_class_name"]
     index.pop(_MODULE_KEY, None)
@@ -152,6 +150,12 @@ def finish_index(
     index |= more or {}
     index |= {_VERSION_KEY: FORMAT_VERSION} | ({RUN_KEY: run_id} if run_id else {})
     _write_json(folder / INDEX, index)
+
+
+def forget_sources(folder: Path) -> None:
+    """Diffusers notes where each part was loaded from."""
+    for config in (*folder.glob("*/config.json"), *folder.glob(INDEX)):
+        _write_json(config, json.loads(config.read_bytes()))
 
 
 def write_lora_index(folder: Path, entry: dict[str, Any], run_id: str | None) -> None:

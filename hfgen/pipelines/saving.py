@@ -13,7 +13,7 @@ _STUB = re.compile(rb"from hfgen import \w+\r?\n")
 
 def merge(draft: Path, folder: Path, overwrite: bool) -> None:
     """Move the files of `draft` into `folder`. An edited card there stays, and so does every other file."""
-    names = sorted(_files(draft), key=lambda name: name == INDEX)  # the index comes last
+    names = sorted(files_in(draft), key=lambda name: name == INDEX)  # the index comes last
     kept = set() if overwrite else _users_card(folder)
     is_ours = is_saved_by_hfgen(folder)
     in_the_way = [folder / name for name in names if (folder / name).exists()]
@@ -33,14 +33,14 @@ def carry_over(folder: Path, draft: Path) -> None:
     parts = own_files(folder) if is_saved_by_hfgen(folder) else []
     own = {name for name in parts if "/" not in name or (draft / name).exists() or _is_shard(folder / name)}
     edited = {name for name in own if _is_users_code(folder / name)} | _users_card(folder)
-    for name in (set(_files(folder)) - own) | edited:
+    for name in (set(files_in(folder)) - own) | edited:
         if name in edited or not (draft / name).exists():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).unlink(missing_ok=True)
             shutil.copy2(folder / name, draft / name, follow_symlinks=False)
 
 
-def _files(folder: Path) -> list[str]:
+def files_in(folder: Path) -> list[str]:
     return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_symlink() or path.is_file()]
 
 

@@ -128,7 +128,7 @@ class StyleGAN2Generator(StyledGenerator, ConfigMixin):
     def forward(self, ws: Tensor, noise: Tensor | None = None) -> Tensor:
         """The image of `ws`. `noise` is [N or 1, noise_size]; None leaves it out."""
         maps = [None, *self.noise_maps(noise, self.num_ws - 1)]
-        x, image = self.get_parameter("blocks.0.const").expand(len(ws), -1, -1, -1), None
+        x, image = self.get_parameter("blocks.0.const").expand(ws.shape[0], -1, -1, -1), None
         with manual_precision(self.w_avg) as half:
             for level, block in enumerate(self.blocks):
                 x = laid_out(x.to(self.spec.dtype(4 << level, half)))

@@ -211,7 +211,8 @@ class StyleNeRFGenerator(StyledGenerator, ConfigMixin):
         self, render_rays: Callable[[Tensor], Tensor], scene: Scene, side: int, random: SampleRandom | None = None
     ) -> Tensor:
         """Render in chunks of rays. Training uses one chunk, or its random numbers would depend on the batch size."""
-        rays = side**2 if random else max(1, CHUNK_RAYS.get(scene.ws.device.type, CHUNK_RAYS["cpu"]) // len(scene.ws))
+        is_whole = random or torch.compiler.is_exporting()  # an export takes any batch size
+        rays = side**2 if is_whole else max(1, CHUNK_RAYS.get(scene.ws.device.type, CHUNK_RAYS["cpu"]) // len(scene.ws))
         return torch.cat(
             [render_rays(screen) for screen in pixel_grid(side, scene.ws.device).split(rays, dim=1)], dim=1
         )

@@ -136,7 +136,7 @@ def importance_samples(positions: Tensor, weights: Tensor, levels: Tensor) -> Te
     """Invert, at `levels`, the distribution that gives each inner sample's weight to the bin between its midpoints."""
     edges, masses = (positions[..., 1:] + positions[..., :-1]) / 2, weights[..., 1:-1] + 1e-5
     cdf = F.pad(masses / masses.sum(-1, keepdim=True), (1, 0)) @ _running_sum(edges.shape[-1], edges.device)
-    above = torch.searchsorted(cdf, levels.contiguous(), right=True)
+    above = (cdf[..., None, :] <= levels[..., None]).sum(-1)  # `searchsorted`, which ONNX lacks
     below, above = (above - 1).clamp(min=0), above.clamp(max=cdf.shape[-1] - 1)
     mass = cdf.gather(-1, above) - cdf.gather(-1, below)
     within = (levels - cdf.gather(-1, below)) / torch.where(mass < 1e-5, 1, mass)

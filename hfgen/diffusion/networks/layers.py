@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -72,7 +73,7 @@ class DoublingConv(nn.Conv2d):
     """Nearest-neighbour upsampling by 2 and a 3×3 convolution, as one transposed convolution with 4/9 of the work."""
 
     def forward(self, x: Tensor) -> Tensor:
-        summed = F.avg_pool2d(F.pad(self.weight, (1, 1, 1, 1)), 2, stride=1, divisor_override=1)
+        summed = 4 * F.avg_pool2d(F.pad(self.weight, (1, 1, 1, 1)), 2, stride=1)  # ONNX ignores `divisor_override`
         return F.conv_transpose2d(x, summed.flip(2, 3).transpose(0, 1), self.bias, stride=2, padding=1)
 
 
@@ -93,7 +94,19 @@ class Attention(nn.Module):
         return (x + self.proj(mixed).transpose(1, 2).unflatten(2, x.shape[2:])) * self.skip_scale
 
 
-class Block(nn.Module):
+class CheckpointedBlock(nn.Module):
+    """Under its network's `enable_gradient_checkpointing`, it is computed again in the backward pass."""
+
+    gradient_checkpointing = False
+    _gradient_checkpointing_func: Any
+
+    def __call__(self, *inputs: Any, **named: Any) -> Any:
+        if self.gradient_checkpointing and torch.is_grad_enabled():
+            return self._gradient_checkpointing_func(partial(super().__call__, **named), *inputs)
+        return super().__call__(*inputs, **named)
+
+
+class Block(CheckpointedBlock):
     """A residual block conditioned on the embedding, with optional resampling before it and attention after it."""
 
     def __init__(

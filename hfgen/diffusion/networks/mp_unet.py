@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from hfgen.diffusion.networks.conditions import ConditionEmbedding, CrossAttention, Tokens, check_text_input
 from hfgen.diffusion.networks.dropout import Dropout
-from hfgen.diffusion.networks.layers import Resample, attend, count_heads
+from hfgen.diffusion.networks.layers import CheckpointedBlock, Resample, attend, count_heads
 from hfgen.diffusion.networks.unet import conditioning, embed_conditions, plan_levels, run_decoder, text_widths
 from hfgen.models.base import StrictModel
 from hfgen.models.classes import ClassTable
@@ -91,7 +91,7 @@ def force_weight_norm(network: nn.Module) -> None:
             layer.weight.copy_(layer.unit_weight())
 
 
-class MPBlock(nn.Module):
+class MPBlock(CheckpointedBlock):
     """In the encoder, the main path is projected and normalised before the residual branch; in the decoder, after."""
 
     def __init__(
@@ -158,6 +158,7 @@ class EDM2UNet(StrictModel, ConfigMixin):
     """
 
     _keep_in_fp32_modules = ["emb_fourier", "logvar_fourier", "conditions"]
+    _supports_gradient_checkpointing = True
     _repeated_blocks = ["MPBlock"]
 
     @register_to_config

@@ -13,6 +13,10 @@ from hfgen.runtime import kernels
 from hfgen.runtime.precision import difference
 
 
+def count_groups(channels: int, at_most: int) -> int:
+    return next(count for count in range(at_most, 0, -1) if channels % count == 0)
+
+
 class GroupNorm(nn.GroupNorm, kernels.Fused):
     """dropout(silu(norm(x + offset)·(1 + scale) + shift)), where those three are optional and [N, C].
 
@@ -20,8 +24,7 @@ class GroupNorm(nn.GroupNorm, kernels.Fused):
     """
 
     def __init__(self, channels: int, eps: float, silu: bool = False, dropout: float = 0.0) -> None:
-        groups = next(count for count in range(max(1, min(32, channels // 4)), 0, -1) if channels % count == 0)
-        super().__init__(groups, channels, eps)
+        super().__init__(count_groups(channels, max(1, min(32, channels // 4))), channels, eps)
         self.silu, self.dropout = silu, dropout
 
     @property
@@ -37,7 +40,8 @@ class GroupNorm(nn.GroupNorm, kernels.Fused):
             suits = self.training and is_faster_by_channel(x)
         if suits and kernels.are_allowed(x.device):
             dtypes = tuple(None if t is None else t.dtype for t in (self.weight, x, offset, scale, shift))
-            if _is_checked(x.device, tuple(x.shape), dtypes, self.eps, self.silu, self.rate, torch.is_grad_enabled()):
+            constants = self.eps, self.silu, self.rate, torch.is_grad_enabled(), self.num_groups
+            if _is_checked(x.device, tuple(x.shape), dtypes, *constants):
                 try:
                     return self.fast(x, offset, scale, shift)
                 except RuntimeError as error:
@@ -83,10 +87,12 @@ class Variant(NamedTuple):
     silu: bool
     rate: float
     has_gradient: bool
+    groups: int | None = None
 
     def check(self) -> None:
         """Run the fast form on random values, and compare its first and last sample with the plain form's."""
         norm = GroupNorm(self.shape[1], self.eps, self.silu, self.rate).to(self.device, self.dtypes[0])
+        norm.num_groups = self.groups or norm.num_groups
         for parameter in norm.parameters():
             parameter.data.normal_()
         rows = slice(None, None, max(1, self.shape[0] - 1))

@@ -22,7 +22,7 @@ from hfgen.diffusion.networks.conditions import (
     check_text_input,
 )
 from hfgen.diffusion.networks.layers import ADM, SONG, Block, Embedding, Resample, SidePath
-from hfgen.diffusion.networks.normalization import GroupNorm
+from hfgen.diffusion.networks.normalization import GroupNorm, count_groups
 from hfgen.errors import UserError
 from hfgen.models.base import StrictModel
 
@@ -39,10 +39,10 @@ def plan_levels(
 def conditioning(sample: Tensor, time: Tensor | float, labels: Tensor | None, classes: int) -> tuple[Tensor, Tensor]:
     """c_noise [N] and label rows [N, classes], from a scalar or a vector, and from rows, ids or nothing."""
     if labels is None:
-        labels = sample.new_zeros(len(sample), classes)
+        labels = sample.new_zeros(sample.shape[0], classes)
     elif not labels.is_floating_point():
         labels = F.one_hot(labels, classes)
-    return torch.as_tensor(time, device=sample.device).expand(len(sample)), labels
+    return torch.as_tensor(time, device=sample.device).expand(sample.shape[0]), labels
 
 
 def embed_conditions(
@@ -88,9 +88,11 @@ class EDMUNet(StrictModel, ConfigMixin):
         text_dim: Width of `encoder_hidden_states`; 0 without text.
         text_input: `pooled`, or `cross` for cross-attention as well.
         number_dim: Width of `numbers`; 0 for none.
+        norm_groups: The groups of every norm, as Diffusers' U-Net has them; by default they follow each norm's width.
     """
 
     _keep_in_fp32_modules = ["embedding", "conditions"]
+    _supports_gradient_checkpointing = True
     _repeated_blocks = ["Block"]
 
     @register_to_config
@@ -115,6 +117,7 @@ class EDMUNet(StrictModel, ConfigMixin):
         text_dim: int = 0,
         text_input: str = "cross",
         number_dim: int = 0,
+        norm_groups: int | None = None,
     ) -> None:
         super().__init__()
         check_text_input(text_input, is_transformer=False)
@@ -173,6 +176,9 @@ class EDMUNet(StrictModel, ConfigMixin):
         self.head_norm = GroupNorm(width, style.norm_eps, silu=True)
         self.head = nn.Conv2d(width, in_channels, 3, padding=1)
         self._initialise(adm)
+        for norm in self.modules():
+            if norm_groups and isinstance(norm, GroupNorm):
+                norm.num_groups = count_groups(norm.num_channels, norm_groups)
 
     def forward(
         self,

@@ -34,6 +34,10 @@ def sample_shape(network: Any) -> tuple[int, ...]:
     return network.config.in_channels, *((size, size) if isinstance(size, int) else size)
 
 
+def stride(network: Any) -> int:
+    return network.config.patch_size if is_dit(network) else 2 ** (len(network.config.block_out_channels) - 1)
+
+
 def count_classes(network: Any) -> int:
     return network.config.num_embeds_ada_norm if is_dit(network) else (network.config.num_class_embeds or 1) - 1
 
@@ -107,11 +111,10 @@ def check_labels(rows: Tensor) -> None:
 
 
 def check_size(network: Any, height: int, width: int) -> None:
-    name = type(network).__name__
-    stride = network.config.patch_size if name == DIT else 2 ** (len(network.config.block_out_channels) - 1)
-    if (name == DIT and height != width) or height % stride or width % stride:
+    name, unit = type(network).__name__, stride(network)
+    if (name == DIT and height != width) or height % unit or width % unit:
         sides = "equal sides" if name == DIT else "sides"
-        raise UserError(f"This {name} needs {sides} that are multiples of {stride}, and is given {height}×{width}.")
+        raise UserError(f"This {name} needs {sides} that are multiples of {unit}, and is given {height}×{width}.")
 
 
 @torch.no_grad()

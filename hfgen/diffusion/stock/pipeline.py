@@ -92,12 +92,16 @@ class StockPipeline(EDMPipeline):
         unet = rebuilt(self.unet, {"num_class_embeds": None}) if self.num_classes else self.unet
         return kind(unet, scheduler)
 
+    def stock_arguments(self) -> str:
+        """Code for a call of Diffusers' own pipeline."""
+        if networks.is_dit(self.unet):
+            return "class_labels=[0]" + ("" if self._has_dit_guidance else ", guidance_scale=1")
+        return '"a photograph"' if self.conditions.text_dim else "batch_size=2, num_inference_steps=50"
+
     def use(self) -> Use:
         if self.adapter and self.adapter.base:
             return super().use()
-        arguments = "batch_size=2, num_inference_steps=50"
-        if networks.is_dit(self.unet):
-            arguments = "class_labels=[0]" + ("" if self._has_dit_guidance else ", guidance_scale=1")
+        arguments = self.stock_arguments()
         code = (
             f"from diffusers import DiffusionPipeline\n\nmodel = {json.dumps(HERE)}\n"
             f'pipe = DiffusionPipeline.from_pretrained(model)\npipe({arguments}).images[0].save("sample.png")'

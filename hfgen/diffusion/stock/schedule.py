@@ -93,7 +93,7 @@ class DiscreteScheduler(EDMScheduler):
         stock = {key: value for key, value in precond.stock_scheduler().config.items() if not key.startswith("_")}
         stock["clip_sample"] = stock.get("clip_sample", False) if clip_sample is None else clip_sample
         self._ddim, self._table = DDIMScheduler.from_config(stock), precond.sigmas()
-        self._limit = stock.get("clip_sample_range", 1.0) if stock["clip_sample"] else None
+        self.limit = stock.get("clip_sample_range", 1.0) if stock["clip_sample"] else None
         self.options = options | {"clip_sample": stock["clip_sample"]}
         """The arguments that make it again."""
         super().__init__(**{"solver": "euler"} | options)
@@ -109,8 +109,8 @@ class DiscreteScheduler(EDMScheduler):
         super().set_timesteps(steps, device, skip * steps // max(1, num_inference_steps))
 
     def step_denoised(self, denoised: Tensor, x: Tensor, generator: Generators | None = None) -> Tensor:
-        if self._limit is not None:
-            denoised = denoised.clamp(-self._limit, self._limit)
+        if self.limit is not None:
+            denoised = denoised.clamp(-self.limit, self.limit)
         return super().step_denoised(denoised, x, generator)
 
     def _noise_levels(self, steps: int) -> list[float]:

@@ -1,0 +1,1 @@
+"""Diffusion and flow models as Diffusers' own classes, and as ONNX graphs."""
