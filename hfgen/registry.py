@@ -50,7 +50,9 @@ FAMILIES = (
             "iDDPMPrecond": ("edm", "diffusion.convert:convert_edm"),
             "Precond": ("edm2", "diffusion.convert:convert_edm2"),
         },
-        stock_pipelines=dict.fromkeys(("DDPMPipeline", "DDIMPipeline", "DiTPipeline"), "diffusion.stock.loading"),
+        stock_pipelines=dict.fromkeys(
+            ("DDPMPipeline", "DDIMPipeline", "DiTPipeline", "StableDiffusionPipeline"), "diffusion.stock.loading"
+        ),
         exporters={
             ("StockPipeline", "diffusers"): "diffusion.export.diffusers:from_stock",
             ("EDMPipelineBase", "diffusers"): "diffusion.export.diffusers:from_edm",

@@ -104,7 +104,7 @@ class DenoiserPipeline(LoraPipeline, ImagePipeline):
             else:
                 labels = first
             first = None
-        inputs = Inputs.of(arguments, self.arguments())
+        inputs, self._interrupt = Inputs.of(arguments, self.arguments()), False
         return inputs, prepare(self, inputs, first, labels, generator, latents)
 
     def _guidance(
@@ -161,6 +161,15 @@ class DenoiserPipeline(LoraPipeline, ImagePipeline):
             return kept | {"has_null": None}, encoder and (encoder.config.revision, encoder.config.pooled)
 
         return outline(self) == outline(other)
+
+    def _end_call(self, inputs: Inputs, x: Tensor, call: int, timesteps: Tensor, order: int = 1) -> Tensor:
+        """Run the callback, if this call of the network ends a step. A step of Heun's has `order` calls."""
+        self.num_timesteps = -(-len(timesteps) // order)
+        if inputs.callback_on_step_end is None or ((call + 1) % order and call + 1 < len(timesteps)):
+            return x
+        return (inputs.callback_on_step_end(self, call // order, timesteps[call], {"latents": x}) or {}).get(
+            "latents", x
+        )
 
     def _finish(self, x: Tensor, edit: Edit | None, output_type: str, return_dict: bool) -> Any:
         if edit is None:

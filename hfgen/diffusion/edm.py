@@ -121,12 +121,13 @@ class EDM(EDMBase):
     @classmethod
     def check(cls, settings: Any, data: DataInfo, micro_batch: int) -> None:
         if settings.method.precond == "discrete":
-            check_trainable(settings)
+            check_trainable(settings, data)
 
     @classmethod
     def suggest(cls, data: DataInfo, gpu_memory: int | None, processes: int = 1) -> Values:
-        on_cpu = CPU_NOISE | {"model.arch": "adm", "method.augment": 0, "optim.lr": 3e-3}
+        on_cpu = CPU_NOISE | {"method.augment": 0, "optim.lr": 3e-3}
         networks = suggest_unet(data, gpu_memory) | suggest_transformer(data, gpu_memory)
+        networks |= {"model.arch": "adm", "model.norm_groups": networks["model.channels"] // 4}  # as Diffusers has it
         return networks | ({"optim.lr": 5e-4} if gpu_memory else on_cpu)
 
     @classmethod

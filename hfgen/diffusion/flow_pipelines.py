@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers import FlowMatchEulerDiscreteScheduler, ModelMixin, SchedulerMixin
+from diffusers import ModelMixin, SchedulerMixin
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
 from hfgen.diffusion.denoiser import Denoiser, FlowParameterisation
 from hfgen.diffusion.denoiser_pipeline import DenoiserPipeline
-from hfgen.diffusion.schedulers import FlowScheduler, begin
+from hfgen.diffusion.schedulers import FlowScheduler, begin, for_a_flow
 from hfgen.errors import UserError
 from hfgen.pipelines.image import Generators, Labels
 
@@ -39,7 +39,7 @@ class FlowPipeline(FlowPipelineBase):
     """A network, what its time and output mean, and a scheduler.
 
     Args:
-        scheduler: A `FlowScheduler`, or Diffusers' `FlowMatchEulerDiscreteScheduler`.
+        scheduler: A `FlowScheduler`, or Diffusers' flow-matching Euler, DPM-Solver or UniPC.
         convention: The parameterisation: `prediction_type`, `data_time`, `time_scale` and `noise_scale`.
         id2label: Class names by id.
         num_inference_steps, guidance_scale, guidance_interval: The defaults of a call.
@@ -99,12 +99,7 @@ class FlowPipeline(FlowPipelineBase):
             guidance_interval: Guide only at times with low < t <= high, where t = 1 is pure noise.
         """
         self.check_output_type(output_type)
-        config, scheduler, noise_scale = self.config, self.scheduler, self.parameterisation.noise_scale
-        if not isinstance(scheduler, FlowScheduler | FlowMatchEulerDiscreteScheduler):
-            raise UserError(
-                f"This {type(scheduler).__name__} cannot sample a flow. Use FlowScheduler, or Diffusers' "
-                "FlowMatchEulerDiscreteScheduler."
-            )
+        config, scheduler, noise_scale = self.config, for_a_flow(self.scheduler), self.parameterisation.noise_scale
         scale = config.guidance_scale if guidance_scale is None else guidance_scale
         interval = guidance_interval or config.guidance_interval
         guide = self._choose_guide(guide, scale, interval, FlowPipeline, "a flow model")
@@ -120,13 +115,16 @@ class FlowPipeline(FlowPipelineBase):
         levels, times = times.tolist(), times.to(noise.device)
 
         x = self.parameterisation.add_noise(edit.start(), noise, times[0]) if edit else noise_scale * noise
-        for timestep, t, level in zip(self.progress_bar(timesteps), times, levels, strict=False):
+        for call, (timestep, t, level) in enumerate(zip(self.progress_bar(timesteps), times, levels, strict=False)):
             if edit and edit.needs_guidance:
                 denoise = partial(guidance.denoise, sigma=t, level=level)
                 velocity = (x - edit.posterior_mean(denoise, x, 1 - level, noise_scale * level)) / t
             else:
                 velocity = guidance.velocity(x, t, level)
             x = scheduler.step(velocity, timestep, x).prev_sample
+            x = self._end_call(given, x, call, timesteps, scheduler.order)
+            if self._interrupt:
+                break
         return self._finish(x, edit, output_type, return_dict)
 
 
@@ -198,11 +196,13 @@ class TBSMPipeline(FlowPipelineBase):
             )
         denoiser, parameterisation = self.denoiser, self.parameterisation
         times = torch.tensor(self.times(1 if num_inference_steps is None else num_inference_steps), device=self.device)
-        _, (noise, condition, _, edit) = self._prepare(batch_size, class_labels, generator, latents, inputs)
+        given, (noise, condition, _, edit) = self._prepare(batch_size, class_labels, generator, latents, inputs)
         if edit and (edit.guides or edit.strength < 1):
             raise UserError("A one-step model cannot edit an image. Use the flow or diffusion model that it came from.")
-        x = denoiser(parameterisation.noise_scale * noise, times[0], **condition)
-        for t in times[1:]:
+        x = self._end_call(given, denoiser(parameterisation.noise_scale * noise, times[0], **condition), 0, times)
+        for call, t in enumerate(times[1:], 1):
+            if self._interrupt:
+                break
             noise = randn_tensor(x.shape, generator, x.device, x.dtype)
-            x = denoiser(parameterisation.add_noise(x, noise, t), t, **condition)
+            x = self._end_call(given, denoiser(parameterisation.add_noise(x, noise, t), t, **condition), call, times)
         return self._finish(x, edit, output_type, return_dict)

@@ -1,7 +1,7 @@
 """From a call's prompts, images and numbers to its starting noise and the network's conditions."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple, Self
 
@@ -40,6 +40,8 @@ class Inputs:
         noise_level: The noise on that image, up to the run's `method.condition_noise`; by default 0.05 if it had any.
         num_images_per_prompt: How many images to make for each prompt, image or class.
         height, width: For a U-Net, another size than it was trained at.
+        callback_on_step_end: As in Diffusers, `callback(pipe, step, timestep, {"latents": x})`. It may return that
+            dict with another x, or end the sampling with `pipe._interrupt = True`.
     """
 
     prompt: str | Sequence[str] | None = None
@@ -58,6 +60,8 @@ class Inputs:
     num_images_per_prompt: int | None = None
     height: int | None = None
     width: int | None = None
+    callback_on_step_end: Callable[..., Any] | None = None
+    callback_on_step_end_tensor_inputs: Sequence[str] | None = None
 
     @classmethod
     def names(cls) -> list[str]:
@@ -91,6 +95,8 @@ class Inputs:
         if self.edited_image(task) is None and (given := self.given("mask_image", "strength")):
             other = " This model's condition is then control_image." if task else ""
             raise UserError(f"{given[0]} needs an image to edit.{other}")
+        if others := set(self.callback_on_step_end_tensor_inputs or ()) - {"latents"}:
+            raise UserError(f"A callback is given only the latents, and not {listing(sorted(others))}.")
         if self.strength is not None and not 0 <= self.strength <= 1:
             raise UserError(f"The strength runs from 0 to 1, not {self.strength}.")
         if self.noise_level is not None and not 0 <= self.noise_level <= conditions.noise:

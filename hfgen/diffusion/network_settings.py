@@ -37,11 +37,12 @@ _ADM_DEFAULTS = {"channels": 192, "channel_mult": [1, 2, 3, 4], "num_blocks": 3,
 _DEFAULTS = {"adm": _ADM_DEFAULTS, "edm2": _ADM_DEFAULTS | {"attn_resolutions": [16, 8], "embed_mult": None}}
 
 _UNET_KEYS = (
-    "channels channel_mult num_blocks attn_resolutions embed_mult noise_mult fourier side_path resample_taps".split()
-)
+    "channels channel_mult num_blocks attn_resolutions embed_mult noise_mult fourier side_path resample_taps "
+    "norm_groups"
+).split()
 _TRANSFORMER_KEYS = (
     "size patch_size width depth heads mlp_ratio rms_norm qk_norm swiglu rotary bottleneck class_tokens "
-    "class_tokens_after gradient_checkpointing"
+    "class_tokens_after"
 ).split()
 
 
@@ -116,6 +117,9 @@ class BackboneSettings(TextSettings):
     """A shortcut from the input to each level of the encoder; by default for ncsnpp."""
     resample_taps: Annotated[list[Positive], Listed] | None = None
     """The resampling filter, of even length; by default [1,3,3,1] for ncsnpp, else [1,1]."""
+    norm_groups: Annotated[PositiveCount, Field(le=256)] | None = None
+    """The groups of all its norms, which an export to Diffusers needs to be equal; by default a quarter of each
+    norm's channels, up to 32."""
     size: Annotated[Literal["xs", "s", "b", "l", "xl", "h"], AnyCase] = "b"
     """A transformer's size: xs, s, b, l, xl or h."""
     patch_size: Annotated[PositiveCount, Field(le=256)] | None = None
@@ -143,7 +147,7 @@ class BackboneSettings(TextSettings):
     class_tokens_after: Count | None = None
     """The number of blocks before they join; by default a third."""
     gradient_checkpointing: bool = False
-    """Compute a transformer's blocks again in the backward pass, for much less memory and a third more work."""
+    """Compute the blocks again in the backward pass, for much less memory and a third more work."""
 
     @model_validator(mode="before")
     @classmethod
@@ -156,13 +160,11 @@ class BackboneSettings(TextSettings):
             raise ValueError(f"text_input=joined is for transformers; for {self.arch}, choose cross or pooled")
         if self.arch in TRANSFORMERS:
             TransformerPlan.make(**self.model_dump())
-        if self.arch in (*UNETS, "edm2") and self.gradient_checkpointing:
-            raise ValueError(f"gradient_checkpointing is for transformers; for {self.arch}, lower train.micro_batch")
         return self
 
     def ignored_keys(self) -> dict[str, str]:
         if self.arch in STOCK_NETWORKS:
-            keys = {*_UNET_KEYS, *_TRANSFORMER_KEYS, "dropout"} - {"gradient_checkpointing"}
+            keys = {*_UNET_KEYS, *_TRANSFORMER_KEYS, "dropout"}
             return dict.fromkeys(sorted(keys), f"model.config describes a {self.arch}")
         if self.arch in TRANSFORMERS:
             return dict.fromkeys([*_UNET_KEYS, "config"], f"model.arch={self.arch} is a transformer")
@@ -198,7 +200,7 @@ class AnyBackboneSettings(MagnitudeSettings, BackboneSettings):
 
     def ignored_keys(self) -> dict[str, str]:
         if self.arch == "edm2":
-            ignored = dict.fromkeys(("fourier", "side_path"), "model.arch=edm2 has no such option")
+            ignored = dict.fromkeys(("fourier", "side_path", "norm_groups"), "model.arch=edm2 has no such option")
         else:
             ignored = dict.fromkeys(MagnitudeSettings.model_fields, f"model.arch={self.arch} is not EDM2's U-Net")
         return super().ignored_keys() | ignored
@@ -221,5 +223,7 @@ class MPUNetSettings(MagnitudeSettings, TextSettings):
     """The number of noise features, in multiples of the base; by default the first level's width."""
     resample_taps: Annotated[list[Positive], Listed] = [1, 1]
     """The resampling filter, of even length."""
+    gradient_checkpointing: bool = False
+    """Compute the blocks again in the backward pass, for much less memory and a third more work."""
     text_input: Annotated[Literal["pooled", "cross"], AnyCase] | None = None
     """How text enters: pooled alone or, by default, also by cross-attention."""

@@ -156,13 +156,18 @@ class EDMPipelineBase(DenoiserPipeline):
         x = noise * (scheduler.init_noise_sigma if isinstance(scheduler, EDMScheduler) else levels[0])
         if edit:
             x = x + edit.start()
-        for timestep, sigma, level in zip(self.progress_bar(timesteps), sigmas, levels, strict=False):
+        for call, (timestep, sigma, level) in enumerate(
+            zip(self.progress_bar(timesteps), sigmas, levels, strict=False)
+        ):
             denoise = partial(guidance.denoise, sigma=sigma, level=level)
             denoised = edit.posterior_mean(denoise, x, 1, level) if edit and edit.needs_guidance else denoise(x)
             # A scheduler takes the raw output of an EDM-preconditioned network: give it the one that yields this D.
             c = EDMPrecond(scheduler.config.sigma_data).coefficients(sigma)
             scheduler.scale_model_input(x, timestep)
             x = scheduler.step((denoised - c.c_skip * x) / c.c_out, timestep, x, generator=generator).prev_sample
+            x = self._end_call(given, x, call, timesteps, scheduler.order)
+            if self._interrupt:
+                break
         return self._finish(x, edit, output_type, return_dict)
 
     def _check_scheduler(self) -> None:

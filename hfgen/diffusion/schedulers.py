@@ -5,7 +5,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-from diffusers import ConfigMixin, SchedulerMixin
+from diffusers import (
+    ConfigMixin,
+    DPMSolverMultistepScheduler,
+    FlowMatchEulerDiscreteScheduler,
+    SchedulerMixin,
+    UniPCMultistepScheduler,
+)
 from diffusers.configuration_utils import register_to_config
 from diffusers.schedulers.scheduling_utils import SchedulerOutput
 from diffusers.utils.torch_utils import randn_tensor
@@ -230,3 +236,21 @@ class FlowScheduler(_SamplerScheduler):
 
     def _sampler(self, x: Tensor, noise: Callable[[Tensor], Tensor]) -> samplers.Sampler:
         return samplers.heun(x, self._levels) if self.config.solver == "heun" else samplers.euler(x, self._levels)
+
+
+def for_a_flow(scheduler: SchedulerMixin) -> SchedulerMixin:
+    """DPM-Solver and UniPC are set up for a flow, which `from_config(pipe.scheduler.config)` alone does not do."""
+    if isinstance(scheduler, FlowScheduler | FlowMatchEulerDiscreteScheduler):
+        return scheduler
+    if not isinstance(scheduler, DPMSolverMultistepScheduler | UniPCMultistepScheduler):
+        raise UserError(
+            f"This {type(scheduler).__name__} cannot sample a flow. Use FlowScheduler, or Diffusers' "
+            "FlowMatchEulerDiscreteScheduler, DPMSolverMultistepScheduler or UniPCMultistepScheduler."
+        )
+    config = scheduler.config
+    if any(config.get(f"use_{kind}_sigmas") for kind in ("karras", "exponential", "beta")) or config.get(
+        "use_lu_lambdas"
+    ):
+        raise UserError(f"On a flow, a {type(scheduler).__name__} takes no other spacing than flow_shift.")
+    shift = config.get("shift", 1.0) if config.flow_shift == 1 else config.flow_shift
+    return scheduler.from_config(config, use_flow_sigmas=True, prediction_type="flow_prediction", flow_shift=shift)

@@ -108,7 +108,9 @@ class DiffusionPDE(EDM):
 
     @classmethod
     def suggest(cls, data: DataInfo, gpu_memory: int | None, processes: int = 1) -> Values:
-        unused = {"method.p_mean", *cls.schema.omitted_keys()}
+        unused = {"method.p_mean", "model.norm_groups", *cls.schema.omitted_keys()}
+        if gpu_memory:
+            unused.add("model.arch")
         return {key: value for key, value in super().suggest(data, gpu_memory, processes).items() if key not in unused}
 
     @classmethod

@@ -20,6 +20,10 @@ class AutoPipeline:
     def from_pretrained(pretrained_model_name_or_path: str | Path, **kwargs: Any) -> Any:
         return _AnyPipeline.from_pretrained(pretrained_model_name_or_path, **kwargs)
 
+    @staticmethod
+    def from_pipe(pipeline: DiffusionPipeline, **kwargs: Any) -> Any:
+        return _AnyPipeline.from_pipe(pipeline, **kwargs)
+
 
 class _AnyPipeline(Pipeline):
     @classmethod

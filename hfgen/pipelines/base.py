@@ -1,9 +1,11 @@
 """What all hfgen pipelines share: saving, strict loading without repository code, and pushing."""
 
+import functools
 import inspect
 import sys
 import tempfile
 import zlib
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -24,6 +26,8 @@ from hfgen.pipelines.repository import Contents, upload_pipeline
 from hfgen.pipelines.saving import merge
 
 _DOWNLOAD_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
+_OPTIONS = "_pipeline_options"
+"""On a network: the names of its pipeline's components, and that pipeline's options."""
 
 
 class Pipeline(DiffusionPipeline):
@@ -147,7 +151,8 @@ class Pipeline(DiffusionPipeline):
         pipeline.loaded_from = folder.resolve()
         pipeline.revision = None
         if not Path(model).expanduser().exists():
-            pipeline.revision = next(path.name for path in (folder, *folder.parents) if path.parent.name == "snapshots")
+            commit = next(path.name for path in (folder, *folder.parents) if path.parent.name == "snapshots")
+            pipeline.note_origin(str(model), commit)
         if weights is not None:
             pipeline.blend({weights: 1.0})
             pipeline.card = pipeline.card and pipeline.card.noting(
@@ -202,6 +207,41 @@ class Pipeline(DiffusionPipeline):
             raise UserError(f"{folder / layout.INDEX} is damaged: {first_line(error)}. Save it again.") from None
         return pipeline
 
+    def note_origin(self, repo_id: str, revision: str) -> None:
+        """It has been loaded from this commit on the Hub."""
+        self.revision = revision
+
+    @classmethod
+    def from_pipe(cls, pipeline: DiffusionPipeline, **kwargs: Any) -> Self:
+        """Another pipeline on the same weights, from one of hfgen's or of Diffusers. Keywords replace its parts."""
+        dtype, name = kwargs.pop("dtype", kwargs.pop("torch_dtype", None)), type(pipeline).__name__
+        if isinstance(pipeline, Pipeline):
+            kind = cls if issubclass(cls, type(pipeline)) else type(pipeline)
+            given = pipeline.components | pipeline.options
+            for key in kwargs.keys() - given.keys():
+                raise UserError(f"from_pipe has no argument {key}.{did_you_mean(key, given)}")
+            copy = kind(**given | kwargs)
+            copy.card, copy.run_id = pipeline.card, pipeline.run_id
+        else:
+            layout.check_stock(name, "The pipeline")
+            copy = registry.load(f"{registry.STOCK_PIPELINES[name]}:wrap")(pipeline, **kwargs)
+        cls._require(copy, f"The pipeline is {with_article(name)}")
+        return copy if dtype is None else copy.to(dtype=dtype)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Make `Pipeline(**pipe.components)` keep the options of `pipe`, which say what its networks' outputs mean."""
+        super().__init_subclass__(**kwargs)
+        if build := vars(cls).get("__init__"):
+            cls.__init__ = _with_options_of_components(build)  # type: ignore[method-assign]
+
+    @property
+    def components(self) -> dict[str, Any]:
+        components = super().components
+        for name, part in components.items():
+            if isinstance(part, torch.nn.Module) and name not in self.not_inherited:
+                vars(part)[_OPTIONS] = set(components), self.options
+        return components
+
     @property
     def options(self) -> dict[str, Any]:
         """The arguments that it was built with, but for its components."""
@@ -243,6 +283,24 @@ class Pipeline(DiffusionPipeline):
         if name not in (parent.__name__ for parent in cls.__mro__):
             raise UserError(f"{folder} holds {with_article(name)}, not {with_article(cls.__name__)}. Use AutoPipeline.")
         return cls
+
+
+def _with_options_of_components(build: Callable[..., None]) -> Callable[..., None]:
+    parameters = inspect.signature(build).parameters
+
+    @functools.wraps(build)
+    def with_options(self: Pipeline, *arguments: Any, **keywords: Any) -> None:
+        marks = (getattr(part, _OPTIONS) for part in keywords.values() if hasattr(part, _OPTIONS))
+        names, options = next(marks, (set(), {}))
+        if options and not arguments and names <= keywords.keys():
+            if lost := sorted(options.keys() - parameters.keys()):
+                raise UserError(
+                    f"These components are of another kind of model: {type(self).__name__} has no {lost[0]}."
+                )
+            keywords = options | keywords
+        build(self, *arguments, **keywords)
+
+    return with_options
 
 
 def tensor_checksum(tensor: torch.Tensor, before: int) -> int:

@@ -26,7 +26,7 @@ from hfgen.pipelines.drawing import to_bytes, to_image
 Labels = int | str | Sequence[int | str] | Sequence[Sequence[float]] | Tensor | np.ndarray
 Generators = torch.Generator | list[torch.Generator]
 
-OUTPUT_TYPES = ("pil", "np", "pt", "raw", "uint8")
+OUTPUT_TYPES = ("pil", "np", "pt", "raw", "latent", "uint8")
 
 
 class ClassId(int):
@@ -121,7 +121,8 @@ class ImagePipeline(Pipeline):
         return f'pipe({arguments}).images[0].save("sample.png")'
 
     def use(self) -> Use:
-        return super().use()._replace(task="unconditional-image-generation")
+        task = "text-to-image" if self.conditions.text_dim else "unconditional-image-generation"
+        return super().use()._replace(task="image-to-image" if self.conditions.task else task)
 
     def pixels(self, labels: list[int] | None, generators: list[torch.Generator], **options: Any) -> np.ndarray:
         """uint8 [N, H, W, C], an image for each generator. Previews, scores and `hfgen sample` all sample by this."""
@@ -206,6 +207,7 @@ class ImagePipeline(Pipeline):
         self, samples: Tensor, output_type: str, return_dict: bool, finish: Callable[[Tensor], Tensor] | None = None
     ) -> Any:
         """`finish` changes the images, in [−1, 1], once they are decoded."""
+        output_type = "raw" if output_type == "latent" else output_type
         if output_type != "raw" and (space := self.latent_space):
             samples = torch.cat([space.decode(self.autoencoder(), few) for few in samples.split(8)])
         if output_type != "raw" and not samples.isfinite().all():

@@ -55,13 +55,18 @@ def _download(repo_id: str, prefix: str, variant: str | None, options: dict[str,
     small = [prefix + pattern for pattern in ("*.json", "*/*.txt", "*/*.model", CARD, PREVIEW)]
     root = hub.download(repo_id, subject, small, **options)
     index = read_index(root / prefix, repo_id) if (root / prefix / INDEX).is_file() else {_VERSION_KEY: FORMAT_VERSION}
-    parts = [f"{name}/" for name, entry in index.items() if isinstance(entry, list) and entry and entry[0]]
+    libraries = {f"{name}/": entry[0] for name, entry in index.items() if isinstance(entry, list) and entry}
+    variants = {
+        part: variant if library == "diffusers" else None
+        for part, library in libraries.items()
+        if library in ("diffusers", "transformers")
+    }
 
     def weights(names: list[str]) -> list[str]:
         if _VERSION_KEY in index:
             found = [name for name in names if name.startswith(prefix) and name.endswith(".safetensors")]
         else:  # others' repositories hold the same weights in several forms
-            found = [name for part in parts for name in weight_files(names, prefix + part, variant)]
+            found = [name for part, own in variants.items() for name in weight_files(names, prefix + part, own)]
             found = found or weight_files(names, prefix, variant)
         return found or [name for name in names if name in (prefix + INDEX, prefix + CARD)]
 

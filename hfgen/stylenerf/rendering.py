@@ -176,7 +176,8 @@ def march(
         pairs = zip((positions, densities, hidden), (finer, *query(finer)), strict=True)
         positions, densities, hidden = (torch.cat(pair, dim=2) for pair in pairs)
         # Sorting the weights back is cheaper than sorting the features.
-        ordered, order = positions.sort(stable=True)
+        # ONNX has no such option, and its sort is always stable.
+        ordered, order = positions.sort() if torch.compiler.is_exporting() else positions.sort(stable=True)
         weights = weights_of(ordered, densities.gather(-1, order)).gather(-1, order.argsort())
     return Samples(near + 2 * extent * positions, weights, hidden)
 

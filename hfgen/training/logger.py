@@ -5,6 +5,8 @@ import io
 import json
 import logging
 import math
+import os
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -98,13 +100,25 @@ class Logger:
             config = "".join(f"    {line}\n" for line in self.folder.config.read_text("utf-8").splitlines())
             tracker.log({"config": config}, step=first_new_step)
             return tracker
-        if name == "wandb":  # the first argument is the project
-            tracker = kind("hfgen", name=title, dir=self.folder.path)
-        else:
-            tracker = kind(title, self.folder.path) if kind.requires_logging_directory else kind(title)
+        values = dump(settings)
+        if name in ("wandb", "trackio"):  # their first argument is the project
+            project = os.environ.get(f"{name.upper()}_PROJECT") or "hfgen"
+            tracker = kind(project, resume="allow", config=values, **self._identity(name, title))
+            tracker.start()
+            return tracker
+        tracker = kind(title, self.folder.path) if kind.requires_logging_directory else kind(title)
         tracker.start()
-        tracker.store_init_configuration({key: show(value) for key, value in dump(settings).items()})
+        plain = {key: value if isinstance(value, int | float) else show(value) for key, value in values.items()}
+        tracker.store_init_configuration(plain)
         return tracker
+
+    def _identity(self, tracker: str, title: str) -> dict[str, Any]:
+        """The arguments by which a tracker knows this run again when it resumes. Runs of hfgen 0.1.0 have no id."""
+        run_id = self.folder.read().id or f"{zlib.crc32(bytes(self.folder.path.resolve())):08x}"
+        if tracker == "trackio":
+            return {"name": f"{title}-{run_id}"}
+        name, run_id = os.environ.get("WANDB_NAME") or title, os.environ.get("WANDB_RUN_ID") or run_id
+        return {"name": name, "id": run_id, "dir": self.folder.path, "allow_val_change": True}
 
     def _forget_after(self, step: int) -> None:
         kept = []

@@ -1,6 +1,7 @@
 """Diffusers' own models: they equal their pipelines, train as they were trained, and are saved as they came."""
 
 import json
+import os
 import re
 import shutil
 from pathlib import Path
@@ -21,16 +22,15 @@ from hfgen.runtime.randomness import SampleRandom
 from support import downloads, runs, stock
 
 load = hfgen.AutoPipeline.from_pretrained
-SD_BETAS = {"beta_schedule": "scaled_linear", "beta_start": 0.00085, "beta_end": 0.012}
 
 
 @pytest.mark.parametrize(
     ("config", "expected"),
     [
         ({}, [0.0100013, 3.42414, 157.407]),
-        (SD_BETAS, [0.0291675, 1.61289, 14.6146]),
+        (stock.SD_BETAS, [0.0291675, 1.61289, 14.6146]),
         ({"beta_schedule": "squaredcos_cap_v2"}, [0.0064271, 1.01239, 20_291]),
-        (SD_BETAS | {"rescale_betas_zero_snr": True}, [0.0291675, 1.76808, 4096]),
+        (stock.SD_BETAS | {"rescale_betas_zero_snr": True}, [0.0291675, 1.76808, 4096]),
     ],
 )
 def test_the_noise_levels_are_the_schedulers_and_give_back_their_timesteps(config, expected):
@@ -152,6 +152,36 @@ def test_a_dit_keeps_the_classes_that_it_knew_and_guides_in_its_own_pipeline():
     arguments = {"class_labels": [int(bag), 0], "guidance_scale": 3}
     assert_close(stock.images(ours, **arguments), stock.images(theirs, **arguments), atol=1e-4, rtol=0)
     assert json.loads(Path("run/run.json").read_text())["settings"]["data.latent_std"] == [0.5 / 0.18215] * 4
+
+
+@pytest.mark.parametrize("prediction", ["epsilon", "v_prediction"])
+def test_stable_diffusion_equals_its_pipeline(prediction):
+    theirs = stock.stable_diffusion(prediction_type=prediction)
+    arguments = {"prompt": ["a red box", "blue"], "negative_prompt": ["dark", ""], "height": 8, "width": 16}
+    expected = stock.images(theirs, **arguments)
+    for ours in (load("base"), hfgen.AutoPipeline.from_pipe(theirs)):
+        assert_close(stock.images(ours, **arguments), expected, atol=1e-4, rtol=0)
+    options = {"latents": torch.randn(1, 4, 4, 4), "num_inference_steps": 2, "output_type": "latent"}
+    assert_close(ours("dot", **options).images, theirs("dot", **options).images, atol=1e-3, rtol=1e-4)
+
+
+def test_stable_diffusion_is_fine_tuned_on_captions_and_keeps_its_other_parts(hub):
+    before = stock.stable_diffusion(checked=True)
+    hub.add("models", "them/sd", stock.files(Path("base")))
+    for steps in (1, 2):
+        stock.tune("them/sd", data__source=stock.captioned(), train__steps=steps, optim__lr=0.01)
+    theirs, ours = DiffusionPipeline.from_pretrained("run/pipeline"), load("run")
+    assert type(theirs) is diffusers.StableDiffusionPipeline and ours.card.metadata["pipeline_tag"] == "text-to-image"
+    for part in ("text_encoder", "vae", "safety_checker"):
+        assert_close(getattr(theirs, part).state_dict(), getattr(before, part).state_dict(), atol=0, rtol=0)
+    assert torch.equal(theirs.unet.conv_out.weight, runs.state()["average/unet.conv_out.weight"])
+    assert not torch.equal(theirs.unet.conv_out.weight, before.unet.conv_out.weight)
+    theirs.safety_checker = None
+    assert_close(stock.images(ours, prompt="a red box"), stock.images(theirs, prompt="a red box"), atol=1e-4, rtol=0)
+    assert not any(os.environ["HF_HOME"].encode() in content for content in stock.files(Path("run/pipeline")).values())
+    main(["export", "run", "exported"])
+    with pytest.raises(hfgen.UserError, match="captions"):
+        stock.tune("them/sd", run__dir="other")
 
 
 def test_a_dit_drops_no_label_by_itself_in_training():

@@ -22,7 +22,14 @@ from support import runs, stand_ins, stock, without_hfgen
 load = hfgen.AutoPipeline.from_pretrained
 ADM = {"arch": "adm", "sample_size": 8, "channels": 8, "channel_mult": [1, 2], "num_blocks": 1, "norm_groups": 2}
 GAN = {"sample_size": 8, "z_dim": 4, "w_dim": 4, "mapping_layers": 1, "channel_base": 32}
-NERF = GAN | {"render_size": 4, "frequencies": 2, "field_width": 8, "field_layers": 1, "field_features": 4}
+NERF = GAN | {
+    "sample_size": 4,
+    "render_size": 4,
+    "frequencies": 2,
+    "field_width": 8,
+    "field_layers": 1,
+    "field_features": 4,
+}
 NERF |= {"coarse_samples": 4, "fine_samples": 3, "background_dim": 2, "background_width": 4, "background_layers": 1}
 JIT = {"arch": "jit", "sample_size": 4, "width": 16, "depth": 1, "heads": 2, "bottleneck": 4, "class_tokens": 1}
 
@@ -43,8 +50,8 @@ def flow(unet, **convention):
     return hfgen.FlowPipeline(unet, hfgen.FlowScheduler(shift=2), convention=convention, num_inference_steps=2)
 
 
-def in_latents(pipe):
-    vae = AutoencoderKL.from_pretrained(stand_ins.vae("vae", levels=2))
+def in_latents(pipe, levels=2):
+    vae = AutoencoderKL.from_pretrained(stand_ins.vae("vae", levels))
     pipe.use_latents(LatentSpace([0.1, 0, -0.2, 0.3], [1, 2, 0.5, 1]), vae)
     return pipe
 
@@ -84,9 +91,11 @@ def test_diffusers_alone_reproduces_the_samples_from_the_hub(hub):
 def test_onnx_alone_reproduces_the_samples_from_the_hub(hub):
     pytest.importorskip("onnxscript")
     torch.manual_seed(0)
-    one_step = hfgen.TBSMPipeline(at_random(hfgen.DiffusionTransformer(**JIT)), convention={"prediction_type": "sample"})
+    one_step = hfgen.TBSMPipeline(
+        at_random(hfgen.DiffusionTransformer(**JIT)), convention={"prediction_type": "sample"}
+    )
     gan = hfgen.StyleGAN2Pipeline(at_random(hfgen.StyleGAN2Generator(label_dim=2, **GAN)))
-    pipes = {"edm": edm(), "tbsm": in_latents(one_step), "gan": gan}
+    pipes = {"edm": edm(num_blocks=0), "tbsm": in_latents(one_step, levels=1), "gan": gan}
     options = {"edm": {"guidance_scale": 2}, "tbsm": {}, "gan": {"truncation_psi": 0.5}}
     expected = {}
     for name, pipe in pipes.items():
@@ -158,7 +167,7 @@ def test_what_diffusers_cannot_compute_is_refused_with_the_reason(changes, reaso
 def test_an_export_that_differs_is_refused_and_one_that_agrees_replaces_nothing_unasked(monkeypatch):
     edm().save_pretrained("model")
     with monkeypatch.context() as patch:
-        patch.setattr(DoublingConv, "forward", lambda self, x, own=DoublingConv.forward: 0.9 * own(self, x))
+        patch.setattr(DoublingConv, "forward", lambda self, x, own=DoublingConv.forward: own(self, x).flip(3))
         with pytest.raises(hfgen.HfgenError, match="differs from the original"):
             export("model", Path("out"), "diffusers")
     assert {path.name for path in Path().iterdir()} == {"model"}

@@ -90,6 +90,16 @@ def test_the_effect_is_alpha_over_rank_times_b_times_a():
     assert_close(DiffusionPipeline.from_pretrained("fused").unet.state_dict(), pipe.unet.state_dict())
 
 
+def test_stable_diffusions_own_pipeline_loads_the_adapter():
+    theirs = stock.stable_diffusion()
+    before = stock.images(theirs, prompt="a red box")
+    stock.tune(data__source=stock.captioned(), lora__rank=2, lora__alpha=6, optim__lr=0.02)
+    theirs.load_lora_weights("run/pipeline")
+    expected = stock.images(load("run"), prompt="a red box")
+    assert_close(stock.images(theirs, prompt="a red box"), expected, atol=1e-4, rtol=0)
+    assert (expected - before).abs().max() > 0.01
+
+
 def test_a_run_resumes_exactly_even_if_its_base_has_changed():
     stock.ddpm()
     options = {"lora__rank": 2, "ema__snapshot_stds": [0.1]}

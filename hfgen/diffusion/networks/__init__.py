@@ -23,7 +23,7 @@ def build_backbone(
 ) -> Any:
     """The network for samples of `shape`. It is given those of the settings that its class takes."""
     if model.arch in STOCK_NETWORKS:
-        return stock.build(model, shape, num_classes, augment_dim)
+        return stock.build(model, shape, num_classes, augment_dim, conditions.text_dim if conditions else 0)
     kinds = {"edm2": EDM2UNet} | dict.fromkeys(TRANSFORMERS, DiffusionTransformer)
     kind, values = kinds.get(model.arch, EDMUNet), model.model_dump()
     values |= {"sample_size": list(shape[1:]), "in_channels": shape[0]}

@@ -9,13 +9,15 @@ import diffusers
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
+from hfgen.config.conditions import Conditions
 from hfgen.diffusion.schedulers import EDMScheduler
-from hfgen.diffusion.stock import networks
+from hfgen.diffusion.stock import networks, stable_diffusion
 from hfgen.diffusion.stock.pipeline import StockPipeline
 from hfgen.diffusion.stock.schedule import DiscretePrecond
 from hfgen.errors import UserError, did_you_mean, first_line
 from hfgen.models.autoencoder import LatentSpace
 from hfgen.models.base import load_foreign, rebuilt
+from hfgen.models.text_encoder import TextEncoder
 from hfgen.pipelines import layout
 from hfgen.pipelines.classes import find_class
 
@@ -47,6 +49,8 @@ def load(folder: Path, index: dict[str, Any], model_options: dict[str, Any], **g
     except (OSError, ValueError, TypeError, RuntimeError, NotImplementedError, SafetensorError) as error:
         raise UserError(f"Cannot load {folder}: {first_line(error)}. Save or download the model again.") from None
     options = {"id2label": index.get("id2label"), "vae": parts.get("vae")} | own | given
+    if name == "StableDiffusionPipeline" and "text_encoder" not in options:
+        options["text_encoder"] = TextEncoder(str(folder.resolve()))
     return _assemble(name, network, scheduler, **options)
 
 
@@ -58,6 +62,8 @@ def wrap(pipeline: Any, **given: Any) -> StockPipeline:
         names.setdefault(str(index), []).append(synonym)
     id2label = {index: ", ".join(synonyms) for index, synonyms in names.items()} or None
     options = {"id2label": id2label, "vae": getattr(pipeline, "vae", None), "scheduler": pipeline.scheduler} | given
+    if hasattr(pipeline, "tokenizer") and "text_encoder" not in options:
+        options["text_encoder"] = stable_diffusion.text_encoder_of(pipeline)
     return _assemble(type(pipeline).__name__, _with_classes(network, None, Path()), **options)
 
 
@@ -78,6 +84,8 @@ def _assemble(
     if vae and not options.get("latent_space"):
         space = LatentSpace([0.0] * channels, [0.5 / vae.config.scaling_factor] * channels)
         options["latent_space"] = asdict(space)
+    if options.get("text_encoder") and not options.get("conditions"):
+        options["conditions"] = asdict(Conditions(text_dim=options["text_encoder"].width, has_null=True))
     pipeline = StockPipeline(network, EDMScheduler(), precond={"name": precond.name, **asdict(precond)}, **options)
     return pipeline.use_sampler(**sampler or {})
 

@@ -62,7 +62,9 @@ def call(network: Any, x: Tensor, time: Tensor, labels: Tensor | None, **conditi
     return output[:, : x.shape[1]].float()  # any further channels are a variance
 
 
-def build(model: BackboneSettings, shape: Sequence[int], num_classes: int, augment_dim: int = 0) -> Any:
+def build(
+    model: BackboneSettings, shape: Sequence[int], num_classes: int, augment_dim: int = 0, text_dim: int = 0
+) -> Any:
     """The class that `model.arch` names, with `model.config`, for samples of `shape`."""
     if augment_dim:
         raise UserError(f"A {model.arch} cannot be told how a sample was augmented. Leave method.augment out.")
@@ -78,6 +80,10 @@ def build(model: BackboneSettings, shape: Sequence[int], num_classes: int, augme
         config["num_embeds_ada_norm"] = num_classes
     else:
         config["num_class_embeds"] = num_classes + 1 if num_classes else None
+    if model.arch == "UNet2DConditionModel":
+        if not text_dim:
+            raise UserError(f"A {model.arch} needs captions: a column of text, or a .txt file beside each image.")
+        config["cross_attention_dim"] = text_dim
     check_config(config, "model.config")
     try:
         network = kind(**config)

@@ -1,5 +1,6 @@
 """A model of Diffusers' with hfgen's samplers, which is saved as the pipeline that it came from."""
 
+import functools
 import json
 from pathlib import Path
 from typing import Any, Self
@@ -9,12 +10,14 @@ import torch
 from safetensors.torch import save_file
 
 from hfgen.config.text import Values
+from hfgen.data.dataset import DataInfo
 from hfgen.diffusion.pipelines import EDMPipeline
 from hfgen.diffusion.schedulers import EDMScheduler
-from hfgen.diffusion.stock import networks
+from hfgen.diffusion.stock import networks, stable_diffusion
 from hfgen.diffusion.stock.schedule import DiscretePrecond, DiscreteScheduler
 from hfgen.errors import UserError
 from hfgen.models.base import rebuilt
+from hfgen.models.text_encoder import TextEncoder
 from hfgen.pipelines import layout
 from hfgen.pipelines.card import HERE, Use
 
@@ -26,12 +29,14 @@ _USUAL_PIPELINES = {
     "DiTTransformer2DModel": "DiTPipeline",
     "UNet2DConditionModel": "StableDiffusionPipeline",
 }
-_SAVED_OPTIONS = ("id2label", "num_inference_steps", "guidable", "latent_space")
+_SAVED_OPTIONS = ("id2label", "num_inference_steps", "guidable", "latent_space", "conditions")
+_USUAL_GUIDANCE = {"DiTPipeline": 4.0, "StableDiffusionPipeline": 7.5}
 
 
 class StockPipeline(EDMPipeline):
-    """A DDPM, a DiT or Stable Diffusion, called like `EDMPipeline`. By default it takes 25 steps of DDIM.
+    """A DDPM, a DiT or Stable Diffusion, called like `EDMPipeline`.
 
+    By default it takes 25 steps of DDIM, with the guidance of Diffusers' pipeline.
     Its network is `unet`, whatever its class. `to_diffusers` gives Diffusers' own pipeline, with its own call.
     """
 
@@ -44,6 +49,23 @@ class StockPipeline(EDMPipeline):
     @property
     def stock_class(self) -> str:
         return self.config.precond.get("pipeline") or _USUAL_PIPELINES[type(self.unet).__name__]
+
+    @property
+    def default_guidance(self) -> float:
+        """That of Diffusers' pipeline, if this model can be guided."""
+        can_guide = self.conditions.has_null if self.conditions else self.num_classes and self.config.guidable
+        return _USUAL_GUIDANCE.get(self.stock_class, 1.0) if can_guide else 1.0
+
+    @functools.wraps(EDMPipeline.__call__)
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if len(arguments) < 4:
+            keywords.setdefault("guidance_scale", self.default_guidance)
+        return super().__call__(*arguments, **keywords)
+
+    def note_origin(self, repo_id: str, revision: str) -> None:
+        super().note_origin(repo_id, revision)
+        if self.text_encoder is not None and Path(self.text_encoder.config.name).name == revision:
+            self.text_encoder.register_to_config(name=repo_id, revision=revision)
 
     def use_sampler(self, **options: Any) -> Self:
         """Switch to hfgen's sampler with these options of `EDMScheduler`, or with `clip_sample`."""
@@ -74,6 +96,9 @@ class StockPipeline(EDMPipeline):
         settings |= {"optim.lr": 1e-4, "optim.warmup": 0.03}
         if self.latent_space:  # too large for the batches that a run sizes itself to
             settings |= {"train.batch_size": 32, "train.micro_batch": 8}
+        if self.conditions.text_dim:
+            settings |= {"data.conditions": ["captions"], "model.text_input": "cross", "optim.lr": 1e-5}
+            settings |= {"train.batch_size": 8, "train.micro_batch": 1, "train.steps": 15_000}
         return networks.describe(self.unet) | settings
 
     def to_diffusers(self) -> Any:
@@ -90,7 +115,9 @@ class StockPipeline(EDMPipeline):
             pipeline.register_to_config(id2label={str(index): name for index, name in id2label.items()})
             return pipeline
         unet = rebuilt(self.unet, {"num_class_embeds": None}) if self.num_classes else self.unet
-        return kind(unet, scheduler)
+        if not self.conditions.text_dim:
+            return kind(unet, scheduler)
+        return kind(unet=unet, scheduler=scheduler, vae=self._scaled_vae(), **stable_diffusion.parts(self.text_encoder))
 
     def stock_arguments(self) -> str:
         """Code for a call of Diffusers' own pipeline."""
@@ -148,7 +175,7 @@ class StockPipeline(EDMPipeline):
         return vae if abs(factor / vae.config.scaling_factor - 1) < 1e-9 else rebuilt(vae, {"scaling_factor": factor})
 
 
-def check_trainable(settings: Any) -> None:
+def check_trainable(settings: Any, info: DataInfo) -> None:
     """Refuse a run under `method.precond=discrete` whose model could not be saved as a pipeline of Diffusers."""
     arch, data, pipeline = settings.model.arch, settings.data, settings.method.pipeline
     DiscretePrecond.from_settings(settings.method)
@@ -159,6 +186,12 @@ def check_trainable(settings: Any) -> None:
     if (arch == "UNet2DModel") == bool(data.vae):
         remedy = "pixels. Leave data.vae out" if data.vae else "latents. Set data.vae"
         raise UserError(f"A {_USUAL_PIPELINES[arch]} works in {remedy}, or use method.precond=edm.")
+    if info.conditions.text_dim:
+        model = settings.model
+        pooled = model.text_input == "pooled"
+        stable_diffusion.check_text_encoder(
+            TextEncoder(model.text_encoder, model.text_revision, model.text_length, pooled)
+        )
     if data.vae and (data.vae_unit_range or any(data.latent_mean) or len(set(data.latent_std)) > 1):
         raise UserError(
             f"A {_USUAL_PIPELINES[arch]} only scales latents by one factor. Set data.latent_mean to zeros, and every "
