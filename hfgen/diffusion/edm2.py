@@ -24,8 +24,12 @@ class EDM2(EDMBase):
     def __init__(self, settings: EDM2Settings, data: DataInfo) -> None:
         super().__init__(settings, data)
         self.precond = EDMPrecond(**settings.method.model_dump(include={"sigma_data", "p_mean", "p_std"}))
-        options = settings.model.model_dump(exclude=set(TEXT_KEYS)) | condition_options(settings.model, data.conditions)
+        options = settings.model.model_dump(exclude={*TEXT_KEYS, "gradient_checkpointing"}) | condition_options(
+            settings.model, data.conditions
+        )
         self.unet = EDM2UNet(list(data.shape[1:]), data.shape[0], data.num_classes, **options)
+        if settings.model.gradient_checkpointing:
+            self.unet.enable_gradient_checkpointing()
 
     def before_step(self, progress: Progress) -> None:
         force_weight_norm(self.unet)

@@ -89,7 +89,6 @@ def test_the_transformer_serves_edm_with_its_augmentation():
         ({"method__prediction_type": "noise"}, "predicts the noise"),
         ({"model__heads": 3}, "not a multiple of 4 times its 3 heads"),
         ({"model__class_tokens_after": 2}, "cannot enter after 2 of 2 blocks"),
-        ({"model__arch": "adm", "model__gradient_checkpointing": True}, "is for transformers"),
         ({"sampler__guidance_interval": [0.9, 0.1]}, "lower time comes first"),
     ],
 )

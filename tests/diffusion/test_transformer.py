@@ -37,15 +37,16 @@ def test_published_sizes_have_the_published_parameter_counts(arch, size, shape, 
     assert len(network.positions) == 256
 
 
-def test_dit_equals_that_of_diffusers():
+def test_dit_has_the_layers_of_diffusers_and_other_time_frequencies():
     ours = small("dit")
+    # Only the first frequency, 1, is the same in both. Ours reads that alone here, so the two must agree.
+    ours.embedding.layer0.weight.data[:, torch.arange(256) % 128 > 0] = 0
     theirs = DiTTransformer2DModel(2, 16, 3, 3, 3, sample_size=8, num_embeds_ada_norm=4, norm_eps=1e-6).eval()
     label, stem = ours.embedding.label, theirs.pos_embed.proj
     pairs = [(theirs.proj_out_1, ours.modulation), (theirs.proj_out_2, ours.head)]
     stem.weight.data, stem.bias = ours.stem.weight.reshape(32, 2, 2, 3).permute(0, 3, 1, 2), ours.stem.bias
     for block, own in zip(theirs.transformer_blocks, ours.blocks, strict=True):
         embedding, attention = block.norm1.emb, block.attn1
-        embedding.time_proj.downscale_freq_shift = 0  # as in the paper's code
         embedding.class_embedder.embedding_table.weight.data[:4] = label.weight.T + label.bias
         pairs += zip(
             (embedding.timestep_embedder.linear_1, embedding.timestep_embedder.linear_2, block.norm1.linear),
@@ -58,6 +59,8 @@ def test_dit_equals_that_of_diffusers():
     for layer, own in pairs:
         layer.load_state_dict(own.state_dict())
     torch.testing.assert_close(ours(*inputs()).sample, theirs(*inputs()).sample, atol=1e-4, rtol=0)
+    time = torch.tensor([500.0])
+    assert (transformer.sinusoids(time, 256, cos_first=True) - embedding.time_proj(time)).abs().max() > 1
 
 
 @given(st.integers(1, 9), st.integers(1, 9), st.integers(1, 4))
