@@ -7,7 +7,11 @@ every submodule included, is private. The names load on first use, so that impor
 from importlib import import_module
 from typing import Any
 
+from hfgen import installation as _installation
+
 __version__ = "0.1.0"
+
+_installation.hide_broken_transformers()
 
 _PUBLIC = {
     # Training and scoring

@@ -43,3 +43,13 @@ def test_an_installed_package_trains_outside_the_checkout(distribution):
     main(["sample", "run", "--out", "samples.npz", "--num", "3"])
     samples = np.load("samples.npz")
     assert samples["images"].shape == (3, 8, 8, 1) and samples["labels"].tolist() == [0, 1, 2]
+
+
+def test_it_imports_beside_a_transformers_that_rejects_the_hub_client():
+    Path("old/transformers-4.0.dist-info").mkdir(parents=True)
+    metadata = "Metadata-Version: 2.1\nName: transformers\nVersion: 4.0\nRequires-Dist: huggingface-hub<1.0\n"
+    Path("old/transformers-4.0.dist-info/METADATA").write_text(metadata)
+    Path("old/transformers.py").write_text("raise ImportError('huggingface-hub<1.0 is required')")
+    code = "import hfgen; print(hfgen.EDMPipeline.__name__); hfgen.TextEncoder('any/model')"
+    result = runs.run([sys.executable, "-c", code], check=False, PYTHONPATH=f"{Path('old').resolve()}:{runs.ROOT}")
+    assert result.stdout == "EDMPipeline\n" and "`pip install -U transformers`" in result.stderr

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from hfgen.errors import UserError, did_you_mean, first_line, listing
+from hfgen.installation import install_command
 from hfgen.models.base import rebuilt
 
 _ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
@@ -32,7 +33,7 @@ def import_peft() -> Any:
     try:
         import peft
     except ImportError:
-        raise UserError("LoRA needs `pip install peft`.") from None
+        raise UserError(f"LoRA needs `{install_command('peft')}`.") from None
     return peft
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hfgen import hub
 from hfgen.errors import UserError, first_line, listing
+from hfgen.installation import install_command
 
 ALIASES = {
     **{name: f"facebook/{name}" for name in ("dinov2-small", "dinov2-base", "dinov2-large")},
@@ -24,7 +25,7 @@ def import_transformers(name: str) -> Any:
     try:
         import transformers
     except ImportError:
-        raise UserError(f"The features {name} need `pip install transformers`.") from None
+        raise UserError(f"The features {name} need `{install_command('transformers')}`.") from None
     return transformers
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from hfgen import hub
 from hfgen.config.conditions import MAX_CAPTION
 from hfgen.errors import UserError, first_line, listing
+from hfgen.installation import install_command
 from hfgen.models.pretrained import load_safely
 
 _FILES = ("config.json", "model*.safetensors*", "tokenizer*", "vocab.*", "merges.txt", "special_tokens_map.json")
@@ -198,7 +199,8 @@ def _import_transformers() -> Any:
         import transformers
     except ImportError:
         raise UserError(
-            "Captions and prompts need `pip install transformers`. To train without them, set data.conditional=false."
+            f"Captions and prompts need `{install_command('transformers')}`. "
+            "To train without them, set data.conditional=false."
         ) from None
     return transformers
 

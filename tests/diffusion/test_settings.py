@@ -20,10 +20,8 @@ def test_the_ignored_keys_are_those_that_the_network_does_not_take(method):
         if arch == "edm2" and method in ("edm", "diffusionpde"):
             continue
         model = validate(find_schema(method), {"model.arch": arch}).model
-        taken = {"arch", *inspect.signature(network.__init__).parameters}
-        if network is hfgen.DiffusionTransformer:
-            taken.add("gradient_checkpointing")
-        assert model.ignored_keys().keys() == type(model).model_fields.keys() - taken - set(TEXT_KEYS), arch
+        taken = {"arch", "gradient_checkpointing", *TEXT_KEYS, *inspect.signature(network.__init__).parameters}
+        assert model.ignored_keys().keys() == type(model).model_fields.keys() - taken, arch
 
 
 @pytest.mark.parametrize(
