@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hfgen.diffusion.denoiser import Denoiser, FlowParameterisation
 from hfgen.diffusion.denoiser_pipeline import DenoiserPipeline
-from hfgen.diffusion.schedulers import FlowScheduler, begin, for_a_flow
+from hfgen.diffusion.schedulers import begin, for_a_flow
 from hfgen.errors import UserError
 from hfgen.pipelines.image import Generators, Labels
 

@@ -74,7 +74,7 @@ def push_export(folder: Path, repo_id: str, overwrite: bool) -> str:
             Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
             Path(scratch, name).symlink_to((folder / name).resolve())
         card.located_at(repo_id).write(Path(scratch))
-        files = {"allow_patterns": list(_FILES), "ignore_patterns": [".*", *kept]}
+        files: dict[str, Any] = {"allow_patterns": list(_FILES), "ignore_patterns": [".*", *kept]}
         return hub.upload(Path(scratch), repo_id, "Upload the export", **files)
 
 

@@ -64,7 +64,8 @@ def write_graph(
     except torch.onnx.errors.OnnxExporterError as error:
         raise HfgenError(f"PyTorch cannot export {path.name}: {first_line(error.__cause__ or error)}.") from error
     assert program is not None
-    for part in (program.model.graph, *program.model.graph.all_nodes()):
+    parts: list[Any] = [program.model.graph, *program.model.graph.all_nodes()]
+    for part in parts:
         part.metadata_props.clear()  # stack traces, with the paths of this machine
     program.save(path)
     session = runtime.InferenceSession(str(path), providers=["CPUExecutionProvider"])

@@ -24,7 +24,8 @@ def export_styled(
     network, classes = pipeline.generator, pipeline.num_classes
     z, psi = normal(3, *pipeline.latent_shape), torch.tensor([1, 0.7, 0.2])
     inputs = {"z": z, "truncation_psi": psi} | {name: torch.stack([value] * 3) for name, value in others.items()}
-    parameters, given, labels = "", {}, ""
+    parameters, labels = "", ""
+    given: dict[str, Any] = {}
     if classes:
         given = {"class_ids": [index % classes for index in range(3)]}
         inputs["labels"] = torch.eye(classes)[given["class_ids"]]

@@ -61,7 +61,8 @@ class EMA:
     def update(self, decay: float) -> None:
         if decay == 1 or not self._parameters[0]:
             return
-        torch._foreach_lerp_(*self._parameters, 1 - decay)
+        averages, live = self._parameters
+        torch._foreach_lerp_(averages, live, 1 - decay)
         if buffers := list(self.networks.buffers()):
             torch._foreach_copy_(buffers, list(self.live.buffers()))
 

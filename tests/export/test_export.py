@@ -1,4 +1,4 @@
-"""Exports give the original's samples, in a process that has no hfgen. Every weight is random, so none hides a fault."""
+"""Exports give the original's samples in a process without hfgen. No weight is zero, which could hide a fault."""
 
 import sys
 from pathlib import Path

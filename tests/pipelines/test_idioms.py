@@ -89,7 +89,8 @@ def test_multistep_solvers_find_a_gaussians_flow(kind):
 
     pipe.unet.forward = exact
     errors = []
-    for pipe.scheduler in (hfgen.FlowScheduler("euler"), kind.from_config(pipe.scheduler.config)):
+    for scheduler in (hfgen.FlowScheduler("euler"), kind.from_config(pipe.scheduler.config)):
+        pipe.scheduler = scheduler
         found = pipe("cat", num_inference_steps=40, latents=noise, output_type="raw").images
         errors.append((found / noise - 0.5).abs().max())
     assert errors[1] < min(0.005, errors[0] / 3)

@@ -17,7 +17,8 @@ from hfgen.training.logger import Logger
 
 def close(self, own=Logger.close):
     with open("wandb.jsonl", "a") as file:
-        print(json.dumps([wandb.run.project, wandb.run.id, wandb.run.settings.resume, dict(wandb.run.config)]), file=file)
+        run = wandb.run
+        print(json.dumps([run.project, run.id, run.settings.resume, dict(run.config)]), file=file)
     own(self)
 
 Logger.close = close

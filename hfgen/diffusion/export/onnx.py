@@ -102,7 +102,8 @@ def _solver(pipeline: Any) -> _Sampler:
     config = pipeline.scheduler.config
     solver = "euler" if config.get("solver") == "euler" else "heun"
     if isinstance(pipeline, FlowPipeline):
-        pipeline.scheduler, start = FlowScheduler(solver, config.get("shift", 1)), pipeline.parameterisation.noise_scale
+        pipeline.scheduler = FlowScheduler(solver, config.get("shift", 1))
+        start = str(pipeline.parameterisation.noise_scale)
     elif isinstance(pipeline, StockPipeline):
         pipeline.use_sampler(solver=solver, clip_sample=config.clip_sample)
         start = "(1 + levels[0] ** 2) ** 0.5"
