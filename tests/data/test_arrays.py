@@ -7,7 +7,7 @@ import pytest
 
 import hfgen
 from hfgen import HfgenError
-from support.data import dataset, image, put, read_all
+from support.data import dataset, image, labelled, put, read_all
 
 IMAGES = np.stack([image(number) for number in range(6)])
 COLOUR = np.stack([IMAGES, 255 - IMAGES, IMAGES // 2], axis=3)
@@ -136,3 +136,17 @@ def test_the_builtin_data_comes_from_the_real_training_set():
     assert (full.info.count, full.info.class_names) == (60_000, tuple("0123456789"))
     real, ours = ({(x.tobytes(), y) for x, y in zip(*read_all(data)[:2], strict=True)} for data in (full, builtin))
     assert ours < real
+
+
+@pytest.mark.parametrize(
+    "marks",
+    [
+        {"split": ["test", "train", "train", "test", "train", "train"]},
+        {"split": np.array([b"Test", b"Train", b"Train", b"Test", b"Train", b"Train"])},
+        {"is_train": [False, True, True, False, True, True]},
+    ],
+)
+def test_an_array_that_names_each_rows_split_keeps_the_test_rows_out(marks):
+    np.savez("all.npz", images=IMAGES, labels=list("xaxbab"), **marks)
+    assert labelled(dataset("all.npz")) == {1: "a", 2: "x", 4: "a", 5: "b"}
+    assert labelled(dataset("all.npz", split="test")) == {0: "x", 3: "b"}

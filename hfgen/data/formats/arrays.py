@@ -56,6 +56,8 @@ class Stack:
     companions: "dict[str, Stack]" = field(default_factory=dict)
     captions: list[Any] | None = None
     numbers: dict[str, np.ndarray] = field(default_factory=dict)
+    kept: list[int] | None = None
+    """The array's rows that are in the chosen split, if that is not all. `labels` holds only theirs."""
 
     size = 0
 
@@ -74,12 +76,13 @@ class Stack:
         self._image(0)
         return LazyRecords(self.rows, self._record)
 
-    def _record(self, row: int) -> Record:
+    def _record(self, index: int) -> Record:
+        row = index if self.kept is None else self.kept[index]
         companions = {name: stack._image(row) for name, stack in self.companions.items()}
         caption = as_caption(self.captions[row]) if self.captions else None
         numbers = {name: values[row] for name, values in self.numbers.items()}
         name = f"{self.name}, row {row}"
-        return Record(name, self._image(row), self.labels[row], caption, companions or None, numbers or None)
+        return Record(name, self._image(row), self.labels[index], caption, companions or None, numbers or None)
 
     def _image(self, row: int) -> np.ndarray:
         if self.loaded is None:
@@ -138,10 +141,35 @@ def read(files: list[File], nearby: list[File], settings: DataSettings) -> Sourc
                 _add_companion(stacks[0], stems[file].removesuffix(".npy"), file, None, npy_header(stream)[0])
     if len(stacks) > 1 and not all(stack.is_single for stack in stacks):  # a last shard of three images is no image
         stacks = [_as_several(stack) for stack in stacks]
+    stacks = _in_chosen_split(stacks, settings, source)
     source.blocks, source.row_labels = list(stacks), [stack.labels for stack in stacks]
     source.companions = list(stacks[0].companions)
     set_classes(source, (label for stack in stacks for label in stack.labels), names)
     return source
+
+
+def _in_chosen_split(stacks: list[Stack], settings: DataSettings, source: Source) -> list[Stack]:
+    row_splits = [_row_splits(stack, settings) for stack in stacks]
+    named = {split for own in row_splits for split in own}
+    if not named or not splits.choose_inside(source, named, settings.split):
+        return stacks
+    for stack, own in zip(stacks, row_splits, strict=True):
+        if own:
+            stack.kept = [row for row, split in enumerate(own) if split == source.split]
+            stack.labels = [stack.labels[row] for row in stack.kept]
+    return [stack for stack in stacks if stack.rows]
+
+
+def _row_splits(stack: Stack, settings: DataSettings) -> list[str]:
+    """Each row's split, if an array of its `.npz` file names them."""
+    shapes = npz_shapes(stack.file) if stack.key else {}
+    for key, shape in shapes.items():
+        if shape == (stack.rows,) and splits.may_hold_splits(key) and key != settings.label_column:
+            with _reading(stack.file):
+                values = load_array(stack.file, key)
+            if found := splits.in_column(key, (values.astype(str) if values.dtype.kind == "S" else values).tolist()):
+                return found
+    return []
 
 
 def _as_several(stack: Stack) -> Stack:
