@@ -21,7 +21,7 @@ from hfgen.diffusionpde.cases import CaseSettings
 from hfgen.pipelines import convert as importing
 from hfgen.registry import METHODS, find_method
 from hfgen.training.setup import Request
-from support import forks, motion, runs, stand_ins
+from support import forks, motion, runs, stand_ins, stock
 from support.data import image, write_folder, write_parquet
 
 PAGES = [runs.ROOT / "README.md", *sorted((runs.ROOT / "docs").glob("*.md"))]
@@ -102,6 +102,7 @@ def belongings(tmp_path_factory):
         write_folder(home / name, 24)
     Image.fromarray(image(1)).save(home / "photo.jpg")
     shutil.copy(SNAPSHOT, home / "network-snapshot.pkl")
+    stock.ddpm(home / "google/ddpm-cifar10-32")
     stand_ins.vae(home / "stabilityai/sd-vae-ft-mse")
     for name in ("dinov2-small", "facebook/dinov2-small"):
         stand_ins.feature_network(home / name)

@@ -28,6 +28,10 @@ class Denoiser:
     network: Callable[..., Any]
     parameterisation: "Preconditioning | FlowParameterisation"
 
+    def __post_init__(self) -> None:
+        if stock.needs_whole_timesteps(self.network) and getattr(self.parameterisation, "name", None) != "discrete":
+            raise UserError("A learned time embedding takes only whole timesteps, so it needs method.precond=discrete.")
+
     def __call__(self, x: Tensor, sigma: Tensor | float, **condition: Any) -> Tensor:
         """D(x; σ), the expected clean sample, in float32 whatever the network's precision."""
         return self.parameterisation.predict_x0(partial(self._call_network, **condition), x, per_sample(sigma, x))

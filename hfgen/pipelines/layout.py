@@ -24,6 +24,8 @@ CLASSES = "classes.safetensors"
 LORA = "pytorch_lora_weights.safetensors"
 BASE = "base"
 """Beside a LoRA: the model that it adapts, unless that is on the Hub."""
+TEXT_ENCODER = "text_encoder"
+"""Beside a LoRA that has given its base captions."""
 
 RUN_KEY = "_hfgen_run"
 OPTIONS_KEY = "_hfgen_options"
@@ -121,7 +123,7 @@ def own_files(folder: Path) -> list[str]:
     index = json.loads((folder / INDEX).read_bytes())
     parts = [folder / name for name, entry in index.items() if isinstance(entry, list)]
     if LORA_KEY in index:
-        parts.append(folder / BASE)
+        parts += [folder / BASE, folder / TEXT_ENCODER]
     paths = [folder / name for name in (INDEX, CARD, PREVIEW, CLASSES, LORA, "pipeline.py")]
     paths += [path for part in parts for path in part.rglob("*")]
     return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]

@@ -17,7 +17,7 @@ from hfgen.models.base import rebuilt
 from hfgen.models.text_encoder import TextEncoder
 from hfgen.pipelines import layout
 from hfgen.pipelines.base import Pipeline
-from hfgen.pipelines.card import Use
+from hfgen.pipelines.card import Card, Use
 
 _SAMPLING = ("num_inference_steps", "guidance_scale", "guidance_interval")
 """The options that a saved LoRA has as a model of its own, but does not bring to a model that loads it."""
@@ -44,6 +44,8 @@ class Adapter(NamedTuple):
 
 class LoraPipeline(Pipeline):
     scheduler: Any
+    _identity: tuple[Card | None, str | None] = None, None
+    """The card and the run of the model without its LoRA."""
 
     @property
     def adapter(self) -> Adapter | None:
@@ -65,7 +67,8 @@ class LoraPipeline(Pipeline):
         """
         if self.adapter:
             raise UserError("This model has a LoRA already. Call fuse_lora() to keep it, or unload_lora_weights().")
-        file = lora.AdapterFile(_locate(pretrained_model_name_or_path, weight_name, download))
+        path = _locate(pretrained_model_name_or_path, weight_name, download)
+        file = lora.AdapterFile(path)
         try:
             network = rebuilt(self.unet, file.own.get("config", {}), file.whole)
         except (RuntimeError, TypeError, ValueError) as error:
@@ -74,10 +77,15 @@ class LoraPipeline(Pipeline):
         file.add_to(network, scale)
         replaced = {name: tensor for name, tensor in self.unet.state_dict().items() if name not in kept}
         network.adapter = self.describe_as_base()._replace(whole=tuple(file.whole), replaced=replaced)
-        if file.own.get("text_encoder") and self.text_encoder is None:
-            self.register_modules(text_encoder=TextEncoder(**file.own["text_encoder"]).to(self.device))
+        if file.own.get("has_text_encoder") and self.text_encoder is None:
+            if not (path.parent / layout.TEXT_ENCODER).is_dir():
+                raise UserError(f"{path} adds captions, and needs the folder {layout.TEXT_ENCODER} that was beside it.")
+            encoder: Any = TextEncoder.from_pretrained(path.parent / layout.TEXT_ENCODER)
+            self.register_modules(text_encoder=encoder.to(self.device))
         self.register_modules(unet=network)
         self._set_options(file.own.get("options", {}))
+        self._identity = self.card, self.run_id  # it is another model now, which must not be pushed over this one
+        self.card, self.run_id = self.card and self.card.noting("A LoRA has been added to the weights."), None
 
     def fuse_lora(self, lora_scale: float = 1.0) -> None:
         """Add the LoRA's effect into the weights for good. The model is then an ordinary one, and saves whole."""
@@ -93,8 +101,7 @@ class LoraPipeline(Pipeline):
             self._set_options({key: value for key, value in adapter.options.items() if key not in _SAMPLING})
             if not adapter.has_text_encoder:
                 self.register_modules(text_encoder=None)
-            if adapter.base:
-                self.card = self.run_id = None
+            self.card, self.run_id = self._identity
 
     @contextlib.contextmanager
     def with_lora_fused(self) -> Iterator[None]:
@@ -122,12 +129,13 @@ class LoraPipeline(Pipeline):
         adapter, base = self.adapter, self.adapter.base
         own = _as_json(self.options)
         sampling = {key: own.pop(key) for key in _SAMPLING if key in own}
-        changes = {
+        changes: dict[str, Any] = {
             "config": _changed(adapter.config, _as_json(self.unet.config)),
             "options": _changed(adapter.options, own),
         }
         if self.text_encoder is not None and not adapter.has_text_encoder:
-            changes["text_encoder"] = _as_json(self.text_encoder.config)
+            changes["has_text_encoder"] = True
+            self.text_encoder.save_pretrained(folder / layout.TEXT_ENCODER)
         prefix = "transformer" if type(self.unet).__name__ == "DiTTransformer2DModel" else "unet"
         lora.save_adapter(self.unet, folder / layout.LORA, prefix, adapter.whole, changes)
         if base.revision is None:
@@ -165,9 +173,13 @@ def _locate(source: str | Path, name: str | None, download: dict[str, Any]) -> P
             return [name or (layout.LORA if layout.LORA in found else found[0])]
         raise UserError(f"{source} has no {layout.LORA}. Name its LoRA as weight_name=: {listing(found) or 'none'}.")
 
+    def with_text_encoder(names: list[str]) -> list[str]:
+        is_ours = layout.INDEX in names and layout.LORA in names
+        return pick(names) + [other for other in names if is_ours and other.startswith(f"{layout.TEXT_ENCODER}/")]
+
     path = Path(source).expanduser()
     if not path.exists():
-        path = hub.download(str(source), f"the LoRA {source}", pick, **download)
+        path = hub.download(str(source), f"the LoRA {source}", with_text_encoder, **download)
     elif path.is_file():
         return path
     elif (path / "run.json").is_file():

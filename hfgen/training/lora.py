@@ -9,10 +9,11 @@ from hfgen.files import replacing
 from hfgen.method import Method
 from hfgen.models import lora
 from hfgen.pipelines.auto import AutoPipeline
+from hfgen.pipelines.convert import load_any
 from hfgen.pipelines.lora import Base
 from hfgen.run_folder.folder import RunFolder
 from hfgen.run_folder.record import Record
-from hfgen.training.pretrained import class_names, load_initial, load_pretrained, pipeline_weights
+from hfgen.training.pretrained import class_names, load_pretrained, pipeline_weights
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +38,11 @@ def check_lora(method: type[Method], settings: Settings, base: Any) -> None:
 def keep_base(record: Record, folder: RunFolder) -> None:
     """A base on the Hub is pinned to its commit. One on disk may change or go, so the run keeps a copy."""
     if record.base_revision is None and not (folder.has_begun and folder.lora_base.is_dir()):
+        pipeline: Any = load_any(record.settings["run.init_from"])
+        if pipeline.adapter:
+            pipeline.fuse_lora()
         with replacing(folder.lora_base) as draft:
-            load_initial(record.settings["run.init_from"]).save_pretrained(draft)
+            pipeline.save_pretrained(draft)
 
 
 def start_lora(method: Method, record: Record, folder: RunFolder) -> None:

@@ -16,7 +16,7 @@ from hfgen.config.text import read_config
 from hfgen.registry import METHODS
 from hfgen.runtime import kernels
 from hfgen.runtime.world import World
-from support import gpu_runs, runs, shapes, stand_ins
+from support import gpu_runs, runs, shapes, stand_ins, stock
 from support.gpu_runs import train, watching, watching_steps
 
 OF_IMAGES = ("edm", "edm2", "flow", "tbsm", "stylegan2", "stylenerf")
@@ -71,6 +71,21 @@ def conditions(task, encoder):
 def test_conditions_and_captions_that_are_encoded_at_each_step_cause_no_wait(device, method, conditions):
     with watching_steps() as steps:
         train(method, "run", conditions, {"train.steps": 3, "log.preview_every": 3, "data.cache": False})
+    assert not any(seen.waits for seen in steps), [seen.waits for seen in steps]
+    assert not gpu_runs.fallbacks(), gpu_runs.fallbacks()
+    assert not gpu_runs.is_simulated() or all(seen.replayed for seen in steps)
+
+
+@pytest.fixture
+def base():
+    stock.ddpm()
+    return str(Path("base").resolve())
+
+
+@pytest.mark.devices("h100", "real")
+def test_a_lora_of_a_model_of_diffusers_causes_no_wait(device, base):
+    with watching_steps() as steps:
+        train("edm", "run", {"run.init_from": base, "lora.rank": 2, "lora.targets": "to_q,conv_out", "train.steps": 3})
     assert not any(seen.waits for seen in steps), [seen.waits for seen in steps]
     assert not gpu_runs.fallbacks(), gpu_runs.fallbacks()
     assert not gpu_runs.is_simulated() or all(seen.replayed for seen in steps)

@@ -16,7 +16,7 @@ from support import runs
 OF_THE_LAUNCHER = """help config_file quiet cpu multi_gpu num_machines enable_cpu_affinity gpu_ids same_network
     machine_rank main_process_ip main_process_port tee log_dir role rdzv_backend rdzv_conf max_restarts monitor_interval
     module no_python debug mpirun_hostfile training_script training_script_args aws_access_key_id aws_secret_access_key
-    vm env main_training_function""".split()
+    vm env main_training_function mpirun_ccl use_xpu""".split()
 """Where and how processes start. Accelerate does all of it."""
 HONOURED = """mixed_precision num_processes num_cpu_threads_per_process gradient_accumulation_steps dynamo_backend
     dynamo_mode dynamo_use_fullgraph dynamo_use_dynamic dynamo_use_regional_compilation""".split()

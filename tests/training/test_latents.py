@@ -10,7 +10,8 @@ import hfgen
 from hfgen import AutoPipeline, HfgenError
 from hfgen.cli import main
 from hfgen.diffusion.edm import EDM
-from support import reference, runs
+from hfgen.training import latents
+from support import reference, runs, stand_ins
 from support.data import write_folder
 from support.runs import train
 
@@ -124,3 +125,13 @@ def test_settings_that_cannot_work_are_refused(hub, changes, message):
     main(["data", "pack", "data", "latents.npz", "data.vae=vae"])
     with pytest.raises(HfgenError, match=message):
         train(**LATENT | changes)
+
+
+def test_a_few_images_are_each_encoded_once_for_the_statistics(monkeypatch):
+    counts, encode = [], latents.encode
+    monkeypatch.setattr(
+        latents, "encode", lambda vae, pixels, unit: counts.append(len(pixels)) or encode(vae, pixels, unit)
+    )
+    write_folder("six", 6)
+    runs.train(data__source="six", data__vae=stand_ins.vae("small", levels=2), train__steps=1, train__batch_size=2)
+    assert counts == [6, 2]

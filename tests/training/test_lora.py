@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import hfgen
 from hfgen.cli import main
-from support import runs, stock
+from support import forks, runs, stand_ins, stock
 
 pytest.importorskip("peft")
 load = hfgen.AutoPipeline.from_pretrained
@@ -62,6 +62,7 @@ def test_a_lora_trains_alone_and_loads_fuses_and_unloads(name):
     assert_close(raw(load("run/checkpoints/step-00000002")), expected, atol=0, rtol=0)
     base.load_lora_weights("run")
     assert_close(raw(base), expected, atol=0, rtol=0)
+    assert base.run_id is None  # so `hfgen push` does not take it for the base
     base.save_pretrained("fused")
     assert_close(raw(load("fused")), expected, atol=1e-5, rtol=0)
     base.unload_lora_weights()
@@ -90,11 +91,16 @@ def test_the_effect_is_alpha_over_rank_times_b_times_a():
     assert_close(DiffusionPipeline.from_pretrained("fused").unet.state_dict(), pipe.unet.state_dict())
 
 
-def test_stable_diffusions_own_pipeline_loads_the_adapter():
+def test_stable_diffusions_own_pipeline_loads_the_adapter_as_the_card_says(hub):
     theirs = stock.stable_diffusion()
     before = stock.images(theirs, prompt="a red box")
-    stock.tune(data__source=stock.captioned(), lora__rank=2, lora__alpha=6, optim__lr=0.02)
-    theirs.load_lora_weights("run/pipeline")
+    hub.add("models", "them/sd", stock.files(Path("base")))
+    options = {"lora__rank": 2, "lora__alpha": 6, "optim__lr": 0.02, "hub__repo_id": "me/lora"}
+    stock.tune("them/sd", data__source=stock.captioned(), **options)
+    code, names = hub.repos["models", "me/lora"].files()["README.md"].decode().partition("```python")[2], {}
+    exec(code.partition('pipe("')[0], names)
+    theirs = names["pipe"]
+    assert "hfgen" not in code.partition("```")[0]
     expected = stock.images(load("run"), prompt="a red box")
     assert_close(stock.images(theirs, prompt="a red box"), expected, atol=1e-4, rtol=0)
     assert (expected - before).abs().max() > 0.01
@@ -115,6 +121,27 @@ def test_a_run_resumes_exactly_even_if_its_base_has_changed():
     snapshot = load("run/ema/step-00000003-std-0.1.safetensors")
     shutil.rmtree("run")
     assert_close(raw(load("averaged")), raw(snapshot))
+
+
+def test_a_lora_brings_the_captions_that_it_gained_and_no_path(hub):
+    own_model("edm", **{"data.channels": 3})
+    options = {"model__text_encoder": stand_ins.text_encoder("words"), "optim__lr": 0.02, "hub__repo_id": "me/lora"}
+    stock.tune(data__source=stock.captioned(), lora__rank=2, **options)
+    assert not any(bytes(Path.cwd()) in content for content in hub.repos["models", "me/lora"].files().values())
+    expected, base = stock.images(load("me/lora"), prompt="a red box"), load("base")
+    base.load_lora_weights("me/lora")
+    assert_close(stock.images(base, prompt="a red box"), expected)
+    assert not torch.equal(stock.images(base, prompt="a blue ring"), expected)
+    base.unload_lora_weights()
+    assert base.text_encoder is None and base.num_classes == 10 and not base.conditions
+
+
+def test_two_processes_train_the_same_lora():
+    stock.dit()
+    options = {"lora.rank": 2, "optim.eps": 1e-3, "run.init_from": "base"}
+    hfgen.train("edm", overrides=stock.RUN | options)
+    forks.run(2, "hfgen", "train", "edm", *runs.typed(stock.RUN | options | {"run.dir": "two"}))
+    runs.assert_same_up_to_rounding("run", "two")
 
 
 def test_a_lora_of_a_model_on_the_hub_is_pushed_alone_and_pins_its_base(hub):

@@ -29,6 +29,10 @@ def is_dit(network: Any) -> bool:
     return type(network).__name__ == DIT
 
 
+def needs_whole_timesteps(network: Any) -> bool:
+    return is_stock(network) and network.config.get("time_embedding_type") == "learned"
+
+
 def sample_shape(network: Any) -> tuple[int, ...]:
     size = network.config.sample_size
     return network.config.in_channels, *((size, size) if isinstance(size, int) else size)
@@ -54,7 +58,7 @@ def call(network: Any, x: Tensor, time: Tensor, labels: Tensor | None, **conditi
     if classes or is_dit(network):
         ids = torch.full(time.shape, classes, device=x.device)
         condition["class_labels"] = ids if labels is None else torch.where(labels.amax(1) > 0, labels.argmax(1), ids)
-    if network.config.get("time_embedding_type") == "learned":
+    if needs_whole_timesteps(network):
         time = time.round().long()
     if "encoder_hidden_states" in condition:
         condition["encoder_hidden_states"] = condition["encoder_hidden_states"].to(network.dtype)

@@ -126,14 +126,19 @@ class StockPipeline(EDMPipeline):
         return '"a photograph"' if self.conditions.text_dim else "batch_size=2, num_inference_steps=50"
 
     def use(self) -> Use:
-        if self.adapter and self.adapter.base:
+        arguments, base = self.stock_arguments(), self.adapter and self.adapter.base
+        loading = "pipe = DiffusionPipeline.from_pretrained(model)"
+        if base and not (base.revision and self.conditions.text_dim and not self.num_classes):
             return super().use()
-        arguments = self.stock_arguments()
+        if base:  # of Diffusers' pipelines, only Stable Diffusion takes a LoRA
+            loading = (
+                f"pipe = DiffusionPipeline.from_pretrained({json.dumps(base.model)})\npipe.load_lora_weights(model)"
+            )
         code = (
             f"from diffusers import DiffusionPipeline\n\nmodel = {json.dumps(HERE)}\n"
-            f'pipe = DiffusionPipeline.from_pretrained(model)\npipe({arguments}).images[0].save("sample.png")'
+            f'{loading}\npipe({arguments}).images[0].save("sample.png")'
         )
-        note = f"This is a {self.stock_class}, and needs only Diffusers. hfgen's `AutoPipeline` loads it too"
+        note = f"This is {'a LoRA for ' if base else ''}a {self.stock_class}, and needs no hfgen. hfgen's `AutoPipeline` loads it too"
         takes_no_classes = self.num_classes and not networks.is_dit(self.unet)
         return super().use()._replace(code=code, note=note + (", with its classes." if takes_no_classes else "."))
 
