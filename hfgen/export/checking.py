@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hfgen.errors import HfgenError
+from hfgen.errors import HfgenError, UserError
 from hfgen.pipelines.card import HERE
 
 TOLERANCE = 5e-4
@@ -42,6 +42,13 @@ def compare(found: Any, expected: Any, subject: str) -> float:
     if not error <= TOLERANCE:
         raise HfgenError(f"The exported {subject} differs from the original by {error:.2g}, so nothing was written.")
     return error
+
+
+def number(value: Any) -> float:
+    """For a value from a model's files that goes into the code, which is run. Text must not get there."""
+    if not isinstance(value, int | float):
+        raise UserError(f"The model's option {value!r} should be a number.")
+    return value
 
 
 def normal(*shape: int) -> torch.Tensor:

@@ -111,7 +111,8 @@ def test_onnx_alone_reproduces_the_samples_from_the_hub(hub):
 
 def conditioned():
     encoder = hfgen.TextEncoder(stand_ins.text_encoder("words"), length=6)
-    conditions = Conditions(8, "upscale", 3, 4, 2, 0.0, ["n"], [3.0], [2.0], has_null=True)
+    numbers = {"number_names": ["n"], "number_mean": [3.0], "number_std": [2.0]}
+    conditions = Conditions(8, "upscale", image_channels=3, input_channels=4, upscale=2, has_null=True, **numbers)
     unet = hfgen.EDM2UNet(4, 3, 0, 4, [1], 0, **conditions.network_options)
     pipe = hfgen.EDM2Pipeline.assemble(at_random(unet), EDMPrecond(), num_inference_steps=2)
     pipe.use_conditions(conditions, encoder)
@@ -162,6 +163,13 @@ def test_what_diffusers_cannot_compute_is_refused_with_the_reason(changes, reaso
     with pytest.raises(hfgen.UserError, match=f"{reason}.*Use --format onnx"):
         export("model", Path("out"), "diffusers")
     assert not Path("out").exists()
+
+
+def test_text_in_a_models_options_never_becomes_code():
+    flow(edm().unet, noise_scale="1\nopen('ran', 'w')\ndef rest():\n    x = 1").save_pretrained("model")
+    with pytest.raises(hfgen.UserError, match="should be a number"):
+        export("model", Path("out"), "diffusers")
+    assert not Path("ran").exists()
 
 
 def test_an_export_that_differs_is_refused_and_one_that_agrees_replaces_nothing_unasked(monkeypatch):

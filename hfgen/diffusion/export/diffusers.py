@@ -15,7 +15,7 @@ from hfgen.diffusion.schedulers import FlowScheduler
 from hfgen.diffusion.stock import networks
 from hfgen.diffusion.stock.pipeline import StockPipeline
 from hfgen.errors import UserError
-from hfgen.export.checking import Export, compare, normal
+from hfgen.export.checking import Export, compare, normal, number
 from hfgen.pipelines.image import ClassId
 from hfgen.pipelines.layout import forget_sources
 
@@ -77,10 +77,10 @@ def from_flow(pipeline: FlowPipeline, folder: Path) -> Export:
         pipeline.scheduler = scheduler
         return _as_pipeline(DDPMPipeline(network, scheduler), pipeline, folder, steps, 1.0)
     pipeline.scheduler = FlowScheduler("euler", shift)
-    output = f"network(x, {form.time_scale} * {'(1 - t)' if form.data_time else 't'})"
+    output = f"network(x, {number(form.time_scale)} * {'(1 - t)' if form.data_time else 't'})"
     velocity = f"(x - {output}) / t" if form.prediction_type == "sample" else f"-{output}" if form.data_time else output
     loop = f"""scheduler.set_timesteps(sigmas=[1 - step / steps for step in range(steps)])
-    x = {form.noise_scale} * noise
+    x = {number(form.noise_scale)} * noise
     for t, timestep in zip(scheduler.sigmas, scheduler.timesteps):
         x = scheduler.step({velocity}, timestep, x).prev_sample"""
     return _as_parts(network, scheduler, pipeline, folder, steps, loop)

@@ -14,7 +14,7 @@ from hfgen.diffusion.flow_pipelines import FlowPipeline, TBSMPipeline
 from hfgen.diffusion.schedulers import EDMScheduler, FlowScheduler
 from hfgen.diffusion.stock.pipeline import StockPipeline
 from hfgen.export import onnx
-from hfgen.export.checking import Export, compare, normal
+from hfgen.export.checking import Export, compare, normal, number
 
 _CHECKED_STEPS = 3
 
@@ -54,8 +54,8 @@ def to_onnx(pipeline: Any, folder: Path) -> Export:
     denoise = ["sigmas = np.full(len(x), sigma, np.float32)", "denoised = denoiser(x=x, sigma=sigmas, **condition)"]
     if guides:
         default = getattr(pipeline, "default_guidance", pipeline.config.get("guidance_scale", 1.0))
-        parameters.append(f"guidance_scale={default}")
-        low, high = pipeline.config.get("guidance_interval", (0, 1))
+        parameters.append(f"guidance_scale={number(default)}")
+        low, high = map(number, pipeline.config.get("guidance_interval", (0, 1)))
         within = f" and {low} + 1e-7 < sigma <= {high} + 1e-7" if (low, high) != (0, 1) else ""
         denoise += [
             f"if guidance_scale != 1{within}:",
@@ -63,7 +63,7 @@ def to_onnx(pipeline: Any, folder: Path) -> Export:
             "    denoised = base + guidance_scale * (denoised - base)",
         ]
     limit = getattr(pipeline.scheduler, "limit", None) if isinstance(pipeline, StockPipeline) else None
-    denoise.append("return denoised" if limit is None else f"return np.clip(denoised, -{limit}, {limit})")
+    denoise.append("return denoised" if limit is None else f"return np.clip(denoised, -{number(limit)}, {limit})")
     code = f'''{onnx.LOADING}
 
 {_lines([*loading, sampler.constants], 0)}
@@ -94,7 +94,7 @@ def sample({", ".join(parameters)}{sampler.parameters}):
 
 
 def _one_step(pipeline: TBSMPipeline) -> _Sampler:
-    return _Sampler("", "", f"x = denoise({pipeline.parameterisation.noise_scale} * noise, 1)")
+    return _Sampler("", "", f"x = denoise({number(pipeline.parameterisation.noise_scale)} * noise, 1)")
 
 
 def _solver(pipeline: Any) -> _Sampler:
@@ -103,7 +103,7 @@ def _solver(pipeline: Any) -> _Sampler:
     solver = "euler" if config.get("solver") == "euler" else "heun"
     if isinstance(pipeline, FlowPipeline):
         pipeline.scheduler = FlowScheduler(solver, config.get("shift", 1))
-        start = str(pipeline.parameterisation.noise_scale)
+        start = str(number(pipeline.parameterisation.noise_scale))
     elif isinstance(pipeline, StockPipeline):
         pipeline.use_sampler(solver=solver, clip_sample=config.clip_sample)
         start = "(1 + levels[0] ** 2) ** 0.5"

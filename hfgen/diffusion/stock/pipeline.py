@@ -138,7 +138,8 @@ class StockPipeline(EDMPipeline):
             f"from diffusers import DiffusionPipeline\n\nmodel = {json.dumps(HERE)}\n"
             f'{loading}\npipe({arguments}).images[0].save("sample.png")'
         )
-        note = f"This is {'a LoRA for ' if base else ''}a {self.stock_class}, and needs no hfgen. hfgen's `AutoPipeline` loads it too"
+        kind = f"a LoRA for a {self.stock_class}" if base else f"a {self.stock_class}"
+        note = f"This is {kind}, and needs no hfgen. hfgen's `AutoPipeline` loads it too"
         takes_no_classes = self.num_classes and not networks.is_dit(self.unet)
         return super().use()._replace(code=code, note=note + (", with its classes." if takes_no_classes else "."))
 
