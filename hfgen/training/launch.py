@@ -210,7 +210,8 @@ def summary(
     split = f"{world.size} × {choices.accumulation_steps} × {choices.micro_batch}"
     counts = {name: sum(p.numel() for p in network.parameters()) for name, network in method.named_children()}
     mode = {True: "compiled", None: "eager", "auto": "compiled if the run is long"}[choices.pieces.get("compile")]
-    sized = " ".join(f"{key}={show(setup.record.settings[key])}" for key in sorted(setup.record.sized))
+    effective = set(setup.record.sized) - settings.ignored_keys().keys()
+    sized = " ".join(f"{key}={show(setup.record.settings[key])}" for key in sorted(effective))
     rows = {
         "method": method.name,
         "run": str(folder.path),

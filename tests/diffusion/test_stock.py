@@ -165,6 +165,19 @@ def test_stable_diffusion_equals_its_pipeline(prediction):
     assert_close(ours("dot", **options).images, theirs("dot", **options).images, atol=1e-3, rtol=1e-4)
 
 
+@pytest.mark.parametrize("threshold", [-2, 2], ids=["flags all", "flags none"])
+def test_stable_diffusions_safety_checker_blackens_what_it_flags(threshold):
+    theirs = stock.stable_diffusion(checked=True)
+    theirs.safety_checker.concept_embeds_weights.data.fill_(threshold)  # a cosine is compared with it
+    theirs.save_pretrained("base")
+    expected = stock.images(theirs, prompt="a red box")
+    assert (expected.max() == 0) == (threshold < 0)
+    for ours in (load("base"), hfgen.AutoPipeline.from_pipe(theirs)):
+        assert_close(stock.images(ours, prompt="a red box"), expected, atol=1e-4, rtol=0)
+        ours.safety_checker = None
+        assert stock.images(ours, prompt="a red box").max() > 0
+
+
 def test_stable_diffusion_is_fine_tuned_on_captions_and_keeps_its_other_parts(hub):
     before = stock.stable_diffusion(checked=True)
     hub.add("models", "them/sd", stock.files(Path("base")))
@@ -176,7 +189,7 @@ def test_stable_diffusion_is_fine_tuned_on_captions_and_keeps_its_other_parts(hu
         assert_close(getattr(theirs, part).state_dict(), getattr(before, part).state_dict(), atol=0, rtol=0)
     assert torch.equal(theirs.unet.conv_out.weight, runs.state()["average/unet.conv_out.weight"])
     assert not torch.equal(theirs.unet.conv_out.weight, before.unet.conv_out.weight)
-    theirs.safety_checker = None
+    theirs.safety_checker = ours.safety_checker = None
     assert_close(stock.images(ours, prompt="a red box"), stock.images(theirs, prompt="a red box"), atol=1e-4, rtol=0)
     assert not any(os.environ["HF_HOME"].encode() in content for content in stock.files(Path("run/pipeline")).values())
     main(["export", "run", "exported"])

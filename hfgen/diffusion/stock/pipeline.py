@@ -2,12 +2,14 @@
 
 import functools
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
 import diffusers
 import torch
 from safetensors.torch import save_file
+from torch import Tensor
 
 from hfgen.config.text import Values
 from hfgen.data.dataset import DataInfo
@@ -61,6 +63,22 @@ class StockPipeline(EDMPipeline):
         if len(arguments) < 4:
             keywords.setdefault("guidance_scale", self.default_guidance)
         return super().__call__(*arguments, **keywords)
+
+    @functools.cached_property
+    def safety_checker(self) -> stable_diffusion.SafetyChecker | None:
+        """Stable Diffusion's, read at first use. As in Diffusers, setting it to None turns it off."""
+        if self.text_encoder is None or (self.loaded_from is None and "safety" not in vars(self.text_encoder)):
+            return None  # a run's previews and scores show what the model has learnt
+        return stable_diffusion.safety_checker_of(self.text_encoder)
+
+    def format_output(
+        self, samples: Tensor, output_type: str, return_dict: bool, finish: Callable[[Tensor], Tensor] | None = None
+    ) -> Any:
+        def checked(images: Tensor) -> Tensor:
+            images = finish(images) if finish else images
+            return self.safety_checker(images) if self.safety_checker else images
+
+        return super().format_output(samples, output_type, return_dict, checked)
 
     def note_origin(self, repo_id: str, revision: str) -> None:
         super().note_origin(repo_id, revision)

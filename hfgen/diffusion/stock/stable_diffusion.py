@@ -2,12 +2,16 @@
 
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
 
 from hfgen import hub
 from hfgen.errors import UserError
 from hfgen.models.base import weight_files
 from hfgen.models.text_encoder import TextEncoder
+from hfgen.pipelines.drawing import to_bytes, to_image
 
 _CHECKER, _EXTRACTOR = "safety_checker", "feature_extractor"
 
@@ -32,9 +36,31 @@ def check_text_encoder(encoder: TextEncoder) -> None:
 
 def parts(encoder: TextEncoder) -> dict[str, Any]:
     """The arguments of `StableDiffusionPipeline`. It keeps the safety checker of the pipeline that CLIP came from."""
-    safety = vars(encoder).get("safety") or _safety(encoder.config.name, encoder.config.revision)
+    safety = _safety_of(encoder)
     words = {"text_encoder": encoder.model, "tokenizer": encoder.tokenizer}
     return words | safety | {"requires_safety_checker": safety[_CHECKER] is not None}
+
+
+class SafetyChecker(NamedTuple):
+    model: Any
+    feature_extractor: Any
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor) -> Tensor:
+        """Images in [−1, 1], with those that it flags made black."""
+        pixels = self.feature_extractor(list(map(to_image, to_bytes(images))), return_tensors="pt").pixel_values
+        model = self.model.to(images.device)
+        checked, _ = model(clip_input=pixels.to(images.device, model.dtype), images=images / 2 + 0.5)
+        return 2 * checked - 1
+
+
+def safety_checker_of(encoder: TextEncoder) -> SafetyChecker | None:
+    safety = _safety_of(encoder)
+    return None if safety[_CHECKER] is None else SafetyChecker(safety[_CHECKER], safety[_EXTRACTOR])
+
+
+def _safety_of(encoder: TextEncoder) -> dict[str, Any]:
+    return vars(encoder).get("safety") or _safety(encoder.config.name, encoder.config.revision)
 
 
 def _safety(name: str, revision: str | None) -> dict[str, Any]:
