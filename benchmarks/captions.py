@@ -91,23 +91,27 @@ def score(data: Path, model: Path, sheet: Path) -> None:
     print(f"or among the five nearest {(rank < 5).float().mean():.0%}")
 
     shown = range(0, len(names), len(names) // 9)[:9]
-    tiles = torch.cat([torch.cat([samples[row], images[names[row]][None]]) for row in shown])
-    with_captions(grid(to_bytes(tiles), DRAWS + 1, 2 * SIDE), [names[row] for row in shown]).save(sheet)
+    tiles = torch.cat([samples[row] for row in shown])
+    with_captions(grid(to_bytes(tiles), DRAWS, 2 * SIDE), [names[row] for row in shown]).save(sheet)
 
 
 def _distances(samples: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
     return (samples[:, None] - others).square().mean((2, 3, 4))
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("action", choices=["draw", "score"])
     parser.add_argument("data", type=Path)
     parser.add_argument("model", type=Path, nargs="?")
     parser.add_argument("--share", type=Path, default="/usr/share", help="where the font and the names are")
-    parser.add_argument("--sheet", type=Path, default="emoji.png", help="for samples, with the truth on the right")
+    parser.add_argument("--sheet", type=Path, default="emoji.png", help="for some of the samples")
     options = parser.parse_args()
     if options.action == "draw":
         draw(options.data, options.share)
     else:
         score(options.data, options.model, options.sheet)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,4 +1,4 @@
-"""What each condition adds to a training step: python benchmarks/conditions.py [METHOD] [--rounds N] [key=value ...]
+"""What each condition adds to a training step: python benchmarks/conditions.py [--method NAME] [key=value ...]
 
 Automatically sized runs on the same random 32×32 images take their steps in turn, so that other load on the machine
 falls on all alike. A step is timed with its data loading, in CPU seconds or, on a GPU, by the clock. Every image and
@@ -57,7 +57,7 @@ def measure(trainers: list[Trainer], rounds: int) -> list[list[float]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("method", nargs="?", default="flow")
+    parser.add_argument("--method", default="flow")
     parser.add_argument("--rounds", type=int, default=60)
     options, settings = parser.parse_known_args()
     trainers: list[Trainer] = []

@@ -16,12 +16,13 @@ from PIL import Image
 
 import hfgen
 from hfgen.cli import main
+from hfgen.config.conditions import DEFAULT_TEXT_ENCODER
 from hfgen.config.text import read_config
 from hfgen.diffusionpde.cases import CaseSettings
 from hfgen.pipelines import convert as importing
 from hfgen.registry import METHODS, find_method
 from hfgen.training.setup import Request
-from support import forks, motion, runs, stand_ins, stock
+from support import forks, motion, runs, shapes, stand_ins, stock
 from support.data import image, write_folder, write_parquet
 
 PAGES = [runs.ROOT / "README.md", *sorted((runs.ROOT / "docs").glob("*.md"))]
@@ -101,6 +102,9 @@ def belongings(tmp_path_factory):
     for name in ("photos", "drawings"):
         write_folder(home / name, 24)
     Image.fromarray(image(1)).save(home / "photo.jpg")
+    Image.fromarray(np.tri(8, dtype=bool)).save(home / "mask.png")
+    shapes.write(home / "captioned", labels=False)
+    stand_ins.text_encoder(home / DEFAULT_TEXT_ENCODER)
     shutil.copy(SNAPSHOT, home / "network-snapshot.pkl")
     stock.ddpm(home / "google/ddpm-cifar10-32")
     stand_ins.vae(home / "stabilityai/sd-vae-ft-mse")

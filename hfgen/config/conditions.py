@@ -52,6 +52,11 @@ class Conditions:
         return bool(self.text_dim or self.task or self.number_names)
 
     @property
+    def is_back_projected(self) -> bool:
+        """Whether results are corrected to shrink to their input. A model that expects noisy inputs may depart."""
+        return self.task == "upscale" and not self.noise
+
+    @property
     def network_options(self) -> dict[str, int]:
         """The arguments of a network that takes these. The numbers come with one that says they are present."""
         count = len(self.number_names)

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from hfgen.config.conditions import MAX_CAPTION, Conditions
 from hfgen.diffusion.denoiser import Denoiser
-from hfgen.diffusion.editing import Edit
 from hfgen.diffusion.guidance import Condition, Guidance
 from hfgen.diffusion.inputs import Inputs, Prepared, prepare
 from hfgen.diffusion.stock import networks as stock
@@ -111,7 +110,7 @@ class DenoiserPipeline(LoraPipeline, ImagePipeline):
         self, inputs: Inputs, prepared: Prepared, scale: float, interval: Sequence[float], guide: Any
     ) -> Guidance:
         """`guide` is what `_choose_guide` gave."""
-        _, condition, negative, _ = prepared
+        condition, negative = prepared.condition, prepared.negative
         image_scale = 1.0 if inputs.image_guidance_scale is None else inputs.image_guidance_scale
         if guide is None and negative is condition:  # only the image can guide
             scale, image_scale = 1.0, scale if inputs.image_guidance_scale is None else image_scale
@@ -171,10 +170,8 @@ class DenoiserPipeline(LoraPipeline, ImagePipeline):
             "latents", x
         )
 
-    def _finish(self, x: Tensor, edit: Edit | None, output_type: str, return_dict: bool) -> Any:
-        if edit is None:
-            output = self.format_output(x, output_type, return_dict)
-        else:
-            output = self.format_output(edit.keep_known(x), output_type, return_dict, edit.paste)
+    def _finish(self, x: Tensor, prepared: Prepared, output_type: str, return_dict: bool) -> Any:
+        x = x if prepared.edit is None else prepared.edit.keep_known(x)
+        output = self.format_output(x, output_type, return_dict, prepared.finish)
         self.maybe_free_model_hooks()
         return output

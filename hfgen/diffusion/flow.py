@@ -110,6 +110,8 @@ class Flow(FlowBase):
         own: Values = {"model.arch": "adm", "method.prediction_type": "sample", "method.time_scale": 10}
         own |= {"method.times": "logit_normal", "method.p_mean": 0.3, "method.t_min": 0.2}
         own |= {"optim.lr": 5e-4} if gpu_memory else {"optim.lr": 5e-3, "model.num_blocks": 0, "sampler.steps": 8}
+        if data.conditions.task and not gpu_memory:  # given an image, these are as good, and nearer to the truth
+            own |= {"sampler.solver": "euler", "sampler.steps": 12}
         return suggest_unet(data, gpu_memory) | suggest_transformer(data, gpu_memory) | SHORT_RUN | own
 
     @classmethod

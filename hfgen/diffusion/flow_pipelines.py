@@ -109,7 +109,7 @@ class FlowPipeline(FlowPipelineBase):
         rounded = torch.tensor(interval, dtype=torch.float32).tolist()  # as the times are
         guidance, noise, edit = self._guidance(given, prepared, scale, rounded, guide), prepared.noise, prepared.edit
         if edit and not edit.strength:
-            return self._finish(edit.clean, edit, output_type, return_dict)
+            return self._finish(edit.clean, prepared, output_type, return_dict)
         steps = config.num_inference_steps if num_inference_steps is None else num_inference_steps
         timesteps, times = begin(scheduler, steps, edit.skipped_steps(steps) if edit else 0, noise.device)
         levels, times = times.tolist(), times.to(noise.device)
@@ -125,7 +125,7 @@ class FlowPipeline(FlowPipelineBase):
             x = self._end_call(given, x, call, timesteps, scheduler.order)
             if self._interrupt:
                 break
-        return self._finish(x, edit, output_type, return_dict)
+        return self._finish(x, prepared, output_type, return_dict)
 
 
 class TBSMPipeline(FlowPipelineBase):
@@ -196,7 +196,8 @@ class TBSMPipeline(FlowPipelineBase):
             )
         denoiser, parameterisation = self.denoiser, self.parameterisation
         times = torch.tensor(self.times(1 if num_inference_steps is None else num_inference_steps), device=self.device)
-        given, (noise, condition, _, edit) = self._prepare(batch_size, class_labels, generator, latents, inputs)
+        given, prepared = self._prepare(batch_size, class_labels, generator, latents, inputs)
+        noise, condition, edit = prepared.noise, prepared.condition, prepared.edit
         if edit and (edit.guides or edit.strength < 1):
             raise UserError("A one-step model cannot edit an image. Use the flow or diffusion model that it came from.")
         x = self._end_call(given, denoiser(parameterisation.noise_scale * noise, times[0], **condition), 0, times)
@@ -205,4 +206,4 @@ class TBSMPipeline(FlowPipelineBase):
                 break
             noise = randn_tensor(x.shape, generator, x.device, x.dtype)
             x = self._end_call(given, denoiser(parameterisation.add_noise(x, noise, t), t, **condition), call, times)
-        return self._finish(x, edit, output_type, return_dict)
+        return self._finish(x, prepared, output_type, return_dict)

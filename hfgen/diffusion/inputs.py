@@ -125,6 +125,13 @@ class Prepared(NamedTuple):
     negative: Condition
     """What guidance leads away from. It is `condition` itself if the call gave nothing but a conditioning image."""
     edit: Edit | None
+    small: Tensor | None
+    """For an upscaler that trusts its input: the image that the result must shrink to."""
+
+    def finish(self, pixels: Tensor) -> Tensor:
+        if self.small is not None:
+            pixels = tasks.match_small(pixels, self.small, pixels.shape[2] // self.small.shape[2])
+        return pixels if self.edit is None else self.edit.paste(pixels)
 
 
 def prepare(
@@ -178,7 +185,8 @@ def prepare(
         others = inputs.given("negative_prompt", "negative_prompt_embeds") or given.keys() & {"class_labels", "numbers"}
         if not (has_text or others):
             negative = condition
-    return Prepared(noise, condition, negative, _edit(pipeline, inputs, given))
+    small = given["control_image"] if conditions.is_back_projected else None
+    return Prepared(noise, condition, negative, _edit(pipeline, inputs, given), small)
 
 
 def _count(

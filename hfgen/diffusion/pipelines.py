@@ -147,7 +147,7 @@ class EDMPipelineBase(DenoiserPipeline):
         guidance = self._guidance(given, prepared, guidance_scale, guidance_interval, guide)
         scheduler, noise, edit = self.scheduler, prepared.noise, prepared.edit
         if edit and not edit.strength:
-            return self._finish(edit.clean, edit, output_type, return_dict)
+            return self._finish(edit.clean, prepared, output_type, return_dict)
         steps = self.config.num_inference_steps if num_inference_steps is None else num_inference_steps
         timesteps, sigmas = begin(scheduler, steps, edit.skipped_steps(steps) if edit else 0, noise.device)
         levels, sigmas = sigmas.tolist(), sigmas.to(noise.device)
@@ -168,7 +168,7 @@ class EDMPipelineBase(DenoiserPipeline):
             x = self._end_call(given, x, call, timesteps, scheduler.order)
             if self._interrupt:
                 break
-        return self._finish(x, edit, output_type, return_dict)
+        return self._finish(x, prepared, output_type, return_dict)
 
     def _check_scheduler(self) -> None:
         known = isinstance(self.scheduler, EDMScheduler | EDMEulerScheduler | EDMDPMSolverMultistepScheduler)

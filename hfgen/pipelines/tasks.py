@@ -14,6 +14,7 @@ from hfgen.config.conditions import Conditions
 from hfgen.runtime.randomness import SampleRandom
 
 SIGMA_DATA = 0.5
+_PROJECTIONS = 4
 _BOXES, _STROKES, _ALL_MASKED = 3, 4, 0.05
 
 
@@ -25,6 +26,14 @@ def shrink(images: Tensor, factor: int) -> Tensor:
 def enlarge(images: Tensor, factor: int) -> Tensor:
     """With `antialias`, PyTorch's bicubic filter is Pillow's."""
     return F.interpolate(images, scale_factor=factor, mode="bicubic", antialias=True).clamp(-1, 1)
+
+
+def match_small(images: Tensor, small: Tensor, factor: int) -> Tensor:
+    """Back-projection: correct the images so that shrinking them gives `small` again, nearly."""
+    for _ in range(_PROJECTIONS):
+        images = images.clamp(-1, 1)
+        images = images + enlarge(small - shrink(images, factor), factor)
+    return images
 
 
 def luminance(images: Tensor) -> Tensor:

@@ -30,9 +30,11 @@ def choose(method: type[Method], settings: Any, dataset: Dataset, before: Condit
                 f"{key} asks for {_WORDS[kind]}, which {subject} cannot use. Leave it out, or train edm, edm2 or flow "
                 "with one of hfgen's own networks."
             )
-    if dataset.settings.conditions is None:
-        for kind in (kind for kind in held_by(dataset) if kind not in usable):
+    for kind in held_by(dataset):
+        if kind not in usable:
             dataset.source.notes.append(f"The data holds {_WORDS[kind]}, which {subject} cannot use.")
+        elif dataset.settings.conditions is not None and kind not in dataset.settings.conditions:
+            dataset.source.notes.append(f"The data holds {_WORDS[kind]}, which this run's data.conditions leaves out.")
     if dataset.info.label_dim and not (method.takes_label_vectors or "numbers" in usable):
         raise UserError(
             f"The labels of {dataset.settings.source} are vectors, and {subject} takes only classes. "
@@ -103,6 +105,14 @@ def inherited_settings(pipeline: Pipeline, data: DataSettings) -> Values:
             values["data.upscale"] = conditions.upscale
         values["method.condition_noise"] = conditions.noise
     return values
+
+
+def sampling_options(recorded: Values) -> str:
+    """What `hfgen sample` needs besides, for a run with these settings."""
+    kinds = recorded.get("data.conditions") or ()
+    options = ' --prompt "TEXT"' if "captions" in kinds else ""
+    options += " --image FILE" if "image" in kinds else ""
+    return options + (" --mask FILE" if recorded.get("data.task") == "inpaint" else "")
 
 
 def describe(settings: Any, info: DataInfo) -> str:

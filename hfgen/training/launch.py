@@ -75,7 +75,8 @@ def train(
     with console.attached(verbose=world.is_main):
         _launch(request, folder, world, console, dry_run, overwrite=overwrite)
         if not dry_run and request.settings.run.stage in (None, request.method.last_stage):
-            log.info(f"Next: {request.method.next_command.format(folder.path)}")
+            options = conditions.sampling_options(folder.read().settings) if world.is_main else ""
+            log.info(f"Next: {request.method.next_command.format(folder.path)}{options}")
     return folder.path
 
 

@@ -44,8 +44,8 @@ class Monitor:
         per_epoch = self.settings.eval.per_epoch
         self.eval_every = state.clock.steps_in(1 / per_epoch) if per_epoch else self.settings.eval.every or 0
         self.validation = Validation(self.settings, dataset, batches) if self.eval_every else None
-        if dataset.conditions and self.settings.log.preview_every and self.world.is_main:
-            state.method.examples = Examples.read(dataset.validation or dataset, previews.EXAMPLES)
+        if dataset.conditions and self.settings.log.preview_every:
+            self.world.on_main(lambda: self._read_examples(dataset.validation or dataset))
         self.broken_files: Sized = ()
         self._logger: Logger | None = None
         self._warnings: set[str] = set()
@@ -135,6 +135,9 @@ class Monitor:
             log.warning(f"Skipped {skipped:,} updates whose gradient was not finite.")
         if self.broken_files:
             log.warning(f"Skipped {len(self.broken_files):,} broken files or rows.")
+
+    def _read_examples(self, dataset: Dataset) -> None:
+        self.state.method.examples = Examples.read(dataset, previews.EXAMPLES)
 
     @contextmanager
     def _pipeline(self) -> Iterator[Pipeline]:

@@ -33,6 +33,14 @@ def test_a_saved_model_gives_the_sample_that_it_gave(method, model):
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3 * expected.std().item())
 
 
+@pytest.mark.filterwarnings("ignore:This model always needs a class")
+@pytest.mark.parametrize("method", [HERE / f"format-1/{name}.zip" for name in ("edm", "edm2", "flow")], indirect=True)
+def test_a_saved_diffusion_model_inpaints(method):
+    image, mask = torch.rand(8, 8), torch.ones(8, 8).triu().bool()
+    result = hfgen.AutoPipeline.from_pretrained("run")(image=image, mask_image=mask, output_type="pt").images[0, 0]
+    assert torch.equal((result - image).abs() > 1e-6, mask)
+
+
 def test_a_saved_run_goes_on_as_it_would_have(method, monkeypatch):
     # When these losses were recorded, a finished run stayed at the end of its schedules when it was extended.
     monkeypatch.setattr(Clock, "fraction", 1.0)

@@ -234,7 +234,10 @@ def test_a_model_that_gains_conditions_is_unchanged_at_first(everything, method,
 def test_an_upscaler_in_latents_takes_any_small_image_and_becomes_a_one_step_model(everything):
     settings = everything | {"data.task": "upscale", "data.upscale": 2, "data.vae": stand_ins.vae("vae", 2)}
     first = train("edm2", settings, {"run.dir": "first", "log.preview_every": 2, "optim.lr": 0.1})
-    assert first(image=np.zeros((3, 5, 3))).images[0].size == (10, 6)
+    (large,) = first(image=np.full((3, 5, 3), 0.4), generator=seeded()).images
+    assert (
+        large.size == (10, 6) and np.abs(np.asarray(large.resize((5, 3), Image.Resampling.BICUBIC)) - 102.0).max() < 5
+    )
     assert not any("text_encoder" in key for key in runs.state("first"))
     again = QUICK | {
         "data.source": everything["data.source"],

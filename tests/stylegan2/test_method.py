@@ -148,8 +148,6 @@ def test_label_vectors_go_from_nvidias_archive_to_the_pipeline(capsys):
         capsys.readouterr()
         main(["data", "inspect", packed, "--json"])
         assert json.loads(capsys.readouterr().out)["label_dim"] == 2
-    with pytest.raises(hfgen.HfgenError, match="are vectors"):
-        runs.train(data__source="set.zip", run__dir="edm")
 
 
 def test_a_collapse_and_a_probability_near_its_cap_are_reported():

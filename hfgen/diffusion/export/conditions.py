@@ -46,9 +46,14 @@ class ConditionCode:
 
     def finish(self, images: Tensor) -> Any:
         """What the code in `finishing` does."""
+        if self.pipeline.conditions.is_back_projected:
+            return self._project(images, torch.from_numpy(self.arguments["image"]))
         if "repaint" not in self.arguments:
             return images
         return np.where(self.arguments["repaint"] == 0, self.arguments["image"], images)
+
+    def _project(self, images: Tensor, image: Tensor) -> Tensor:
+        return tasks.match_small(images, image, self.pipeline.conditions.upscale)
 
     def _add_classes(self) -> None:
         classes = self.pipeline.num_classes
@@ -119,6 +124,12 @@ class ConditionCode:
             self.example.append(f"repaint=np.ones({(1, 1, height, width)}, np.float32)")
             self.meaning += " `repaint` is 1 or 0 for each pixel."
             self.finishing = "np.where(repaint == 0, image, {})"
+        if conditions.is_back_projected:
+            both = {"images": normal(3, *pipeline.image_shape).tanh(), **given}
+            path = self.folder / "projection.onnx"
+            self.errors.append(onnx.write_graph(path, self._project, torch.nn.Module(), both, "projected"))
+            self.loading.append('project = load("projection.onnx")')
+            self.finishing = "project(images={}, image=image)"
 
         owner = pipeline.autoencoder() if pipeline.latent_space else torch.nn.Module()
 
