@@ -45,6 +45,8 @@ class Conditions:
     number_names: Sequence[str] = ()
     number_mean: Sequence[float] = ()
     number_std: Sequence[float] = ()
+    sample_range: Sequence[float] | None = None
+    """`data.value_range`, on which an image that is given to edit is read too."""
     has_null: bool = False
     """Whether training dropped each condition now and then, so that a call may leave it out."""
 

@@ -10,6 +10,7 @@ import torch
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
+from hfgen.config.conditions import Conditions
 from hfgen.data.pixels import have_same_proportions
 from hfgen.diffusion.editing import Edit
 from hfgen.diffusion.guidance import Condition
@@ -295,7 +296,8 @@ def _images(pipeline: Any, inputs: Inputs, size: tuple[int, int] | None) -> dict
     found: dict[str, Tensor | None] = {}
     if (edited := inputs.edited_image(conditions.task)) is not None:
         images = GivenImages(edited, "image")
-        found["image"] = images.read(channels, *size, None if conditions.task == "paired" else conditions)
+        like = Conditions(image_range=conditions.sample_range) if conditions.task in (None, "paired") else conditions
+        found["image"] = images.read(channels, *size, like)
         if inputs.mask_image is not None:
             masks = GivenImages(inputs.mask_image, "mask_image")
             _check_proportions(images.sizes, masks.sizes)

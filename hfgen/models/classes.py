@@ -14,6 +14,8 @@ class ClassTable(NamedTuple):
     """The network multiplies it by its number of columns to this power."""
     has_unit_rows: bool = False
     """Whether the network scales each row to a root mean square of 1."""
+    is_added: bool = False
+    """Whether its layer's output is simply added, so that a layer of zeros changes nothing."""
 
     def rearranged(self, fresh: Tensor, old: Tensor, sources: Sequence[int | None], old_classes: int) -> Tensor:
         """`fresh`, in which class i acts as the class `sources[i]` of `old` did, unless that is None."""

@@ -85,6 +85,10 @@ def load_pretrained(method: Method, weights: Weights, classes: Sequence[str] = (
         raise UserError("Most weights of run.init_from do not fit this network. Leave the model.* settings out.")
     for name in fitting:
         own[name].copy_(weights[name])
+    for name, table in class_tables(method).items():
+        if isinstance(table, ClassTable) and table.is_added and name in fresh and not classes:
+            for parameter in method.get_submodule(name.rpartition(".")[0]).parameters():
+                parameter.zero_()  # so that a model which gains classes is unchanged at first
     log.info(f"Took {len(fitting)} tensors from run.init_from.")
     if trained - networks:
         log.info(f"Starting afresh: {listing(sorted(trained - networks))}.")

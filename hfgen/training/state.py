@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict, replace
 
 import torch
 
@@ -117,6 +118,13 @@ class TrainingState:
                 pipeline.use_latents(self.latents.space, self.latents.encoder.vae)
             if self.conditioner and isinstance(pipeline, ImagePipeline):
                 pipeline.use_conditions(self.conditioner.conditions, self.conditioner.text_encoder)
+            if (
+                self.settings.data.value_range
+                and isinstance(pipeline, ImagePipeline)
+                and "conditions" in pipeline.config
+            ):
+                conditions = replace(pipeline.conditions, sample_range=self.settings.data.value_range)
+                pipeline.register_to_config(conditions=asdict(conditions))
             yield pipeline
 
     def tensors(self) -> State:

@@ -231,6 +231,23 @@ def test_a_model_that_gains_conditions_is_unchanged_at_first(everything, method,
     assert (expected - before.denoise(x, 0.5, "blue")).abs().max() > 1e-5
 
 
+@pytest.mark.parametrize(("method", "network"), [("edm", {}), ("flow", {"model.class_tokens": 0})])
+def test_a_model_that_gains_classes_is_unchanged_at_first(method, network):
+    before = train(method, network, {"data.conditional": False, "run.dir": "before", "optim.lr": 0.1})
+    after = train(method, network, {"run.init_from": "before", "optim.lr": 1e-12})
+    x = torch.randn(2, *before.latent_shape, generator=seeded())
+    assert after.num_classes == 10
+    torch.testing.assert_close(after.denoise(x, 0.5, 3), before.denoise(x, 0.5))
+
+
+def test_a_deep_image_is_edited_on_the_range_that_the_model_was_trained_on():
+    for level in range(8):
+        put(f"scans/{level}.png", encode(np.full((8, 8), 585 * level, np.uint16)))
+    pipe = train("edm", {"data.source": "scans"})
+    kept = pipe(image="scans/2.png", strength=0, output_type="pt").images
+    torch.testing.assert_close(kept, torch.full_like(kept, 2 / 7))
+
+
 def test_an_upscaler_in_latents_takes_any_small_image_and_becomes_a_one_step_model(everything):
     settings = everything | {"data.task": "upscale", "data.upscale": 2, "data.vae": stand_ins.vae("vae", 2)}
     first = train("edm2", settings, {"run.dir": "first", "log.preview_every": 2, "optim.lr": 0.1})

@@ -183,7 +183,7 @@ class Embedding(nn.Module):
             frequencies = 10_000 ** -(torch.arange(half) / (half if adm else half - 1))
         self.register_buffer("frequencies", frequencies)
         self.label = nn.Linear(num_classes, width if adm else features, bias=not adm) if num_classes else None
-        self.class_tables = {"label.weight": ClassTable(0 if adm else 0.5)} if num_classes else {}
+        self.class_tables = {"label.weight": ClassTable(0 if adm else 0.5, is_added=True)} if num_classes else {}
         self.augment = nn.Linear(augment_dim, features, bias=False) if augment_dim else None
         self.layer0 = nn.Linear(features, width)
         self.layer1 = nn.Linear(width, width)

@@ -81,7 +81,7 @@ class Condition(nn.Module):
         super().__init__()
         self.layer0, self.layer1 = nn.Linear(_TIME_FEATURES, width), nn.Linear(width, width)
         self.label = nn.Linear(num_classes, width) if num_classes else None  # its bias is the null class
-        self.class_tables = {"label.weight": ClassTable()} if num_classes else {}
+        self.class_tables = {"label.weight": ClassTable(is_added=True)} if num_classes else {}
         self.augment = nn.Linear(augment_dim, width, bias=False) if augment_dim else None
 
     def forward(
