@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from hfgen import HfgenError
-from hfgen.data.formats.tars import TarBlock
+from hfgen.data.formats.tar_blocks import TarBlock
 from hfgen.data.scan import Scan
 from hfgen.data.storage.files import LocalFile
 from support.data import (

@@ -1,8 +1,6 @@
 """Tables beside image files, which list the images with their labels, splits, captions and companions."""
 
 import csv
-import io
-import json
 import posixpath
 import re
 import unicodedata
@@ -16,13 +14,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from hfgen.config.settings import DataSettings
 from hfgen.data import pixels, splits
 from hfgen.data.companions import main_of
-from hfgen.data.formats.columns import class_names, is_encoded
 from hfgen.data.formats.delimited import NoHeaderError, Row, read_rows
+from hfgen.data.formats.table_rows import headless_rows, json_rows, jsonl_rows, numbered_rows, parquet_rows
 from hfgen.data.labels import LABEL_COLUMNS, caption_column, choose_label_column, plain
 from hfgen.data.storage.files import File, LocalFile, suffix_of
 from hfgen.errors import HfgenError, UserError, did_you_mean, first_line, listing
@@ -281,7 +278,7 @@ def _read(file: File, rank: Rank, index: Index, settings: DataSettings, nearby: 
     if rank == Rank.FOUND and not _is_worth_reading(file, index):
         return None
     try:
-        rows = list(_numbered_rows(file, nearby) or _rows(file, index, settings.column))
+        rows = list(numbered_rows(file, nearby) or _rows(file, index, settings.column))
     except (ValueError, TypeError, OSError, csv.Error, RecursionError, pa.ArrowException) as error:
         if rank == Rank.FOUND and (isinstance(error, NoHeaderError) or not _has_telling_name(file)):
             return None
@@ -378,66 +375,15 @@ def _text(cell: Any) -> str:
 def _rows(file: File, index: Index, chosen: str | None) -> Iterable[Row]:
     suffix = suffix_of(file.name)
     if suffix == "parquet":
-        return _parquet_rows(file)
+        return parquet_rows(file)
     text = decode_text(file.read(), file.name)
     if suffix in ("json", "jsonl"):
-        return _json_rows(text) if suffix == "json" else _jsonl_rows(text)
+        return json_rows(text) if suffix == "json" else jsonl_rows(text)
     first = next(csv.reader(text.splitlines()[:1], delimiter="\t" if "\t" in text[:200] else ","), [])
     is_headless = bool(first) and index.find(first[0].strip()) is not None and plain(first[0]) not in _FILE_COLUMNS
     if is_headless or (suffix == "txt" and not (len(first) > 1 and plain(first[0]) in _FILE_COLUMNS)):
-        return _headless_rows(text, "partition" if "partition" in file.name else "label")
+        return headless_rows(text, "partition" if "partition" in file.name else "label")
     known = {*_FILE_COLUMNS, plain(chosen or "file")}
     with suppress(NoHeaderError):
         return list(read_rows(text, lambda header: any(plain(cell) in known for cell in header), "a column file_name"))
     return read_rows(text, lambda header: len(header) > 1 and all(header[1:]), "a column file_name")
-
-
-def _headless_rows(text: str, second: str) -> Iterator[Row]:
-    """Lines of a file's name and perhaps one value."""
-    for number, line in enumerate(text.splitlines(), start=1):
-        cells = re.split(r"\s*[,;\t]\s*|(?:(?<=\.\w{3})|(?<=\.\w{4}))\s+|\s+(?=-?\d+(?:\s|$))", line.strip())
-        yield number, {"file_name": cells[0]} | ({second: cells[1]} if len(cells) == 2 else {})
-
-
-def _numbered_rows(file: File, nearby: list[File]) -> list[Row]:
-    """CUB's `train_test_split.txt`, which gives the images by their numbers in `images.txt`."""
-    if posixpath.basename(file.name) != "train_test_split.txt":
-        return []
-    wanted = file.name.replace("train_test_split", "images")
-    texts = [decode_text(one.read(), one.name) for one in (file, *(other for other in nearby if other.name == wanted))]
-    flags, *paths = (dict(line.split(maxsplit=1) for line in text.splitlines() if line.strip()) for text in texts)
-    names = paths[0] if paths else {}
-    return list(enumerate(({"file_name": names.get(key, key), "is_train": flag} for key, flag in flags.items()), 1))
-
-
-def _parquet_rows(file: File) -> Iterator[Row]:
-    with file.open() as stream:
-        parquet = pq.ParquetFile(stream)
-        schema = parquet.schema_arrow
-        columns = [f"{one.name}.path" if is_encoded(one.type) else one.name for one in schema]
-        rows = parquet.read(columns).to_pylist()
-    names = class_names(schema)
-    for number, cells in enumerate(rows, start=1):
-        ids = {column: cells[column] for column in names if isinstance(cells.get(column), int)}
-        yield number, cells | {key: dict(enumerate(names[key])).get(value) for key, value in ids.items()}
-
-
-def _jsonl_rows(text: str) -> Iterator[Row]:
-    for number, line in enumerate(io.StringIO(text, newline=None), start=1):
-        try:
-            if line.strip():
-                yield number, dict(json.loads(line))
-        except (ValueError, TypeError):
-            raise ValueError(f"line {number} is not one JSON object") from None
-
-
-def _json_rows(text: str) -> Iterator[Row]:
-    """A list of objects, COCO's `images`, labels by file name, or the pairs under NVIDIA's `labels`."""
-    content = json.loads(text)
-    if isinstance(content, dict) and isinstance(content.get("images"), list):
-        content = [{"file_name": dict(image).get("file_name")} for image in content["images"]]
-    elif isinstance(content, dict):
-        by_name = [(name, label) for name, label in content.items() if suffix_of(name) in pixels.SUFFIXES]
-        pairs = content["labels"] or [] if "labels" in content else by_name
-        content = [{"file_name": name, "label": label} for name, label in pairs]
-    return enumerate(map(dict, content), start=1)
