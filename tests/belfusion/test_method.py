@@ -194,4 +194,4 @@ def test_a_key_of_the_unet_is_refused_for_the_mlp():
     with pytest.raises(UserError, match=r"model\.channel_mult would have no effect"):
         train(model__channel_mult=[1, 2])
     assert not Path("run").exists()
-    assert not validate(BeLFusion.schema, {"model.arch": "unet", "model.channel_mult": [1, 2]}).ignored_keys()
+    assert not validate(BeLFusion.schema, {"model.arch": "unet", "model.channel_mult": [1, 2]}).model.ignored_keys()
