@@ -71,7 +71,7 @@ class Progress(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Optimizer:
-    """An Adam for the parameters of some networks. Phases that name the same one share its state."""
+    """An optimiser for the parameters of some networks. Phases that name the same one share its state."""
 
     name: str
     networks: Sequence[nn.Module]

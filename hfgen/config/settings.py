@@ -150,8 +150,10 @@ class DataSettings(Section):
 class OptimSettings(Section):
     alternatives = (("warmup_kimg", "warmup"),)
 
+    name: Annotated[Literal["adam", "muon"], AnyCase] = "adam"
+    """adam; or muon, which updates the convolutions and linear layers inside blocks, and leaves the rest to Adam."""
     lr: Positive = 1e-3
-    """Peak learning rate of Adam."""
+    """Peak learning rate."""
     betas: Annotated[tuple[Fraction, Fraction], Listed] = (0.9, 0.999)
     """Adam's two decay rates."""
     eps: Positive = 1e-8

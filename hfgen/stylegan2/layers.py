@@ -86,6 +86,8 @@ class Dense(nn.Module):
 class Conv(nn.Module):
     """A convolution with a bias and the activation or, if `linear`, with neither."""
 
+    is_linear_map = True
+
     def __init__(
         self,
         inputs: int,
@@ -116,6 +118,8 @@ class StyledConv(nn.Module):
 
     The style scales the activations and not the weights, so one ordinary convolution serves the whole batch.
     """
+
+    is_linear_map = True
 
     noise_const: Tensor
 

@@ -1,22 +1,40 @@
-"""AdamW that clips, and skips an update whose gradient is not finite, without waiting for the device."""
+"""AdamW and Muon, which clip, and skip an update whose gradient is not finite, without waiting for the device."""
+
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
 from hfgen.config.settings import OptimSettings
 from hfgen.run_folder.checkpoints import Tensors
+from hfgen.training.muon import Muon
 
 _ADAM_KEYS = {"lr", "betas", "eps", "weight_decay", "amsgrad"}
 
 
-class AdamW:
-    def __init__(self, parameters: dict[str, nn.Parameter], settings: OptimSettings, device: torch.device) -> None:
+class PreparedOptimizer:
+    def __init__(
+        self,
+        parameters: dict[str, nn.Parameter],
+        settings: OptimSettings,
+        device: torch.device,
+        matrices: Iterable[nn.Parameter] = (),
+    ) -> None:
+        """Muon updates those of `parameters` that are among `matrices`, and AdamW the others."""
         self.parameters, self.settings = parameters, settings
         self.fused = device.type in ("cuda", "cpu")
-        self.adam = torch.optim.AdamW(parameters.values(), **settings.model_dump(include=_ADAM_KEYS), fused=self.fused)
+        matrices = set(matrices)
+        of_muon = {name: parameter for name, parameter in parameters.items() if parameter in matrices}
+        self.muon = Muon(of_muon, settings.weight_decay) if of_muon else None
+        others = {"params": [parameter for name, parameter in parameters.items() if name not in of_muon]}
+        self.adam = torch.optim.AdamW([others], **settings.model_dump(include=_ADAM_KEYS), fused=self.fused)
+
+    def unscale(self, scaler: torch.amp.GradScaler) -> None:
+        for optimizer in (self.adam, self.muon) if self.muon else (self.adam,):
+            scaler.unscale_(optimizer)
 
     def gradient_norm(self) -> Tensor:
-        return nn.utils.get_total_norm(self._gradients())
+        return nn.utils.get_total_norm(_gradients(self.parameters.values()))
 
     def step(self, rate: float, norm: Tensor, skip: Tensor) -> None:
         """`norm` is the gradient's. `skip` is 1.0 or 0.0."""
@@ -28,9 +46,12 @@ class AdamW:
         else:
             self._step_unfused(rate, skip, divisor)
         self.adam.zero_grad()
+        if self.muon:
+            self.muon.update(rate, skip, divisor)
+            self.muon.zero_grad()
 
     def state(self) -> Tensors:
-        return {
+        return (self.muon.momenta if self.muon else {}) | {
             f"{name}.{slot}": value
             for name, parameter in self.parameters.items()
             for slot, value in self.adam.state.get(parameter, {}).items()
@@ -40,7 +61,9 @@ class AdamW:
         for key, value in state.items():
             name, _, slot = key.rpartition(".")
             parameter = self.parameters[name]
-            if slot == "step":
+            if self.muon and slot == "momentum":
+                self.muon.momenta[key].copy_(value)
+            elif slot == "step":
                 self.adam.state[parameter][slot] = value.to(parameter.device, copy=True)
             else:  # the fused kernel needs moments laid out like their parameter
                 self.adam.state[parameter][slot] = torch.empty_like(parameter).copy_(value)
@@ -49,7 +72,9 @@ class AdamW:
     def _step_unfused(self, rate: float, skip: Tensor, divisor: Tensor | None) -> None:
         """AdamW with `skip` as a factor. PyTorch's would have to read it, and its fused one for Apple ignores it."""
         settings, (beta1, beta2) = self.settings, self.settings.betas
-        parameters = [parameter for parameter in self.parameters.values() if parameter.grad is not None]
+        parameters = [parameter for parameter in self.adam.param_groups[0]["params"] if parameter.grad is not None]
+        if not parameters:
+            return
         slots = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq") if settings.amsgrad else ("exp_avg", "exp_avg_sq")
         states = [self.adam.state[parameter] for parameter in parameters]
         for parameter, state in zip(parameters, states, strict=True):
@@ -61,7 +86,7 @@ class AdamW:
         rates, epsilons = takes * rate * corrections / (1 - beta1**steps), settings.eps * corrections
         share1, share2, decay = takes * (1 - beta1), takes * (1 - beta2), 1 - takes * rate * settings.weight_decay
         for parameter, gradient, state, own_rate, eps in zip(
-            parameters, self._gradients(), states, rates, epsilons, strict=True
+            parameters, _gradients(parameters), states, rates, epsilons, strict=True
         ):
             gradient = (gradient if divisor is None else gradient / divisor).masked_fill(is_skipped, 0)
             first, second = state["exp_avg"].lerp_(gradient, share1), state["exp_avg_sq"].lerp_(gradient**2, share2)
@@ -71,5 +96,6 @@ class AdamW:
                 parameter.mul_(decay)
             parameter.addcdiv_(first * own_rate, second.sqrt() + eps, value=-1)
 
-    def _gradients(self) -> list[Tensor]:
-        return [parameter.grad for parameter in self.parameters.values() if parameter.grad is not None]
+
+def _gradients(parameters: Iterable[nn.Parameter]) -> list[Tensor]:
+    return [parameter.grad for parameter in parameters if parameter.grad is not None]

@@ -13,7 +13,7 @@ from hfgen.method import Batch, Loss, Phase
 from hfgen.run_folder.checkpoints import Tensors
 from hfgen.runtime.randomness import SampleRandom
 from hfgen.runtime.world import World
-from hfgen.training.optimizers import AdamW
+from hfgen.training.optimizers import PreparedOptimizer
 
 pytree.register_pytree_node(  # so that a CUDA graph finds the tensors of a batch
     Batch,
@@ -87,7 +87,7 @@ class PreparedPhase:
     def __init__(
         self,
         phase: Phase,
-        optimizers: list[AdamW],
+        optimizers: list[PreparedOptimizer],
         buffers: list[GradientBuffer],
         suits_ddp: bool,
         device: torch.device,

@@ -20,7 +20,8 @@ from hfgen.training.conditioner import Conditioner
 from hfgen.training.ema import EMA, ema_decay, power_decay
 from hfgen.training.latents import Latents
 from hfgen.training.meter import LossLevels
-from hfgen.training.optimizers import AdamW
+from hfgen.training.muon import hidden_weights
+from hfgen.training.optimizers import PreparedOptimizer
 from hfgen.training.phases import GradientBuffer, PreparedPhase
 from hfgen.training.schedule import Clock
 from hfgen.training.validation import BestScore
@@ -55,15 +56,18 @@ class TrainingState:
         self._extra_emas = {std: extra for std, extra in self.posthoc_emas.items() if std != same_std}
 
         phases = method.phases()
-        self.optimizers = {own: self._adam(own) for own in dict.fromkeys(o for p in phases for o in p.optimizers)}
-        buffers = {own: GradientBuffer(adam.parameters.values()) for own, adam in self.optimizers.items()}
+        self.optimizers = {own: self._prepare(own) for own in dict.fromkeys(o for p in phases for o in p.optimizers)}
+        buffers = {own: GradientBuffer(prepared.parameters.values()) for own, prepared in self.optimizers.items()}
         self.phases: list[PreparedPhase] = []
         for phase in phases:
             # DDP hooks into the parameters themselves, so it serves a phase only if no other trains them.
             is_shared = any(set(phase.optimizers) & set(other.optimizers) for other in phases if other is not phase)
             suits_ddp = world.size > 1 and phase.dense and not is_shared
-            adams, sums = [self.optimizers[own] for own in phase.optimizers], [buffers[own] for own in phase.optimizers]
-            self.phases.append(PreparedPhase(phase, adams, sums, suits_ddp, world.device))
+            optimizers, sums = (
+                [self.optimizers[own] for own in phase.optimizers],
+                [buffers[own] for own in phase.optimizers],
+            )
+            self.phases.append(PreparedPhase(phase, optimizers, sums, suits_ddp, world.device))
 
         self.clock = Clock.start(settings.train, count)
         self.cursors: dict[int, Cursor] = {}
@@ -130,7 +134,7 @@ class TrainingState:
     def tensors(self) -> State:
         """By the name of the checkpoint's file."""
         scalers = {f"{phase.name}.{key}": value for phase in self.phases for key, value in phase.state().items()}
-        optimizers = {f"optimizer-{own.name}": adam.state() for own, adam in self.optimizers.items()}
+        optimizers = {f"optimizer-{own.name}": prepared.state() for own, prepared in self.optimizers.items()}
         return self._weights() | {"guards": scalers} | optimizers
 
     def load_tensors(self, saved: State) -> None:
@@ -139,8 +143,8 @@ class TrainingState:
                 tensor.copy_(saved[part][key])
         for phase in self.phases:
             phase.restore({key: saved["guards"][f"{phase.name}.{key}"] for key in phase.state()})
-        for own, adam in self.optimizers.items():
-            adam.restore(saved[f"optimizer-{own.name}"])
+        for own, prepared in self.optimizers.items():
+            prepared.restore(saved[f"optimizer-{own.name}"])
 
     def _weights(self) -> State:
         frozen = tuple(f"{name}." for name in self.method.frozen)
@@ -152,7 +156,9 @@ class TrainingState:
             **{f"average-{std}": extra.state_dict() for std, extra in self._extra_emas.items()},
         }
 
-    def _adam(self, optimizer: Optimizer) -> AdamW:
+    def _prepare(self, optimizer: Optimizer) -> PreparedOptimizer:
         owned = {parameter for network in optimizer.networks for parameter in network.parameters()}
         named = {name: p for name, p in self.method.named_parameters() if p in owned and p.requires_grad}
-        return AdamW(named, optimizer.settings, self.device)
+        networks = optimizer.networks if optimizer.settings.name == "muon" else ()
+        matrices = [weight for network in networks for weight in hidden_weights(network)]
+        return PreparedOptimizer(named, optimizer.settings, self.device, matrices)

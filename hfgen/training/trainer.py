@@ -162,7 +162,7 @@ class Trainer:
         """All processes hold the same gradient here, so they skip the same updates."""
         if self.fast.precision == "fp16":
             for optimizer in phase.optimizers:
-                phase.scaler.unscale_(optimizer.adam)
+                optimizer.unscale(phase.scaler)
             phase.scaler.update()
         norms = torch.stack([optimizer.gradient_norm().to(self.world.device) for optimizer in phase.optimizers])
         skip = ~norms.isfinite().all()

@@ -124,7 +124,7 @@ def test_prepared_optimizers_misjudge_the_scale_of_a_shared_backward_pass():
 
 
 def test_a_prepared_optimizer_writes_nan_into_the_weights_under_bf16():
-    """Hence `AdamW.step` takes `skip`."""
+    """Hence `PreparedOptimizer.step` takes `skip`."""
     accelerator = Accelerator(mixed_precision="bf16")
     (network, _), (optimizer, _) = two_optimizers(accelerator)
     accelerator.backward(network.weight.sum() * torch.nan)
@@ -133,7 +133,7 @@ def test_a_prepared_optimizer_writes_nan_into_the_weights_under_bf16():
 
 
 def test_a_grad_scaler_reads_the_device_to_step_an_unfused_optimizer():
-    """Hence `AdamW` skips by itself on an Apple GPU."""
+    """Hence `PreparedOptimizer` skips by itself on an Apple GPU."""
     scaler, weight = torch.amp.GradScaler("cpu"), torch.zeros(1, requires_grad=True)
     scaler.scale(weight.sum()).backward()
     with torch.profiler.profile() as profile:

@@ -56,6 +56,8 @@ class MPFourier(nn.Module):
 class MPLayer(nn.Module):
     """A convolution, or with no `kernel` a linear layer, without bias. Each output's weights act with unit norm."""
 
+    is_linear_map = True
+
     def __init__(self, inputs: int, outputs: int, kernel: int | None = None) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.randn(outputs, inputs, *(() if kernel is None else (kernel, kernel))))
