@@ -194,6 +194,11 @@ class Method(nn.Module):
         """Refuse what cannot work, before anything is written."""
 
     @classmethod
+    def unshardable(cls, settings: Any) -> str | None:
+        """What rules out `train.shard`. None promises `dense` phases that use trained networks only by calling them."""
+        return f"the method {cls.name}"
+
+    @classmethod
     def stages(cls, settings: Any) -> list[Stage]:
         """The runs that come first, in order. A run with `run.init_from` has none."""
         return []

@@ -124,6 +124,10 @@ class EDM(EDMBase):
             check_trainable(settings, data)
 
     @classmethod
+    def unshardable(cls, settings: Any) -> str | None:
+        return None
+
+    @classmethod
     def suggest(cls, data: DataInfo, gpu_memory: int | None, processes: int = 1) -> Values:
         on_cpu = CPU_NOISE | {"method.augment": 0, "optim.lr": 3e-3}
         networks = suggest_unet(data, gpu_memory) | suggest_transformer(data, gpu_memory)

@@ -106,6 +106,10 @@ class Flow(FlowBase):
         )
 
     @classmethod
+    def unshardable(cls, settings: Any) -> str | None:
+        return "model.arch=edm2" if settings.model.arch == "edm2" else None  # it normalises its weights in place
+
+    @classmethod
     def suggest(cls, data: DataInfo, gpu_memory: int | None, processes: int = 1) -> Values:
         own: Values = {"model.arch": "adm", "method.prediction_type": "sample", "method.time_scale": 10}
         own |= {"method.times": "logit_normal", "method.p_mean": 0.3, "method.t_min": 0.2}

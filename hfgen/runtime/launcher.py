@@ -11,15 +11,27 @@ from accelerate.utils import DynamoBackend, TorchDynamoPlugin, parse_flag_from_e
 
 from hfgen.errors import UserError
 
-_USE_DDP = "hfgen trains with DDP. Launch with --multi_gpu, or with distributed_type: MULTI_GPU."
-_REFUSED_SWITCHES = ("use_fsdp", "use_deepspeed", "use_megatron_lm", "use_parallelism_config")
+_USE_DDP = "hfgen trains with DDP or FSDP2. Launch with --multi_gpu or --use_fsdp."
+_WHOLE_SHARDS = "hfgen shards every block among all processes, on their devices. Leave it out."
+_CHECKPOINTING = "Set model.gradient_checkpointing=true."
+_REFUSED_SWITCHES = ("use_deepspeed", "use_megatron_lm", "use_parallelism_config")
 _REFUSED_OPTIONS = {
     "|".join(_REFUSED_SWITCHES): _USE_DDP,
     r"gradient_clipping": "Set optim.clip_norm.",
-    r"(fsdp|deepspeed|zero3?|offload|megatron_lm|parallelism_config)_.*": _USE_DDP,
+    r"fsdp_activation_checkpointing": _CHECKPOINTING,
+    r"fsdp_(?!version).*": _WHOLE_SHARDS,
+    r"(deepspeed|zero3?|offload|megatron_lm|parallelism_config)_.*": _USE_DDP,
     r"fp8_.*": "hfgen does not train in fp8.",
     r"tpu.*|downcast_bf16": "hfgen does not train on TPUs.",
 }
+_FSDP_VALUES = {
+    "fsdp_sharding_strategy": ("full_shard", "1"),
+    "fsdp_reshard_after_forward": ("true", "full_shard"),
+    "fsdp_offload_params": ("false",),
+    "fsdp_activation_checkpointing": ("false",),
+    "fsdp_ignored_modules": (),
+}
+"""The keys of a config file's `fsdp_config` that say what is kept where, with the values that hfgen follows."""
 _WITHOUT_CUDA_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 """These modes would capture each block by itself, and `train.graphs` already captures the whole pass."""
 
@@ -32,6 +44,7 @@ class Launcher(NamedTuple):
     compile_options: dict[str, Any] | None = None
     """For `torch.compile`, if a dynamo backend was chosen."""
     threads: int | None = None
+    shard: bool = False
 
     @classmethod
     def read(cls) -> Self:
@@ -45,6 +58,7 @@ class Launcher(NamedTuple):
             accumulation_steps=None if steps is None else int(steps),
             compile_options=_compile_options(),
             threads=typed.get("num_cpu_threads_per_process"),
+            shard=parse_flag_from_env("ACCELERATE_USE_FSDP"),
         )
 
 
@@ -78,7 +92,11 @@ def _refuse_unsupported(typed: dict[str, Any]) -> None:
     for switch in _REFUSED_SWITCHES:  # a config file's distributed_type sets these too
         if parse_flag_from_env(f"ACCELERATE_{switch.upper()}"):
             raise UserError(f"Accelerate's --{switch} is not supported. {_USE_DDP}")
-    for option in typed:
+    options = list(typed)
+    if parse_flag_from_env("ACCELERATE_USE_FSDP"):
+        stated = {key: os.environ[key.upper()].lower() for key in _FSDP_VALUES if key.upper() in os.environ}
+        options += [key for key, value in stated.items() if value not in _FSDP_VALUES[key]]
+    for option in options:
         for pattern, remedy in _REFUSED_OPTIONS.items():
             if re.fullmatch(pattern, option):
                 raise UserError(f"Accelerate's --{option} is not supported. {remedy}")

@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, DistributedDataParallelKwargs, PartialState
+from accelerate import Accelerator, AutocastKwargs, DistributedDataParallelKwargs, DistributedType, PartialState
 from accelerate.state import AcceleratorState, GradientState
-from accelerate.utils import GradientAccumulationPlugin, parse_flag_from_env, reduce
+from accelerate.utils import GradientAccumulationPlugin, parse_flag_from_env, patch_environment, reduce
 from torch import Tensor
 
 from hfgen.errors import HfgenError, UserError, first_line
@@ -67,7 +67,7 @@ class World:
             _host_group()
 
     @contextmanager
-    def accelerator(self, precision: str, accumulation_steps: int) -> Iterator[Accelerator]:
+    def accelerator(self, precision: str, accumulation_steps: int, is_sharded: bool) -> Iterator[Accelerator]:
         """An `Accelerator` for one run, on this world's device.
 
         Accelerate keeps its settings once for the whole process, and refuses to change them. So the run has settings
@@ -75,14 +75,21 @@ class World:
         """
         before = {kind: kind._shared_state for kind in (PartialState, AcceleratorState, GradientState)}
         PartialState._shared_state = before[PartialState] | {"device": self.device}
+        if PartialState._shared_state["distributed_type"] == DistributedType.FSDP:  # left by the program's own
+            PartialState._shared_state["distributed_type"] = DistributedType.MULTI_GPU
         AcceleratorState._shared_state, GradientState._shared_state = {}, {}
+        handlers = [DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)]
+        # Autocast's cache would keep a whole copy of every weight that has been gathered.
+        handlers += [AutocastKwargs(cache_enabled=False)] if is_sharded else []
         try:
-            yield Accelerator(
-                mixed_precision=precision if precision in ("bf16", "fp16") else "no",
-                gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=accumulation_steps),
-                dynamo_backend="no",  # `Compiler` compiles block by block, which can be checked and undone
-                kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)],
-            )
+            with patch_environment(ACCELERATE_USE_FSDP="false"):  # the trainer shards, in the same way on any device
+                accelerator = Accelerator(
+                    mixed_precision=precision if precision in ("bf16", "fp16") else "no",
+                    gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=accumulation_steps),
+                    dynamo_backend="no",  # `Compiler` compiles block by block, which can be checked and undone
+                    kwargs_handlers=handlers,
+                )
+            yield accelerator
         finally:
             for kind, state in before.items():
                 kind._shared_state = state

@@ -12,6 +12,7 @@ from torch import nn
 
 from hfgen.config.settings import EMASettings
 from hfgen.method import Progress
+from hfgen.training.sharding import local_shard
 
 
 @cache
@@ -72,7 +73,9 @@ class EMA:
 
         def swap() -> None:
             for average, live in zip(*self._parameters, strict=True):
-                average.data, live.data = live.data, average.data
+                held = local_shard(average).clone()  # FSDP keeps its own references, so the values must move
+                local_shard(average).copy_(local_shard(live))
+                local_shard(live).copy_(held)
 
         swap()
         try:

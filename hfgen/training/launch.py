@@ -31,6 +31,7 @@ from hfgen.training.lora import keep_base, start_lora
 from hfgen.training.pretrained import Weights, load_pretrained
 from hfgen.training.schedule import Clock
 from hfgen.training.setup import Choices, Request, Setup
+from hfgen.training.sharding import check_sharding
 from hfgen.training.stages import Stages
 from hfgen.training.trainer import Trainer
 from hfgen.training.uploader import Destination, catch_up
@@ -150,6 +151,8 @@ def _set_up(request: Request, folder: RunFolder, world: World, dry_run: bool) ->
     setup = request.start(world) if record is None else request.resume(record, world)
     request.method.check(setup.settings, setup.info, setup.micro_batch(world.size))
     check_validation(setup.settings, setup.dataset)
+    if setup.asks_to_shard:
+        check_sharding(request.method, setup.settings, world.device)
     return setup._replace(destination=destination)
 
 
@@ -182,7 +185,7 @@ def _run(
     settings = setup.settings
     with (
         hardware.tuned(world.device, choices.threads, settings.run.deterministic),
-        world.accelerator(choices.precision, choices.accumulation_steps) as accelerator,
+        world.accelerator(choices.precision, choices.accumulation_steps, choices.shard) as accelerator,
     ):
         torch.manual_seed(derive_seed(settings.run.seed, "weights"))
         method = kind(settings, setup.info)
@@ -218,7 +221,7 @@ def summary(
         "run": str(folder.path),
         "stages": ", ".join([*stages, method.last_stage]) if stages else "",
         "device": f"{hardware.device_name(world.device)}, {choices.threads} threads, {choices.workers} data workers",
-        "processes": str(world.size),
+        "processes": f"{world.size}{', sharded' if choices.shard else ''}",
         "parameters": ", ".join(f"{count:,} ({name})" for name, count in counts.items() if count),
         "data": "\n".join(report.summary(dataset)),
         "conditions": conditions.describe(settings, setup.info),

@@ -98,10 +98,14 @@ class Monitor:
         return skipped, streak
 
     def diagnose(self) -> None:
-        with self._pipeline() as pipeline:
-            for warning in set(self.state.method.diagnose(pipeline)) - self._warnings:
-                log.warning(f"At step {self.state.clock.step:,}: {warning}")
-                self._warnings.add(warning)
+        def warn() -> None:
+            with self._pipeline() as pipeline:
+                for warning in set(self.state.method.diagnose(pipeline)) - self._warnings:
+                    log.warning(f"At step {self.state.clock.step:,}: {warning}")
+                    self._warnings.add(warning)
+
+        with self.state.gathered():
+            self.world.on_main(warn)
 
     def preview(self) -> None:
         def draw() -> Image.Image | None:
@@ -109,10 +113,15 @@ class Monitor:
                 return self.state.method.preview(pipeline, 4 * self.fast.choices.micro_batch)
             return None  # a signal has ended it
 
-        if self._logger and self.settings.log.preview_every and not self.signals.received:
-            image = self.fast.with_fallback(draw)
-            if image is not None:
-                self._logger.preview(self.state.clock.step, image)
+        def show() -> None:
+            if self._logger and not self.signals.received:
+                image = self.fast.with_fallback(draw)
+                if image is not None:
+                    self._logger.preview(self.state.clock.step, image)
+
+        if self.settings.log.preview_every:
+            with self.state.gathered():
+                self.world.on_main(show)
 
     def evaluate(self) -> dict[str, float]:
         state, validation = self.state, self.validation
@@ -122,7 +131,8 @@ class Monitor:
             with self._pipeline() as pipeline:
                 return validation.score(state.method, state.ema, pipeline)
 
-        scores, neighbours = self.fast.with_fallback(score, repeatable=self.world.size == 1)
+        with state.gathered():
+            scores, neighbours = self.fast.with_fallback(score, repeatable=self.world.size == 1)
         state.best = validation.rank(scores, state.best, state.clock.step)
         if self._logger and neighbours:
             self._logger.preview(state.clock.step, neighbours, "neighbours")

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from hfgen.config.settings import OptimSettings
 from hfgen.run_folder.checkpoints import Tensors
 from hfgen.training.muon import Muon
+from hfgen.training.sharding import unsharded
 
 _ADAM_KEYS = {"lr", "betas", "eps", "weight_decay", "amsgrad"}
 
@@ -34,7 +35,7 @@ class PreparedOptimizer:
             scaler.unscale_(optimizer)
 
     def gradient_norm(self) -> Tensor:
-        return nn.utils.get_total_norm(_gradients(self.parameters.values()))
+        return unsharded(nn.utils.get_total_norm(_gradients(self.parameters.values())))
 
     def step(self, rate: float, norm: Tensor, skip: Tensor) -> None:
         """`norm` is the gradient's. `skip` is 1.0 or 0.0."""

@@ -97,7 +97,7 @@ class PreparedPhase:
         self.parameters = [parameter for optimizer in optimizers for parameter in optimizer.parameters.values()]
         self.objective = _Objective(phase)
         self.ddp: nn.Module | None = None
-        """The objective, once Accelerate has prepared it for several processes."""
+        """The objective, once its backward pass exchanges gradients: wrapped in DDP, or as it is under FSDP."""
         self.scaler = torch.amp.GradScaler(device.type, INITIAL_SCALE, growth_interval=GROWTH_INTERVAL)
         """Used under fp16. Each phase has its own, since a penalty's gradient can be far smaller than a loss's."""
         self.scaler.scale(torch.zeros((), device=device))  # allocates the scale now, and not inside a graph

@@ -23,6 +23,7 @@ from hfgen.training.monitor import Monitor
 from hfgen.training.posthoc import Profile, Snapshots
 from hfgen.training.schedule import Clock
 from hfgen.training.setup import Setup
+from hfgen.training.sharding import collect
 from hfgen.training.state import TrainingState
 from hfgen.training.uploader import Uploader
 from hfgen.training.validation import BestScore
@@ -54,7 +55,8 @@ class Saver:
     def restore(self) -> bool:
         """Load the newest checkpoint, if there is one."""
         state, validation = self.state, self.monitor.validation
-        if checkpoint := self.world.on_main(self.folder.checkpoints.load_newest):
+        load = state.shards.load if state.shards else self.world.on_main
+        if checkpoint := load(self.folder.checkpoints.load_newest):
             facts = checkpoint.facts
             self._restore_cursors(facts)
             state.load_tensors(checkpoint.tensors)
@@ -81,7 +83,7 @@ class Saver:
         slot, self._snapshot_slot = self._snapshot_slot, self._current_slot()
         if state.posthoc_emas and (slot != self._snapshot_slot or state.is_over):
             with _training_goes_on():
-                self.world.on_main(self._write_snapshots)
+                self._write_snapshots()
         is_overdue = 0 < self._checkpoint_seconds() <= clock.seconds - self._saved_at
         if (needs_checkpoint or is_overdue or state.is_over) and self.saved_step < clock.step:
             _, streak = self.monitor.check_health()
@@ -151,10 +153,11 @@ class Saver:
         facts = {"clock": asdict(state.clock), "cursors": cursors, "data": self._data_facts, **self._evaluation_facts()}
         facts |= {"losses": asdict(state.losses)}
         self._saved_at = state.clock.seconds
+        self.world.on_main(self._finish_writing)
+        parts = {part: collect(tensors, self.world) for part, tensors in state.tensors().items()}
 
         def write() -> None:
-            self._finish_writing()
-            copy = Checkpoint({part: host_copy(tensors) for part, tensors in state.tensors().items()}, facts)
+            copy = Checkpoint({part: host_copy(parts.pop(part)) for part in list(parts)}, facts)
             job = partial(checkpoints.save, state.clock.step, copy, self.settings.checkpoint.keep)
             # The export that follows needs some checkpoint beside it, and a push of the state needs this one.
             if in_background and checkpoints.paths() and not self.settings.hub.training_state:
@@ -174,7 +177,8 @@ class Saver:
 
     def _write_snapshots(self) -> None:
         for std, ema in self.state.posthoc_emas.items():
-            self.snapshots.save(Profile(self.state.clock.step, std), ema.state_dict())
+            tensors = collect(ema.state_dict(), self.world)
+            self.world.on_main(partial(self.snapshots.save, Profile(self.state.clock.step, std), tensors))
 
     def _export(self, into: Path) -> None:
         def write() -> None:
@@ -184,7 +188,8 @@ class Saver:
                 describes_the_weights = self._is_same_data or self.state.clock.step > self._restored_step
                 export(pipeline, into, card if describes_the_weights else None, self.setup.record.id)
 
-        self.world.on_main(write)
+        with self.state.gathered():
+            self.world.on_main(write)
 
     def _checkpoint_seconds(self) -> float:
         minutes, clock = self.settings.checkpoint.minutes, self.state.clock

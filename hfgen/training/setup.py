@@ -46,6 +46,10 @@ class Setup(NamedTuple):
     """Where to push, once the Hub has accepted it."""
     launcher: Launcher = Launcher()
 
+    @property
+    def asks_to_shard(self) -> bool:
+        return self.launcher.shard if self.settings.train.shard is None else self.settings.train.shard
+
     def micro_batch(self, processes: int) -> int:
         """The largest equal part of a process's local batch that is within `train.micro_batch`."""
         local = self.settings.train.batch_size // processes
@@ -257,6 +261,7 @@ class Choices(NamedTuple):
     accumulation_steps: int
     threads: int
     workers: int
+    shard: bool
 
     @classmethod
     def make(cls, setup: Setup, world: World) -> Self:
@@ -277,6 +282,9 @@ class Choices(NamedTuple):
             "compile": compiles if device == "cuda" and not deterministic else compiles is True,
             "graphs": device == "cuda" and (train.graphs is True if deterministic and world.size > 1 else train.graphs),
         }
+        shard = setup.asks_to_shard and world.size > 1
+        if shard:
+            wanted["graphs"] = False
         return cls(
             precision=precision,
             pieces={piece: how for piece, how in wanted.items() if how is not False},
@@ -286,4 +294,5 @@ class Choices(NamedTuple):
             accumulation_steps=train.batch_size // world.size // micro_batch,
             threads=hardware.choose_threads(train.threads or launcher.threads, world.local_size),
             workers=workers,
+            shard=shard,
         )

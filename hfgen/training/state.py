@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, replace
 
 import torch
+from torch import nn
 
 from hfgen.config.settings import Settings
 from hfgen.data.order import Cursor
@@ -24,6 +25,7 @@ from hfgen.training.muon import hidden_weights
 from hfgen.training.optimizers import PreparedOptimizer
 from hfgen.training.phases import GradientBuffer, PreparedPhase
 from hfgen.training.schedule import Clock
+from hfgen.training.sharding import Shards, unsharded_networks
 from hfgen.training.validation import BestScore
 
 
@@ -36,16 +38,23 @@ class TrainingState:
         count: int,
         latents: Latents | None,
         conditioner: Conditioner | None = None,
+        shard: bool = False,
     ) -> None:
         """`count` is the size of the data."""
         self.method, self.settings, self.device, self.latents = method, settings, world.device, latents
         self.conditioner = conditioner
         method.mean_across_processes = world.mean
-        to_memory_format(method.to(world.device).train())
+        method.to(world.device).train()
+        if not shard:  # FSDP takes only contiguous weights
+            to_memory_format(method)
         for name in method.frozen:
             method.get_submodule(name).eval().requires_grad_(False)
 
-        averaged, ema = {name: method.get_submodule(name) for name in method.averaged}, settings.ema
+        phases = method.phases()
+        self.shards = Shards(method, phases, world) if shard else None
+        self._gathered: dict[str, nn.Module] = {}
+        owner = self.shards.plain if self.shards else method
+        averaged, ema = {name: owner.get_submodule(name) for name in method.averaged}, settings.ema
         self.trains_lora = settings.lora.rank > 0
         self.ema = EMA(averaged, self.trains_lora)
         same_std = ema.std if (ema.start, ema.every) == (0, 1) else None
@@ -55,19 +64,20 @@ class TrainingState:
         """The power-function EMAs of which the run saves snapshots, by relative width."""
         self._extra_emas = {std: extra for std, extra in self.posthoc_emas.items() if std != same_std}
 
-        phases = method.phases()
         self.optimizers = {own: self._prepare(own) for own in dict.fromkeys(o for p in phases for o in p.optimizers)}
         buffers = {own: GradientBuffer(prepared.parameters.values()) for own, prepared in self.optimizers.items()}
         self.phases: list[PreparedPhase] = []
         for phase in phases:
             # DDP hooks into the parameters themselves, so it serves a phase only if no other trains them.
             is_shared = any(set(phase.optimizers) & set(other.optimizers) for other in phases if other is not phase)
-            suits_ddp = world.size > 1 and phase.dense and not is_shared
+            suits_ddp = world.size > 1 and phase.dense and not (is_shared or shard)
             optimizers, sums = (
                 [self.optimizers[own] for own in phase.optimizers],
                 [buffers[own] for own in phase.optimizers],
             )
             self.phases.append(PreparedPhase(phase, optimizers, sums, suits_ddp, world.device))
+            if shard:
+                self.phases[-1].ddp = self.phases[-1].objective
 
         self.clock = Clock.start(settings.train, count)
         self.cursors: dict[int, Cursor] = {}
@@ -111,9 +121,19 @@ class TrainingState:
                 module.training = mode
 
     @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """All processes enter it together. Inside, any of them can use `pipeline`, even if the networks are sharded."""
+        if self.shards:
+            self._gathered = unsharded_networks(dict(self.shards.plain.items()) | dict(self.ema.networks.items()))
+        try:
+            yield
+        finally:
+            self._gathered = {}
+
+    @contextmanager
     def pipeline(self) -> Iterator[Pipeline]:
         """The method's pipeline, on the EMA's weights, in eval mode."""
-        networks = dict(self.method.named_children()) | dict(self.ema.networks.items())
+        networks = dict(self.method.named_children()) | dict(self.ema.networks.items()) | self._gathered
         with self.eval_mode():
             pipeline = extend(self.method.pipeline(networks))
             if self.latents:

@@ -58,7 +58,9 @@ class Trainer:
         latents = Latents(self.dataset, world.device) if self.settings.data.vae else None
         conditions = method.data.conditions
         conditioner = Conditioner(conditions, self.settings, world.device) if conditions else None
-        self.state = TrainingState(method, self.settings, world, self.dataset.info.count, latents, conditioner)
+        self.state = TrainingState(
+            method, self.settings, world, self.dataset.info.count, latents, conditioner, choices.shard
+        )
         self.fast = FastPath(choices, accelerator, world, folder)
         self.batches = Batches(
             method.data, self.settings.run.seed, self.fast, latents, setup.dataset.holds_pixels, conditioner
@@ -159,7 +161,7 @@ class Trainer:
         return {name: value.detach().float() / self.choices.accumulation_steps for name, value in values.items()}
 
     def _update(self, phase: PreparedPhase, progress: Progress) -> dict[str, Tensor | float]:
-        """All processes hold the same gradient here, so they skip the same updates."""
+        """All processes find the same norm here, so they skip the same updates."""
         if self.fast.precision == "fp16":
             for optimizer in phase.optimizers:
                 optimizer.unscale(phase.scaler)
@@ -262,7 +264,7 @@ class Trainer:
             monitor.check_health()
         if due(_CHECK_EVERY):
             with saver.saving_on_error():
-                self.world.on_main(monitor.diagnose)
+                monitor.diagnose()
         if due(monitor.eval_every):
             state.awaiting = monitor.meter.read()
         elif due(settings.log.every):
@@ -275,7 +277,7 @@ class Trainer:
                 saver.save_what_is_due(True)
         if due(settings.log.preview_every):
             with saver.saving_on_error():
-                self.world.on_main(monitor.preview)
+                monitor.preview()
         if saver.saved_step == state.clock.step and not state.is_over:
             saver.publish(last=False)
 

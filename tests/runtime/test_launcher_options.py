@@ -1,6 +1,7 @@
 """Each option of `accelerate launch` is honoured, or refused by name."""
 
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import psutil
@@ -19,7 +20,7 @@ OF_THE_LAUNCHER = """help config_file quiet cpu multi_gpu num_machines enable_cp
     vm env main_training_function mpirun_ccl use_xpu""".split()
 """Where and how processes start. Accelerate does all of it."""
 HONOURED = """mixed_precision num_processes num_cpu_threads_per_process gradient_accumulation_steps dynamo_backend
-    dynamo_mode dynamo_use_fullgraph dynamo_use_dynamic dynamo_use_regional_compilation""".split()
+    dynamo_mode dynamo_use_fullgraph dynamo_use_dynamic dynamo_use_regional_compilation use_fsdp fsdp_version""".split()
 
 
 @pytest.fixture
@@ -48,15 +49,15 @@ def other_options():
 
 def test_every_other_option_is_refused_by_name(launched_with):
     options = dict(other_options())
-    assert {"use_fsdp", "use_deepspeed", "gradient_clipping"} < options.keys() and len(options) > 50
+    assert {"fsdp_offload_params", "use_deepspeed", "gradient_clipping"} < options.keys() and len(options) > 50
     for name, option in options.items():
         launched_with(*option, environment=False)
         with pytest.raises(UserError, match=f"--{name} is not supported"):
             Launcher.read()
 
 
-@pytest.mark.parametrize("switch", ["fsdp", "deepspeed", "megatron_lm"])
-def test_a_config_file_that_shards_is_refused_before_anything_is_written(monkeypatch, switch):
+@pytest.mark.parametrize("switch", ["deepspeed", "megatron_lm"])
+def test_a_config_file_for_another_engine_is_refused_before_anything_is_written(monkeypatch, switch):
     monkeypatch.setenv(f"ACCELERATE_USE_{switch.upper()}", "true")
     with pytest.raises(UserError, match=f"--use_{switch} is not supported"):
         runs.train()
@@ -71,11 +72,29 @@ def test_a_config_file_that_shards_is_refused_before_anything_is_written(monkeyp
         (["--mixed-precision=bf16"], Launcher(precision="bf16")),
         (["--num_cpu_threads_per_process", "1"], Launcher(threads=1)),
         (["--gradient_accumulation_steps", "4"], Launcher(accumulation_steps=4)),
+        (["--use_fsdp", "--fsdp_version", "2"], Launcher(shard=True)),
     ],
 )
 def test_what_the_launcher_does_not_pass_on_is_read_from_its_command(launched_with, options, expected):
     launched_with(*options)
     assert Launcher.read() == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "refused"),
+    [
+        ("fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP", None),
+        ("fsdp_sharding_strategy: FULL_SHARD", None),
+        ("fsdp_sharding_strategy: HYBRID_SHARD", "fsdp_sharding_strategy"),
+        ("fsdp_offload_params: true", "fsdp_offload_params"),
+        ("fsdp_activation_checkpointing: true", "model.gradient_checkpointing"),
+    ],
+)
+def test_a_config_file_for_fsdp_shards_unless_it_asks_for_more(launched_with, line, refused):
+    Path("fsdp.yaml").write_text(f"distributed_type: FSDP\nnum_processes: 1\nfsdp_config:\n  {line}\n")
+    launched_with("--config_file", "fsdp.yaml")
+    with pytest.raises(UserError, match=refused) if refused else nullcontext():
+        assert Launcher.read().shard
 
 
 def test_processes_that_the_launcher_did_not_start_are_missed(launched_with):

@@ -123,9 +123,13 @@ class Checks:
     def _compare(self, trial: Trial, piece: str, base: Pieces) -> bool:
         """Drop the piece unless it agrees with `base`. Returns whether both could take a whole micro-batch."""
         whole, dropout = [self.path.choices.micro_batch], piece in _SAME_MASKS
-        sizes = whole if dropout else trial.smaller_sizes() if piece == "device" else whole + trial.smaller_sizes()
+        is_sharded = self.path.choices.shard  # then a pass that fails leaves the other processes waiting
+        on_few = piece == "device" or is_sharded
+        sizes = whole if dropout else trial.smaller_sizes() if on_few else whole + trial.smaller_sizes()
         for size in sizes:  # the path without a piece may need more memory than the run has
             expected = self._attempt(partial(trial.results, base, size, dropout))
+            if expected.error and is_sharded:
+                raise expected.error
             if expected.error is None or not is_out_of_memory(expected.error):
                 break
         is_whole = size == self.path.choices.micro_batch and expected.error is None
@@ -133,6 +137,8 @@ class Checks:
             self._attempt(partial(trial.seconds, base, dropout))
         with crashes.trying(piece, self.world.device):
             found = self._attempt(partial(self._difference, trial, piece, base, size, expected.value))
+        if found.error and is_sharded:
+            self.path.give_up(found.error, piece)
         # An operator that the GPU lacks, or an error of the plain path, is the method's own.
         if found.error and piece == "device":
             raise found.error
@@ -153,7 +159,8 @@ class Checks:
     def _needs_timing(self, piece: str) -> bool:
         """Only once, so that every launch of a run decides alike."""
         is_settled = piece in self.path.findings.seconds or piece in self.path.findings.failed
-        return not (is_settled or piece == "device" or self.trainer.settings.run.deterministic)
+        is_untimed = self.trainer.settings.run.deterministic or self.path.choices.shard
+        return not (is_settled or piece == "device" or is_untimed)
 
     def _difference(self, trial: Trial, piece: str, base: Pieces, size: int, expected: Results | None) -> _Difference:
         """Where rounding flips a leaky ReLU or the choice of a minimum, a gradient jumps without any fault.

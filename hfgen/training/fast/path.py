@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import torch
 from accelerate import Accelerator
@@ -164,9 +164,7 @@ class FastPath:
             if not suspects or isinstance(error, HfgenError) or not crashes.is_responsive(self.world.device):
                 raise
             if not repeatable:
-                if is_out_of_memory(error) or _is_of_another_process(error):
-                    raise
-                raise self._fatal(error) from error
+                self.give_up(error)
             failure = without_frames(error)
         before = self.pieces
         for culprits in dict.fromkeys([*((piece,) for piece in suspects), tuple(suspects)]):
@@ -178,6 +176,13 @@ class FastPath:
                 return result
         self.use(before)
         raise failure
+
+    def give_up(self, error: Exception, culprit: str | None = None) -> NoReturn:
+        """For work that the processes do together, and that one of them cannot repeat."""
+        if is_out_of_memory(error) or _is_of_another_process(error):
+            raise error
+        crashes.blame([culprit] if culprit else [])
+        raise self._fatal(error) from error
 
     @contextmanager
     def guarding(self) -> Iterator[None]:

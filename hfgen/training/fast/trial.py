@@ -21,6 +21,7 @@ from hfgen.runtime.precision import difference
 from hfgen.runtime.randomness import SampleRandom, preserved_generators, seed_generators
 from hfgen.training.fast.path import Pieces
 from hfgen.training.phases import PreparedPhase
+from hfgen.training.sharding import local_shard, unsharded
 
 if TYPE_CHECKING:
     from hfgen.training.trainer import Trainer
@@ -113,8 +114,8 @@ class Trial:
         try:
             with _restoring(weights):
                 seed_generators(self.device, 2)
-                for weight in weights:
-                    weight.data.addcmul_(weight.data, torch.randn_like(weight), value=noise)
+                for weight in map(local_shard, weights):
+                    weight.addcmul_(weight, torch.randn_like(weight), value=noise)
                 yield
         finally:
             self._results = known
@@ -164,7 +165,8 @@ class Trial:
             if values.isfinite().all():
                 break
             phase.scaler.update(phase.scaler.get_scale() / _SCALE_FACTOR)
-        return float(loss), values
+        # Sharded processes pass together, so they must see the same results and decide alike.
+        return float(self.trainer.world.mean(loss) if self.path.choices.shard else loss), values
 
     def _result_on_the_cpu(self, phase: PreparedPhase, batch: Batch) -> tuple[float, Tensor]:
         shared = self.method.mean_across_processes
@@ -194,12 +196,12 @@ class Trial:
 @contextmanager
 def _restoring(tensors: Sequence[Tensor]) -> Iterator[None]:
     """In place, so that graphs still point at them. The copies wait on the host."""
-    copies = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+    copies = [local_shard(tensor).to("cpu", copy=True) for tensor in tensors]
     try:
         yield
     finally:
         for tensor, saved in zip(tensors, copies, strict=True):
-            tensor.data.copy_(saved)
+            local_shard(tensor).copy_(saved)
 
 
 def _shuffled(batch: Batch) -> Batch:
@@ -211,7 +213,9 @@ def _shuffled(batch: Batch) -> Batch:
 def _selection(parameters: Sequence[Tensor]) -> Tensor:
     """A bounded number of their gradients' values. The stride fits no kernel's size, so it meets every tap."""
     stride = 1 + 6 * (sum(parameter.numel() for parameter in parameters) // (6 * _KEPT_VALUES))
-    found = [parameter.grad.flatten()[::stride].clone() for parameter in parameters if parameter.grad is not None]
+    found = [
+        unsharded(parameter.grad).flatten()[::stride].clone() for parameter in parameters if parameter.grad is not None
+    ]
     return torch.cat(found).float().cpu()
 
 
@@ -228,11 +232,11 @@ def _usual_size(parameter: Tensor) -> float:
 
 def fill_with_noise(parameters: list[nn.Parameter]) -> None:
     for parameter in parameters:
-        parameter.data.add_(torch.randn_like(parameter), alpha=_usual_size(parameter) / 2)
+        local_shard(parameter).add_(torch.randn_like(local_shard(parameter)), alpha=_usual_size(parameter) / 2)
 
 
 def faint_parameters(method: nn.Module) -> list[nn.Parameter]:
     """Those that are zero, or nearly."""
     parameters = [parameter for parameter in method.parameters() if parameter.numel()]
-    sizes = torch.stack([parameter.detach().float().square().mean().sqrt() for parameter in parameters]).tolist()
+    sizes = torch.stack([unsharded(own.detach()).float().square().mean().sqrt() for own in parameters]).tolist()
     return [parameter for parameter, size in zip(parameters, sizes, strict=True) if size < _usual_size(parameter) / 10]

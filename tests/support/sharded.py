@@ -1,0 +1,84 @@
+"""Many runs in one launch, as a script. Its argument is a JSON list of [method, config, overrides]."""
+
+import json
+import math
+import os
+import sys
+from pathlib import Path
+
+import torch
+from accelerate.utils import patch_environment
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+import hfgen
+from hfgen.training.trainer import Trainer
+
+
+class Overflowing(hfgen.Flow):
+    """In the second step, the gradient of one weight is infinite, in a row that the last process keeps."""
+
+    def before_step(self, progress):
+        self.overflows = progress.step == 1
+
+    def loss(self, batch):
+        hook = self.unet.head.register_forward_hook(self.spoil)
+        loss = super().loss(batch)
+        hook.remove()
+        return loss
+
+    def spoil(self, layer, inputs, output):
+        if self.overflows:
+            layer.bias.register_hook(spoil_once(layer.bias))
+
+
+def spoil_once(bias):
+    def hook(gradient):
+        bias._backward_hooks.clear()
+        return gradient.index_fill(0, torch.tensor(len(bias) - 1), math.inf)
+
+    return hook
+
+
+class WrongInHalf(hfgen.Flow):
+    """In one process only."""
+
+    def loss(self, batch):
+        return super().loss(batch) * (9 if torch.is_autocast_enabled("cpu") and os.environ["RANK"] == "1" else 1)
+
+
+class FailingInHalf(hfgen.Flow):
+    def loss(self, batch):
+        if torch.is_autocast_enabled("cpu"):
+            raise RuntimeError("no kernel for this type")
+        return super().loss(batch)
+
+
+def noting_what_is_kept(step):
+    """Each process writes down what share of the training state it keeps, and of which networks FSDP has parts."""
+
+    def noting(trainer, *arguments):
+        state, gradients = trainer.state, []
+        with register_optimizer_step_post_hook(lambda *_: gradients.extend(p.grad for p in state.phases[0].parameters)):
+            metrics = step(trainer, *arguments)
+        parts = state.tensors() | {"gradients": dict(enumerate(gradients))}
+        shares = {
+            part: sum(getattr(own, "_local_tensor", own).numel() for own in tensors.values())
+            / sum(own.numel() for own in tensors.values())
+            for part, tensors in parts.items()
+            if part != "guards"
+        }
+        units = sum(isinstance(module, torch.distributed.fsdp.FSDPModule) for module in trainer.method.modules())
+        Path(f"{trainer.settings.run.dir}-{trainer.world.rank}.json").write_text(json.dumps([shares, units]))
+        return metrics
+
+    return noting
+
+
+if __name__ == "__main__":
+    Trainer.step = noting_what_is_kept(Trainer.step)
+    for method, config, overrides in json.loads(sys.argv[1]):
+        with patch_environment(**{key: overrides.pop(key) for key in list(overrides) if key.isupper()}):
+            try:
+                hfgen.train(globals().get(method, method), config, overrides)
+            except hfgen.HfgenError as error:
+                print(f"{overrides['run.dir']} failed: {error}")
