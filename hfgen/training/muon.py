@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from hfgen.run_folder.checkpoints import Tensors
+from hfgen.training.sharding import count_shards, local_shard, on_whole_matrices, sharded_like
 
 MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
 _MAX_STACK = 2**25
-"""In elements. It bounds the memory of one batched update."""
+"""In elements, for each process. It bounds the memory of one batched update."""
 
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _OUTSIDE_THE_BLOCKS = re.compile(
@@ -61,13 +62,17 @@ class Muon(torch.optim.Optimizer):
         for weight in parameters.values():
             alike[weight.shape, weight.dtype].append(weight)
         self.stacks: list[tuple[list[nn.Parameter], Tensor]] = []
-        """Weights, and their momenta."""
+        """Weights, and this process's shards of their momenta."""
         for weights in alike.values():
-            size = max(1, _MAX_STACK // weights[0].numel())
+            size = max(1, _MAX_STACK // weights[0].numel()) * count_shards(weights[0])
             for part in (weights[start : start + size] for start in range(0, len(weights), size)):
-                self.stacks.append((part, torch.stack([torch.zeros_like(weight) for weight in part]).contiguous()))
+                self.stacks.append(
+                    (part, torch.stack([torch.zeros_like(local_shard(weight)) for weight in part]).contiguous())
+                )
         momenta = {weight: own for weights, stack in self.stacks for weight, own in zip(weights, stack, strict=True)}
-        self.momenta: Tensors = {f"{name}.momentum": momenta[weight] for name, weight in parameters.items()}
+        self.momenta: Tensors = {
+            f"{name}.momentum": sharded_like(weight, momenta[weight]) for name, weight in parameters.items()
+        }
 
     @torch.no_grad()
     def update(self, rate: float, skip: Tensor, divisor: Tensor | None) -> None:
@@ -77,16 +82,17 @@ class Muon(torch.optim.Optimizer):
             rows = [row for row, weight in enumerate(weights) if weight.grad is not None]
             if not rows:
                 continue
-            used, is_whole = [weights[row] for row in rows], len(rows) == len(weights)
+            used, is_whole = [local_shard(weights[row]) for row in rows], len(rows) == len(weights)
             momentum = stack if is_whole else torch.stack([stack[row] for row in rows])
-            gradient = torch.stack([weight.grad for weight in weights if weight.grad is not None])
+            gradient = torch.stack([local_shard(weight.grad) for weight in weights if weight.grad is not None])
             gradient = (gradient if divisor is None else gradient / divisor).masked_fill_(is_skipped, 0)
             momentum.lerp_(gradient, takes * (1 - MOMENTUM))
             if not is_whole:
                 torch._foreach_copy_([stack[row] for row in rows], momentum.unbind())
             nesterov = gradient.lerp_(momentum, MOMENTUM).flatten(2)
-            scale = takes * (rate * 0.2 * math.sqrt(max(nesterov.shape[1:])))
-            steps = (orthogonalise(nesterov).to(stack.dtype) * scale).reshape(gradient.shape)
+            scale = takes * (rate * 0.2 * math.sqrt(max(len(weights[0]), nesterov.shape[2])))
+            directions = on_whole_matrices(orthogonalise, nesterov, weights[0])
+            steps = (directions.to(stack.dtype) * scale).reshape(gradient.shape)
             if self.weight_decay:
-                torch._foreach_mul_(list(used), 1 - takes * rate * self.weight_decay)
-            torch._foreach_sub_(list(used), steps.unbind())
+                torch._foreach_mul_(used, 1 - takes * rate * self.weight_decay)
+            torch._foreach_sub_(used, steps.unbind())

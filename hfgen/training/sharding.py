@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -117,9 +119,45 @@ def _copy_with(module: nn.ModuleDict, parameter_for: Callable[[nn.Parameter], nn
     return copy.deepcopy(module, buffers | {id(own): parameter_for(own) for own in module.parameters()})
 
 
+@torch.no_grad()
 def local_shard(tensor: Tensor) -> Tensor:
     """This process's rows, as a view that autograd does not see."""
-    return tensor.data.to_local() if isinstance(tensor.data, DTensor) else tensor.data
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).data
+
+
+def count_shards(tensor: Tensor) -> int:
+    return tensor.device_mesh.size() if isinstance(tensor, DTensor) else 1
+
+
+def sharded_like(weight: Tensor, shard: Tensor) -> Tensor:
+    """The tensor of the weight's shape of which this process holds `shard`, whose memory it shares."""
+    if not isinstance(weight, DTensor):
+        return shard
+    return DTensor.from_local(shard, weight.device_mesh, weight.placements, shape=weight.shape, stride=weight.stride())
+
+
+def on_whole_matrices(function: Callable[[Tensor], Tensor], stack: Tensor, weight: Tensor) -> Tensor:
+    """`function` of [matrices, rows, columns], of which `stack` has the rows that this process keeps of `weight`.
+
+    The matrices are dealt out, so that each is whole in just one process, and the results' rows are sent back.
+    """
+    if not isinstance(weight, DTensor):
+        return function(stack)
+    processes, group = count_shards(weight), weight.device_mesh.get_group()
+    count, own_rows, _ = stack.shape
+    rows, most_rows = len(weight), -(-len(weight) // processes)  # the last shards are shorter, or empty
+
+    def exchange(parts: Tensor) -> Tensor:
+        """Part i goes to process i, and is replaced by one from there."""
+        sent = parts.contiguous()
+        received = torch.empty_like(sent)
+        dist.all_to_all_single(received, sent, group=group)
+        return received
+
+    padded = F.pad(stack, (0, 0, 0, most_rows - own_rows, 0, -count % processes))
+    matrices = exchange(padded.unflatten(0, (processes, -1))).transpose(0, 1).flatten(1, 2)[:, :rows]
+    results = F.pad(function(matrices), (0, 0, 0, processes * most_rows - rows))
+    return exchange(results.unflatten(1, (processes, -1)).transpose(0, 1)).flatten(0, 1)[:count, :own_rows]
 
 
 def unsharded(tensor: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ FULL = {"model.depth": 3, "optim.clip_norm": 0.1, "optim.weight_decay": 0.1, "tr
 FULL |= {"ema.snapshot_stds": [0.1], "ema.snapshot_every": 2, "checkpoint.every": 2, "checkpoint.keep": 0}
 FULL |= {"data.validation": 12, "eval.every": 2, "eval.samples": 12, "eval.features": "pixels"}
 FULL |= {"eval.metrics": ["loss", "fd"], "data.subset": 60}
+MUON = {"optim.name": "muon", "optim.clip_norm": 0.1, "optim.weight_decay": 0.1, "train.steps": 6, "optim.lr": 3e-3}
 SHARDED = {"train.shard": True, "train.micro_batch": 1}
 LAUNCHED = {"ACCELERATE_USE_FSDP": "true"}
 
@@ -31,6 +32,7 @@ def of_diffusers(arch, config):
 
 NETWORKS = {
     "unet": ("edm", {"model.gradient_checkpointing": True, "method.augment": 0.3}),
+    "unet-muon": ("edm", MUON | {"train.steps": 3}),
     "stock-dit": ("flow", of_diffusers("DiTTransformer2DModel", stock.DIT)),
     "stock-unet": ("edm", of_diffusers("UNet2DModel", stock.UNET) | {"method.augment": 0}),
     "fields": ("diffusionpde", {}),
@@ -55,11 +57,13 @@ def launched(tmp_path_factory):
     with chdir(tmp_path_factory.mktemp("sharding")):
         hfgen.train(*job("plain", "flow", FULL))
         hfgen.train(*job("moved", "flow", FULL, {"train.steps": 2}))
+        hfgen.train(*job("muon", "flow", MUON, {"train.steps": 2}))
         printed = launch(
             2,
             job("sharded", "flow", FULL, SHARDED),
             job("resumed", "flow", FULL, SHARDED, {"train.steps": 2}),
             job("resumed", "flow", FULL, SHARDED),
+            job("muon", "flow", MUON, SHARDED, {"train.steps": 4}),
             *(job(name, *case, LAUNCHED) for name, case in NETWORKS.items()),
             job("half", "flow", half, compiled, LAUNCHED),
             job("half-ddp", "flow", half, LAUNCHED, {"train.shard": False}),
@@ -67,12 +71,14 @@ def launched(tmp_path_factory):
                 "overflow",
                 "Overflowing",
                 SHARDED,
-                {"train.precision": "fp16", "checkpoint.every": 1},
+                {"optim.name": "muon", "train.precision": "fp16", "checkpoint.every": 1},
                 {"checkpoint.keep": 0},
             ),
             job("wrong", "WrongInHalf", half, SHARDED),
             *[job("failing", "FailingInHalf", half, SHARDED)] * 2,
         )
+        # Three shards are uneven, and some are empty.
+        printed += launch(3, job("moved", "flow", FULL, SHARDED), job("muon", "flow", MUON, SHARDED))
         return Path.cwd(), printed
 
 
@@ -128,12 +134,17 @@ def test_a_sharded_run_resumes_bit_for_bit(printed):
 
 
 def test_checkpoints_move_between_plain_runs_and_any_number_of_shards(printed):
-    launch(3, job("moved", "flow", FULL, SHARDED))  # uneven shards, of which some are empty
     assert_same_run("moved", "plain")
     shutil.copytree("plain", "unbroken")
     for run in ("moved", "unbroken"):
         hfgen.train(*job(run, "flow", FULL, {"train.steps": 6}))
     assert_same_run("moved", "unbroken")
+
+
+def test_muon_orthogonalises_whole_matrices_on_one_process_then_two_then_three(printed):
+    plain = hfgen.train(*job("muon-plain", "flow", MUON))
+    assert runs.state(plain)["optimizer-unet/unet.blocks.1.qkv.weight.momentum"].any()
+    assert_same_run("muon", plain)
 
 
 @pytest.mark.parametrize("name", NETWORKS)
