@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch._subclasses import FakeTensorMode
@@ -70,7 +71,7 @@ def measure(processes: int, overrides: list[str]) -> dict[str, int]:
 def saved_bytes(network: torch.nn.Module, shape: tuple[int, ...], samples: int) -> int:
     """What a forward pass in bf16 keeps for the backward pass, besides the weights themselves."""
     saved: list[torch.Tensor] = []
-    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None), torch.autocast("cpu", torch.bfloat16):
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, torch.as_tensor), torch.autocast("cpu", torch.bfloat16):
         network(torch.zeros(samples, *shape), torch.zeros(samples))
     storages = {tensor.untyped_storage() for tensor in saved} - {own.untyped_storage() for own in network.parameters()}
     return sum(storage.nbytes() for storage in storages)
@@ -79,7 +80,7 @@ def saved_bytes(network: torch.nn.Module, shape: tuple[int, ...], samples: int) 
 def imagenet() -> None:
     print("| Recipe | Parameters | A sample | GPUs | Samples at once | Pass | State, DDP | State, sharded |")
     for name, (method, config, overrides, shape) in RECIPES.items():
-        settings = Request.parse(method, config, overrides).settings
+        settings: Any = Request.parse(method, config, overrides).settings
         with FakeTensorMode():
             network = build_backbone(settings.model, shape, 1000)
             two, three = (saved_bytes(network, shape, samples) for samples in (2, 3))

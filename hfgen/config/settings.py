@@ -220,7 +220,7 @@ class TrainSettings(Section):
     """The most samples that one device takes at once; accumulation makes up the rest."""
     shard: bool | None = None
     """Divide weights, gradients, optimiser state and EMA among the processes, with FSDP2; by default under --use_fsdp.
-    For edm and flow."""
+    For edm, flow and diffusionpde."""
     precision: Annotated[Literal["auto", "bf16", "fp16", "tf32", "fp32"], AnyCase] = "auto"
     """auto, bf16, fp16, tf32 or fp32. `auto` follows --mixed_precision, or else takes the fastest safe one."""
     compile: Auto = "auto"

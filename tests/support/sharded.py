@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -53,8 +54,16 @@ class FailingInHalf(hfgen.Flow):
         return super().loss(batch)
 
 
+class Terminated(hfgen.Flow):
+    """The signal reaches only the second process."""
+
+    def after_step(self, progress):
+        if progress.step == 1 and os.environ["RANK"] == "1":
+            signal.raise_signal(signal.SIGTERM)
+
+
 def noting_what_is_kept(step):
-    """Each process writes down what share of the training state it keeps, and of which networks FSDP has parts."""
+    """Each process writes down what share of the training state it keeps, and how many modules FSDP gathers."""
 
     def noting(trainer, *arguments):
         state, gradients = trainer.state, []

@@ -61,7 +61,7 @@ def launched(tmp_path_factory):
         printed = launch(
             2,
             job("sharded", "flow", FULL, SHARDED),
-            job("resumed", "flow", FULL, SHARDED, {"train.steps": 2}),
+            job("resumed", "Terminated", FULL, SHARDED, {"checkpoint.every": 0}),
             job("resumed", "flow", FULL, SHARDED),
             job("muon", "flow", MUON, SHARDED, {"train.steps": 4}),
             *(job(name, *case, LAUNCHED) for name, case in NETWORKS.items()),
@@ -129,7 +129,8 @@ def test_each_process_keeps_its_share_of_every_part_of_the_state(printed, run, u
         assert list(shares.values()) == pytest.approx([0.5 if units else 1] * len(shares), abs=0.03)
 
 
-def test_a_sharded_run_resumes_bit_for_bit(printed):
+def test_a_sharded_run_saves_on_a_signal_and_resumes_bit_for_bit(printed):
+    assert "resumed failed: Stopped by SIGTERM" in printed and runs.checkpoint_steps("resumed") == [2, 4]
     runs.assert_identical("resumed", "sharded")
 
 
