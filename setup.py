@@ -9,7 +9,7 @@ EXTRAS = {
     "lora": ["peft>=0.22"],
     "onnx": ["onnx>=1.24", "onnxruntime>=1.32", "onnxscript>=0.7"],
     "tiff": ["tifffile>=2024.8", "imagecodecs>=2024.9"],
-    "fields": ["h5py>=3.10"],
+    "fields": ["cf-units>=3.3", "h5netcdf>=1.4", "h5py>=3.11", "netCDF4>=1.7", "xarray>=2025.1", "zarr>=3"],
     "meshes": ["scikit-image>=0.24", "trimesh>=4"],
 }
 

@@ -22,7 +22,7 @@ from hfgen.diffusionpde.cases import CaseSettings
 from hfgen.pipelines import convert as importing
 from hfgen.registry import METHODS, find_method
 from hfgen.training.setup import Request
-from support import forks, motion, runs, shapes, stand_ins, stock
+from support import fields, forks, motion, runs, shapes, stand_ins, stock
 from support.data import image, write_folder, write_parquet
 
 PAGES = [runs.ROOT / "README.md", *sorted((runs.ROOT / "docs").glob("*.md"))]
@@ -113,6 +113,8 @@ def belongings(tmp_path_factory):
     random = np.random.default_rng(0)
     scipy.io.savemat(home / "darcy.mat", {name: random.random((12, 64, 64)) for name in "kp"})
     np.savez(home / "film.npz", v=random.random((12, 24, 24, 10)))
+    air = fields.weather(283 + fields.smooth(40), lat=np.linspace(15, 60, 8), lon=np.linspace(225, 315, 12))
+    air.rename(t="air_temperature", lat="latitude", lon="longitude").to_netcdf(home / "temperature.nc")
     (home / "mocap").mkdir()
     for index in range(3):
         motion.save(home / f"mocap/{index}.npz", motion.walk(index))

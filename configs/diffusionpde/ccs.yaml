@@ -1,6 +1,8 @@
 # PosteriorBench's CCS task: permeability a and CO₂ saturation u on 64×200.
 data:
   source: hf://datasets/anonymousmay/PosteriorBench/PDEFieldDataset_hf/CCS_Multimode
+  log_fields: []
+  node_fields: []
 model:
   arch: ddpmpp
   channels: 128

@@ -2,6 +2,8 @@
 data:
   source: hf://datasets/anonymousmay/PosteriorBench/PDEFieldDataset_hf/Darcy_Multimode
   equation: darcy
+  log_fields: []
+  node_fields: []
 model:
   arch: ddpmpp
   channels: 128

@@ -1,6 +1,8 @@
 # PosteriorBench's LTMI task: two layers of extinction and their image u on 64×64.
 data:
   source: hf://datasets/anonymousmay/PosteriorBench/PDEFieldDataset_hf/LTMI_Multimode
+  log_fields: []
+  node_fields: []
 model:
   arch: ddpmpp
   channels: 128

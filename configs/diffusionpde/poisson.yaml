@@ -1,6 +1,8 @@
 # PosteriorBench's Poisson task: source a and potential u on 128×128. Its sign is not published, so data.equation is left out.
 data:
   source: hf://datasets/anonymousmay/PosteriorBench/PDEFieldDataset_hf/Poisson_Multimode
+  log_fields: []
+  node_fields: []
 model:
   arch: ddpmpp
   channels: 128

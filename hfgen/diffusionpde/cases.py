@@ -18,11 +18,13 @@ from hfgen.data.records import Broken, read_block
 from hfgen.data.sources import list_source
 from hfgen.diffusionpde.data.channels import UnknownField
 from hfgen.diffusionpde.data.containers import reading
-from hfgen.diffusionpde.data.dataset import open_fields, per_field
+from hfgen.diffusionpde.data.dataset import open_fields
+from hfgen.diffusionpde.data.probing import per_field
 from hfgen.diffusionpde.data.settings import FieldDataSettings, Positives
 from hfgen.diffusionpde.data.sources import GridColumns, find_files, grid_columns, read_cell
 from hfgen.diffusionpde.pipeline import DiffusionPDEPipeline
 from hfgen.diffusionpde.posterior.observations import Boxes, Observation
+from hfgen.diffusionpde.units import are_same
 from hfgen.errors import UserError, listing
 from hfgen.runtime.randomness import derive_seed
 
@@ -142,6 +144,7 @@ def open_cases(
     noise = dict(zip(observed, per_field(settings.noise or default, observed, "eval.noise"), strict=True))
 
     def observe(truth: np.ndarray, number: int) -> Case:
+        truth = truth if pipeline.mask is None else np.where(pipeline.mask, np.nan, truth)
         fields = dict(zip(pipeline.fields, truth, strict=True))
         sensors = [_random_sensors(fields[name], name, level, settings, seed, number) for name, level in noise.items()]
         return Case(truth, sensors)
@@ -182,17 +185,22 @@ def _random_sensors(
     field: np.ndarray, name: str, noise: float, settings: CaseSettings, seed: int, case: int
 ) -> Observation:
     random, (height, width) = np.random.default_rng(derive_seed(seed, "sensors", case, name)), field.shape
-    count = settings.sensors or min(field.size, max(16, round(0.03 * field.size)))
-    if count > field.size or (settings.columns or 0) > width or (settings.block or 0) > min(height, width):
+    mask = np.isnan(field)
+    nodes, columns = np.flatnonzero(~mask), np.flatnonzero(~mask.all(0))
+    count = settings.sensors or min(len(nodes), max(16, round(0.03 * len(nodes))))
+    if count > len(nodes) or (settings.columns or 0) > len(columns) or (settings.block or 0) > min(height, width):
         raise UserError(f"eval.sensors, eval.columns or eval.block asks for more than a {height}×{width} grid has.")
+    side = settings.block or 1
     if settings.block:
-        side = settings.block
         rows, cols = side * np.indices((height // side, width // side))
-        boxes = Boxes(name, rows, cols, side, side)
     elif settings.columns:
-        boxes = Boxes(name, np.arange(height)[:, None], random.choice(width, settings.columns, replace=False))
+        rows, cols = np.broadcast_arrays(
+            np.arange(height)[:, None], random.choice(columns, settings.columns, replace=False)
+        )
     else:
-        boxes = Boxes(name, *np.divmod(random.choice(field.size, count, replace=False), width))
+        rows, cols = np.divmod(random.choice(nodes, count, replace=False), width)
+    kept = ~np.lib.stride_tricks.sliding_window_view(mask, (side, side))[rows, cols].all((-2, -1))
+    boxes = Boxes(name, rows[kept], cols[kept], side, side).on(mask, (False, False))
     values = _measure(boxes, field)
     return Observation(boxes, values + noise * random.standard_normal(len(values)), noise)
 
@@ -203,12 +211,23 @@ def _measure(boxes: Boxes, field: np.ndarray) -> np.ndarray:
 
 def _open_test_data(pipeline: DiffusionPDEPipeline, data: FieldDataSettings) -> Dataset:
     """The test data at the model's resolution. Fields are matched by name if possible, and else by position."""
-    (_, *grid), names = pipeline.sample_shape, pipeline.fields
-    data = data.model_copy(update={"resolution": data.resolution or tuple(grid)})
+    (_, *grid), names, model = pipeline.sample_shape, pipeline.frame_fields, pipeline.geometry
+    data = data.model_copy(update={"resolution": data.resolution or tuple(grid), "frames": data.frames or model.frames})
     try:
-        dataset = open_fields(data.model_copy(update={"fields": data.fields or names}), for_testing=True)
+        dataset = open_fields(data.model_copy(update={"fields": data.fields or names}), model)
     except UnknownField:
-        dataset = open_fields(data, for_testing=True)
+        dataset = open_fields(data, model)
+    own, regrid = dataset.geometry, dataset.info.regrid
+    if min(map(abs, regrid.strides)) < 0.99 and own.stored != model.stored:
+        raise UserError(
+            f"{data.source} is coarser than the model's {grid[0]}×{grid[1]} nodes, and cannot be their truth."
+        )
+    for index, name in enumerate(names):
+        if own.unit(index) and model.unit(index) and not are_same(own.unit(index), model.unit(index)):
+            raise UserError(
+                f"The model has {name} in {model.unit(index)}, but {data.source} is in {own.unit(index)}. Convert it "
+                "with data.scale and data.offset."
+            )
     if dataset.info.shape != pipeline.sample_shape:
         raise UserError(
             f"The model has the fields {listing(names)} on {grid[0]}×{grid[1]}, but the data is {dataset.describe()}. "

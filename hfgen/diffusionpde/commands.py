@@ -14,13 +14,15 @@ def add_parser(commands: Any) -> None:
     description = "Draw the fields that agree with some sensors. Sample i depends on the seed and i alone."
     parser = commands.add_parser("solve", help="infer physical fields from sensors", description=description)
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-    table = "a table of field,row,col,value; optionally noise, and height,width for block means (default: the prior)"
+    table = "a table such as lat,lon,sst or field,row,col,value; optionally with noise (default: draw from the prior)"
     parser.add_argument("--sensors", type=Path, metavar="FILE.csv", help=table)
-    noise = "the standard deviation of the sensors' error, in physical units: one, or such as a=0.5,u=1e-4"
+    noise = "the standard deviation of the sensors' error, in the model's units: one, or such as a=0.5,u=1e-4"
     parser.add_argument("--noise", type=per_field, metavar="SIGMA", help=noise)
+    moment = "of a table with several times, use the lines whose time starts so, or `all` as if they were one"
+    parser.add_argument("--time", metavar="TEXT", help=moment)
     parser.add_argument("--num", type=positive, default=100, help="how many samples (default: 100)")
-    out = "for samples, mean, std and fields; the figure is written beside it, as FILE.png"
-    parser.add_argument("--out", type=Path, required=True, metavar="FILE.npz", help=out)
+    out = "NetCDF with coordinates and units, or FILE.npz; the figure is written beside it, as FILE.png"
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE.nc", help=out)
     add_overwrite(parser)
     add_device(parser)
     group = parser.add_argument_group("sampling")
@@ -69,6 +71,8 @@ def run(options: argparse.Namespace) -> None:
         "temperature": options.temperature,
         "micro_batch": options.batch_size,
     }
-    figure = solve_to(out, pipeline, sensors, options.noise, options.num, options.seed, options.overwrite, **sampling)
+    figure = solve_to(
+        out, pipeline, sensors, options.noise, options.num, options.seed, options.overwrite, options.time, **sampling
+    )
     print(f"Figure: {figure}", file=sys.stderr)
     print(options.out)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 import scipy.fft
@@ -10,6 +11,7 @@ from diffusers import ConfigMixin, ModelMixin  # noqa: F401  (the stock loader l
 from diffusers.configuration_utils import register_to_config
 from torch import Tensor
 
+from hfgen.diffusionpde.nodes import NodeStatistics
 from hfgen.models.base import StrictModel
 from hfgen.runtime.randomness import preserved_generators, seed_generators
 
@@ -19,14 +21,18 @@ def precise(tensor: Tensor) -> Tensor:
     return (tensor.cpu() if tensor.is_mps else tensor).double()
 
 
+@cache
+def _cosines(side: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.from_numpy(scipy.fft.dct(np.eye(side), axis=0, norm="ortho")).to(device, dtype)
+
+
 class Basis:
     """T: coefficients on the leading components, then the cosine transform of what they leave. TᵀT = I."""
 
     def __init__(self, components: Tensor, shape: Sequence[int]) -> None:
         self.components, self.shape = components, tuple(shape)
-        self.rows, self.columns = (
-            torch.from_numpy(scipy.fft.dct(np.eye(side), axis=0, norm="ortho")).to(components) for side in shape[1:]
-        )
+        self.rows, self.columns = (_cosines(side, components.device, components.dtype) for side in shape[1:])
 
     def analyse(self, x: Tensor) -> Tensor:
         """T·x, from [N, values] to [N, rank + values]."""
@@ -47,22 +53,39 @@ class FieldCovariance(StrictModel, ConfigMixin):
     Args:
         sample_shape: Channels, height and width.
         rank: The number of leading principal components.
+        logged: For each channel, whether its logarithm is modelled. With this, the model has `nodes`, which say how
+            fields are normalised and where they are masked.
     """
+
+    _keep_in_fp32_modules = ["nodes"]
 
     mean: Tensor
     components: Tensor
     variances: Tensor
 
     @register_to_config
-    def __init__(self, sample_shape: Sequence[int], rank: int) -> None:
+    def __init__(self, sample_shape: Sequence[int], rank: int, logged: Sequence[bool] | None = None) -> None:
         super().__init__()
         values = math.prod(sample_shape)
         self.register_buffer("mean", torch.zeros(values))
         self.register_buffer("components", torch.zeros(rank, values))
         self.register_buffer("variances", torch.full([rank + values], 0.25))
+        self.nodes = None if logged is None else NodeStatistics(sample_shape, logged)
 
     def basis(self) -> Basis:
         return Basis(precise(self.components), self.config.sample_shape)
+
+    def denoise(self, x: Tensor, sigma: Tensor) -> Tensor:
+        """This Gaussian's E[x₀ | x], for σ as [N, 1, 1, 1]."""
+        basis, noise = Basis(self.components.float(), self.config.sample_shape), sigma.flatten(1) ** 2
+        removed = basis.synthesise(noise / (self.variances + noise) * basis.analyse(x.flatten(1) - self.mean))
+        return x - removed.reshape(x.shape)
+
+    def error(self, sigma: Tensor) -> Tensor:
+        """The root mean square error of `denoise`, in the shape of σ."""
+        noise, variances = sigma.reshape(-1, 1) ** 2, self.variances.float().clamp(min=1e-8)
+        nodes = len(self.mean) if self.nodes is None else self.nodes.valid.sum()
+        return ((variances * noise / (variances + noise)).sum(1) / nodes).sqrt().reshape(sigma.shape)
 
     @torch.no_grad()
     def fit(self, samples: Tensor) -> None:

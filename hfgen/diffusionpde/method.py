@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from hfgen.diffusion.pipelines import EDMPipeline
 from hfgen.diffusionpde.covariance import FieldCovariance
 from hfgen.diffusionpde.data.dataset import FieldDataset, FieldInfo, open_fields
 from hfgen.diffusionpde.data.settings import FieldDataSettings
+from hfgen.diffusionpde.denoiser import FieldDenoiser
 from hfgen.diffusionpde.physics import EQUATIONS, NEED_A_SQUARE, SYMMETRIES
 from hfgen.diffusionpde.pipeline import DiffusionPDEPipeline
 from hfgen.diffusionpde.settings import DiffusionPDESettings
@@ -44,44 +45,70 @@ class DiffusionPDE(EDM):
     def __init__(self, settings: DiffusionPDESettings, data: FieldInfo) -> None:
         super().__init__(settings, data)
         self.symmetries = [SYMMETRIES[name] for name in _symmetries(settings, data)]
-        unit = torch.tensor(settings.data.field_std) / settings.method.normalization_scale
-        self.register_buffer("field_mean", torch.tensor(settings.data.field_mean)[:, None, None], persistent=False)
+        assert settings.data.field_mean and settings.data.field_std
+        frames = settings.data.frames or 1
+        self.means, self.stds = settings.data.field_mean * frames, settings.data.field_std * frames
+        unit = torch.tensor(self.stds) / settings.method.normalization_scale
+        self.register_buffer("field_mean", torch.tensor(self.means)[:, None, None], persistent=False)
         self.register_buffer("field_unit", unit[:, None, None], persistent=False)
         values = math.prod(data.shape)
         self.calibration_samples = min(data.count, _CALIBRATION_SAMPLES, max(64, _CALIBRATION_VALUES // values))
         rank = min(settings.method.covariance_rank, values, self.calibration_samples // 2)
-        self.covariance = FieldCovariance(list(data.shape), rank)
+        has_nodes = data.mask is not None or any(data.logged + data.by_node)
+        self.covariance = FieldCovariance(list(data.shape), rank, list(data.logged) if has_nodes else None)
+        if self.covariance.nodes and data.mask is not None:
+            self.covariance.nodes.valid.copy_(torch.from_numpy(~data.mask))
+        stated = settings.method.gaussian_skip
+        self.gaussian_skip = all(data.by_node) if stated is None else stated
 
-    def normalised(self, batch: Batch) -> Tensor:
+    @property
+    def denoiser(self) -> FieldDenoiser:
+        return FieldDenoiser(self.unet, self.precond, self.covariance, self.gaussian_skip)
+
+    def loss_weight(self, sigma: Tensor) -> Tensor:
+        return self.covariance.error(sigma) ** -2 if self.gaussian_skip else super().loss_weight(sigma)
+
+    def augmented(self, batch: Batch) -> Tensor:
         samples = batch.samples
         for symmetry in self.symmetries:
             samples = symmetry(samples, batch.random.uniform())
+        return samples
+
+    def normalised(self, samples: Tensor) -> Tensor:
+        if self.covariance.nodes:
+            return self.settings.method.normalization_scale * self.covariance.nodes.standardise(samples)
         return (samples - self.field_mean) / self.field_unit
 
     def loss(self, batch: Batch) -> Loss:
         """EDM's, on fields that are augmented by their symmetries and normalised."""
-        return super().loss(replace(batch, samples=self.normalised(batch)))
+        return super().loss(replace(batch, samples=self.normalised(self.augmented(batch))))
 
     def calibrate(self, batches: Iterator[Batch]) -> None:
-        self.covariance.fit(torch.cat([self.normalised(batch) for batch in batches])[: self.calibration_samples])
+        samples = torch.cat([self.augmented(batch) for batch in batches])[: self.calibration_samples]
+        if self.covariance.nodes:
+            self.covariance.nodes.fit(
+                samples, self.data.by_node, samples.new_tensor(self.means), samples.new_tensor(self.stds)
+            )
+        samples = self.normalised(samples)
+        self.covariance.fit(samples)
 
     def pipeline(self, networks: dict[str, Any]) -> DiffusionPDEPipeline:
-        prior, data = super().pipeline(networks), self.settings.data
-        assert data.field_mean and data.field_std
-        grid = self.data.shape[1], self.data.shape[2]
+        prior, equation, regrid = super().pipeline(networks), self.settings.data.equation, self.data.regrid
         return DiffusionPDEPipeline(
             prior.unet,
             prior.scheduler,
             networks["covariance"],
             names_by_id(self.data.fields),
-            data.field_mean,
-            data.field_std,
+            self.means,
+            self.stds,
             self.settings.method.normalization_scale,
             levels=self.data.levels,
-            equation=data.equation,
-            spacing=EQUATIONS[data.equation].spacing(self.data.stored, grid) if data.equation else None,
+            equation=equation,
+            spacing=EQUATIONS[equation].spacing(regrid.stored, regrid.strides) if equation else None,
             precond=prior.config.precond,
             num_inference_steps=self.settings.sampler.steps,
+            geometry_config=asdict(self.data.geometry),
+            gaussian_skip=self.gaussian_skip,
         )
 
     def preview(self, pipeline: DiffusionPipeline, max_batch: int) -> Image.Image:
@@ -89,9 +116,7 @@ class DiffusionPDE(EDM):
 
         pipeline.set_progress_bar_config(disable=True)
         generators = pipeline.generators(_PREVIEW_SAMPLES, self.settings.run.seed)
-        return draw_samples(
-            pipeline(generator=generators, micro_batch=max_batch, rounded=False).samples, self.data.fields
-        )
+        return draw_samples(pipeline, pipeline(generator=generators, micro_batch=max_batch, rounded=False).samples)
 
     @classmethod
     def open_data(cls, settings: FieldDataSettings) -> FieldDataset:
@@ -111,30 +136,40 @@ class DiffusionPDE(EDM):
         unused = {"method.p_mean", "model.norm_groups", *cls.schema.omitted_keys()}
         if gpu_memory:
             unused.add("model.arch")
-        return {key: value for key, value in super().suggest(data, gpu_memory, processes).items() if key not in unused}
+        suggested = super().suggest(data, gpu_memory, processes) | {"optim.name": "muon"}
+        return {key: value for key, value in suggested.items() if key not in unused}
 
     @classmethod
     def inherit(cls, pipeline: DiffusionPipeline) -> Values:
         """The normalisation is not inherited: new data is brought to the same range by its own."""
         require_kind(pipeline, DiffusionPDEPipeline)
         prior = EDMPipeline(pipeline.unet, pipeline.scheduler, precond=pipeline.config.precond)
-        return super().inherit(prior) | {"method.normalization_scale": pipeline.config.normalization_scale}
+        return super().inherit(prior) | {
+            f"method.{key}": pipeline.config[key] for key in ("normalization_scale", "gaussian_skip")
+        }
 
 
 def _symmetries(settings: DiffusionPDESettings, data: FieldInfo) -> list[str]:
     """The symmetries to augment with. Without an equation, any that fit the grid are accepted unchecked."""
     wanted, equation, (_, height, width) = settings.method.symmetries, settings.data.equation, data.shape
     if equation:
-        valid = list(EQUATIONS[equation].symmetries_on(data.stored, (height, width)))
+        valid = list(EQUATIONS[equation].symmetries_on(data.regrid.stored, data.regrid.rows, data.regrid.cols))
     else:
         valid = [name for name in SYMMETRIES if height == width or name not in NEED_A_SQUARE]
+    if wanted and data.mask is not None:
+        mask = torch.from_numpy(data.mask).float().expand(3, *data.shape)
+        draws = torch.tensor(
+            [1.5 / max(3.1, height), 1.5 / max(3.1, width), 0.4], device="cpu"
+        )  # rolls by one node among them
+        valid = [name for name in valid if SYMMETRIES[name](mask, draws).abs().equal(mask)]
     if wanted == ["all"] and not equation:
         raise UserError("method.symmetries=all needs data.equation. Set it, or name the symmetries that the data has.")
     if wanted == ["all"]:
         return valid
     for name in wanted:
         if name not in valid:
-            strided = ", without its far edges" if data.stored != (height, width) else ""
+            strided = ", without its far edges" if data.regrid.stored != (height, width) else ""
+            strided += "" if data.mask is None else ", with its mask"
             raise UserError(
                 f"method.symmetries: {name} is not a symmetry of {equation or 'fields'} on {height}×{width}{strided}."
                 f"{'' if name in SYMMETRIES else did_you_mean(name, valid)} Valid here: {listing(valid) or 'none'}."

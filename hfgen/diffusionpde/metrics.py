@@ -5,8 +5,10 @@ All are computed in float64. `<score>_floor` is what exact samples would score.
 
 import inspect
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import product
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -129,7 +131,7 @@ def _directions(grid: Grid) -> np.ndarray:
     return fields / np.linalg.norm(fields, axis=(1, 2), keepdims=True)
 
 
-METRICS = (*ENSEMBLE_METRICS, "relative_error", "coverage", "sensor_misfit", "residual")
+METRICS = (*ENSEMBLE_METRICS, "relative_error", "rmse", "crps", "coverage", "sensor_misfit", "residual")
 PAPER_COUNT = 100
 INTERVAL = 1.645
 """In standard deviations: the central 90 % of a Gaussian."""
@@ -151,9 +153,11 @@ class FieldResult(Result):
     @property
     def caveat(self) -> str:
         sampler, noise = self.facts["sampler"], listing(f"{level:.3g}" for level in self.facts["noise"])
+        units = listing(f"{name} in {unit}" for name, unit in self.facts["units"].items())
+        in_units = f" rmse and crps have {units}." if units else ""
         return (
             f"Means over {self.reference_count} cases: sampler {sampler}, {self.facts['sensors']} observed values, "
-            f"noise {noise}. A floor is what exact samples would score."
+            f"noise {noise}. A floor is what exact samples would score.{in_units}"
         )
 
     def report(self) -> dict[str, Any]:
@@ -197,13 +201,18 @@ def evaluate(
         if number % world.size == world.rank:
             generators = pipeline.generators(count, seed, number)
             posterior = pipeline(case.observations, generator=generators, micro_batch=batch_size, **sampling)
-            local[number] = score_case(pipeline, case, posterior, number)
+            wanted = {"rmse", "crps"} & set(metrics or METRICS)
+            baselines = _baselines(pipeline, case, count, seed, number) if wanted else {}
+            local[number] = score_case(pipeline, case, posterior, number, baselines)
     rows = [row for _, row in sorted(item for part in world.gather(local) for item in part.items())]
     series = {name: [row[name] for row in rows] for name in rows[0] if name.startswith(tuple(metrics or METRICS))}
     facts = {
         "sampler": sampling["sampler"],
         "sensors": sum(len(observation.values) for observation in case.observations),
         "noise": [observation.noise[0].item() for observation in case.observations],
+        "units": {
+            name: unit for name, unit in zip(pipeline.frame_fields, pipeline.geometry.units, strict=False) if unit
+        },
     }
     scores = {name: float(np.mean(values)) for name, values in series.items()}
     spreads = {name: float(np.std(values, ddof=1)) for name, values in series.items() if len(values) > 1}
@@ -213,8 +222,23 @@ def evaluate(
     return FieldResult(scores, count, len(rows), "", spreads=spreads, facts=facts, scored=scored)
 
 
+def _baselines(pipeline: DiffusionPDEPipeline, case: Case, count: int, *seed: int) -> dict[str, np.ndarray]:
+    """As many samples of the data's Gaussian: without the sensors and, where it can take them, with them."""
+    found = {}
+    for name, observations in (("gaussian", case.observations), ("climatology", [])):
+        with suppress(UserError):
+            found[name] = pipeline(
+                observations, sampler="gaussian", generator=pipeline.generators(count, *seed)
+            ).samples
+    return found
+
+
 def score_case(
-    pipeline: DiffusionPDEPipeline, case: Case, posterior: FieldPipelineOutput, seed: int
+    pipeline: DiffusionPDEPipeline,
+    case: Case,
+    posterior: FieldPipelineOutput,
+    seed: int,
+    baselines: dict[str, np.ndarray],
 ) -> dict[str, float]:
     scores: dict[str, float] = {}
 
@@ -230,13 +254,25 @@ def score_case(
         floors = sampling_floor(theirs, len(samples), unit, seed)
         for name, score in compare(Ensemble.of(samples[:, :-1].mean(1)), theirs, unit).items():
             add(name, score, floors[name])
-    for channel, (name, truth) in enumerate(zip(posterior.fields, case.truth, strict=True)):
+    known = ~np.isnan(case.truth)
+    fields = [
+        (channel, name, known[channel], case.truth[channel][known[channel]])
+        for channel, name in enumerate(posterior.fields)
+    ]
+    for channel, name, nodes, truth in fields:
         best = None
         if reference and channel < reference.samples.shape[1]:
-            best = relative_error(Ensemble.of(reference.samples[:, channel], reference.weights).mean, truth)
-        add(f"relative_error_{name}", relative_error(samples[:, channel].mean(0), truth), best)
-    for channel, (name, truth) in enumerate(zip(posterior.fields, case.truth, strict=True)):
-        add(f"coverage_{name}", coverage(samples[:, channel], truth), leave_one_out_coverage(samples[:, channel]))
+            best = relative_error(Ensemble.of(reference.samples[:, channel], reference.weights).mean[nodes], truth)
+        add(f"relative_error_{name}", relative_error(samples[:, channel, nodes].mean(0), truth), best)
+    ensembles = {"": samples} | {f"_{name}": ensemble for name, ensemble in baselines.items()}
+    for metric, (channel, name, nodes, truth), suffix in product((rmse, crps), fields, ensembles):
+        add(f"{metric.__name__}_{name}{suffix}", metric(ensembles[suffix][:, channel, nodes].astype(float), truth))
+    for channel, name, nodes, truth in fields:
+        add(
+            f"coverage_{name}",
+            coverage(samples[:, channel, nodes], truth),
+            leave_one_out_coverage(samples[:, channel, nodes]),
+        )
 
     drawn, true = torch.from_numpy(samples), torch.from_numpy(case.truth[None].astype(float))
     misfits = [_misfit(fields, posterior.fields, case) for fields in (drawn, true)]
@@ -245,6 +281,18 @@ def score_case(
     if residual is not None and of_truth is not None:
         add("residual", residual.square().mean().sqrt(), of_truth.square().mean().sqrt())
     return scores
+
+
+def rmse(samples: np.ndarray, truth: np.ndarray) -> float:
+    """Of the samples' mean."""
+    return float(np.sqrt(np.mean((samples.mean(0) - truth) ** 2)))
+
+
+def crps(samples: np.ndarray, truth: np.ndarray) -> float:
+    """E|x − truth| − ½·E|x − x′| over distinct samples, which is unbiased however few they are."""
+    count = len(samples)
+    half_spread = np.tensordot(2 * np.arange(count) - count + 1, np.sort(samples, 0), 1) / (count * (count - 1))
+    return float(np.mean(np.abs(samples - truth).mean(0) - half_spread))
 
 
 def coverage(samples: np.ndarray, truth: np.ndarray) -> float:

@@ -6,7 +6,7 @@ and give the interior nodes. Burgers and Navier–Stokes are periodic on unit si
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -216,20 +216,22 @@ class Equation:
     symmetries: tuple[str, ...]
     periodic: tuple[bool, bool] = (False, False)
     """Along rows and along columns. An axis that is not periodic has a node at each end."""
+    axes: tuple[str, str] = ("y", "x")
 
-    def spacing(self, stored: Grid, grid: Grid) -> Spacing:
-        """Between the nodes of `grid`, a strided subset of the `stored` ones."""
-        rows, columns = (
-            whole // side / (whole if wraps else whole - 1)
-            for whole, side, wraps in zip(stored, grid, self.periodic, strict=True)
-        )
+    def spacing(self, stored: Grid, strides: Sequence[float] = (1, 1)) -> Spacing:
+        """Between nodes that lie `strides` of the `stored` ones apart."""
+        sides = zip(stored, strides, self.periodic, strict=True)
+        rows, columns = (stride / (whole if wraps else whole - 1) for whole, stride, wraps in sides)
         return rows, columns
 
-    def symmetries_on(self, stored: Grid, grid: Grid) -> tuple[str, ...]:
-        """Striding drops the far edge, and with it the flip along that axis."""
-        lost = {name for name, *sides in zip(_SQUARE_SYMMETRIES, stored, grid, strict=False) if sides[0] != sides[1]}
-        if stored[0] != stored[1] or grid[0] != grid[1]:
-            lost.update(NEED_A_SQUARE)
+    def symmetries_on(self, stored: Grid, rows: Sequence[float], cols: Sequence[float]) -> tuple[str, ...]:
+        """On those of the stored nodes. Striding drops the far edge, and with it the flip along that axis."""
+        lost = set() if stored[0] == stored[1] and list(rows) == list(cols) else set(NEED_A_SQUARE)
+        for flip, size, nodes, wraps in zip(_SQUARE_SYMMETRIES, stored, (rows, cols), self.periodic, strict=False):
+            if not math.isclose(nodes[0] + nodes[-1], size - 1):
+                lost.add(flip)
+            if wraps and not math.isclose(len(nodes) * (nodes[1] - nodes[0]), size):
+                return ()
         return tuple(name for name in self.symmetries if name not in lost)
 
 
@@ -262,7 +264,7 @@ EQUATIONS = {
     "darcy": Equation(("a", "u"), _darcy, darcy_residual, _SQUARE_SYMMETRIES),
     "poisson": Equation(("f", "u"), _poisson, partial(helmholtz_residual, k=0), (*_SQUARE_SYMMETRIES, "negate")),
     "helmholtz": Equation(("f", "u"), _helmholtz, helmholtz_residual, (*_SQUARE_SYMMETRIES, "negate")),
-    "burgers": Equation(("u",), _burgers, burgers_residual, ("reflect", "roll_columns"), (False, True)),
+    "burgers": Equation(("u",), _burgers, burgers_residual, ("reflect", "roll_columns"), (False, True), ("t", "x")),
     # Two frames that lie far apart in time obey no local equation.
-    "navier-stokes": Equation(("w0", "w1"), _navier_stokes, None, ("roll_diagonal",), (True, True)),
+    "navier-stokes": Equation(("w0", "w1"), _navier_stokes, None, ("roll_diagonal",), (True, True), ("x", "y")),
 }

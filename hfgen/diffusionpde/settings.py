@@ -36,6 +36,8 @@ class FieldNoiseSettings(EDMNoiseSettings):
     roll_rows, roll_columns and roll_diagonal."""
     covariance_rank: Annotated[Count, Field(le=2048)] = 512
     """How many principal components of the data are saved with the model, for its default sampler."""
+    gaussian_skip: bool | None = None
+    """Let the network learn only what the data's Gaussian misses; by default if all fields are in data.node_fields."""
 
 
 class FieldSamplerSettings(SamplerSettings):

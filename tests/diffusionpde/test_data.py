@@ -165,7 +165,7 @@ def with_nan(rows):
 @pytest.mark.parametrize(
     ("write", "settings", "message"),
     [
-        (lambda: with_nan(slice(None)), {}, "the field pressure holds NaN"),
+        (lambda: npz(a=A, pressure=np.nan * U), {}, "the field pressure holds NaN"),
         (lambda: npz(a=A, wall=0 * U + 0.1), {}, "The field wall is constant, at 0.1"),
         (lambda: npz(v=np.ones((3, 8, 8, 8))), {}, "which axes of the field v .* Set data.axes"),
         (lambda: npz(v=np.ones((8, 8, 100))), {}, "which axis of the field v .* nhw or hwn"),
@@ -176,7 +176,7 @@ def with_nan(rows):
         (lambda: npz(a=A, u=U + 1j), {}, "the field u holds complex128"),
         (lambda: npz(perm=A, u=U), {"fields": "prem,u"}, "no field prem. Did you mean perm?"),
         (lambda: npz(a=A, u=U), {"fields": "u,u"}, "names the field u twice"),
-        (lambda: npz(a=A, u=U), {"resolution": 5}, r"striding cannot make that 5×5.*\[4,6\]"),
+        (lambda: npz(a=A, u=U), {"equation": "darcy"}, "does not obey data.equation=darcy"),
         (lambda: npz(a=A, u=U), {"equation": "burgers"}, "burgers needs the fields u, not a, u"),
         (lambda: npz(a=A, u=U), {"field_std": "1,2,3"}, "data.field_std has 3 numbers"),
         (lambda: npz(a=A, u=U), {"validation": "test"}, "has no split test"),
@@ -186,7 +186,7 @@ def with_nan(rows):
         (lambda: saved(lambda path: torch.save({"x": Path("x")}, path), "d.pt"), {}, "never loaded"),
         (lambda: put("d.mat", "not MATLAB"), {}, "Cannot read d.mat"),
         (lambda: put("d.h5", "not HDF5"), {}, "Cannot read d.h5"),
-        (lambda: put("data/notes.txt", "text").parent, {}, "holds no .npz"),
+        (lambda: put("data/notes.txt", "text").parent, {}, "holds no NetCDF"),
         (lambda: "builtin:fashion", {}, "The built-in ones are builtin:darcy"),
     ],
 )
@@ -198,7 +198,7 @@ def test_a_mistake_is_named(write, settings, message):
 def test_one_bad_sample_is_skipped_by_name():
     report = inspect(Scan(fields(with_nan(7))), everything=False)
     assert report["count"] == 19 and report["fields"] == ["a", "pressure"]
-    assert report["skipped"] == [{"file": "data.npz, row 7", "reason": "the field pressure holds NaN"}]
+    assert report["skipped"] == [{"file": "data.npz, row 7", "reason": "the field pressure holds NaN or a fill value"}]
 
 
 def test_hdf5_cannot_point_at_other_files():

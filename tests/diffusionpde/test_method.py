@@ -139,7 +139,7 @@ def test_symmetries_act_in_physical_units():
     dataset = DiffusionPDE.open_data(settings.data)
     method = DiffusionPDE(settings.model_copy(update={"data": dataset.settings}), dataset.info)
     clean, pipe = torch.tensor(samples(dataset)), method.pipeline(dict(method.named_children()))
-    z = method.normalised(Batch(clean, None, SampleRandom.at(0, torch.arange(32))))
+    z = method.normalised(method.augmented(Batch(clean, None, SampleRandom.at(0, torch.arange(32)))))
     changed = torch.stack(list(pipe.to_fields(z).values()), dim=1)
     assert z[:, 0].std() == pytest.approx(2, rel=0.2) and pipe.residual(changed).abs().max() < 1e-4
     assert ((changed - clean).abs().amax((1, 2, 3)) > 0.01).sum() > 24

@@ -16,7 +16,9 @@ def draw(name, grid, seed=0):
 def residual(name, fields, stored=None):
     """Its root mean square."""
     equation, grid = EQUATIONS[name], fields.shape[-2:]
-    values = equation.residual(*torch.as_tensor(fields), equation.spacing(stored or grid, grid))
+    values = equation.residual(
+        *torch.as_tensor(fields), equation.spacing(stored or grid, np.floor_divide(stored or grid, grid))
+    )
     return values.square().mean().sqrt().item()
 
 
@@ -122,5 +124,6 @@ def test_striding_changes_the_spacing_and_drops_the_flips():
     u = x * (1 - x) * y * (1 - y)
     fields = np.stack([-2 * x * (1 - x) - 2 * y * (1 - y), u])[:, ::2, ::4]
     assert residual("poisson", fields, stored=(32, 32)) < 1e-12 < 0.01 < residual("poisson", fields)
-    assert EQUATIONS["darcy"].symmetries_on((32, 32), (16, 16)) == ("transpose",)
-    assert EQUATIONS["darcy"].symmetries_on((32, 32), (32, 16)) == ("flip_rows",)
+    assert EQUATIONS["darcy"].symmetries_on((32, 32), range(0, 32, 2), range(0, 32, 2)) == ("transpose",)
+    assert EQUATIONS["darcy"].symmetries_on((32, 32), range(32), range(0, 32, 2)) == ("flip_rows",)
+    assert len(EQUATIONS["darcy"].symmetries_on((421, 421), range(0, 421, 5), range(0, 421, 5))) == 3

@@ -140,10 +140,10 @@ POINT = Observation.points("u", [1], [1], [0.0], 1e-3)
         (lambda pipe: pipe(Observation.points("v", [1], [1], [0], 1)), "no field v. It has f, u"),
         (
             lambda pipe: pipe(Observation.points("u", [16], [1], [0], 1)),
-            "row 16, col 1 is not within the model's 16×16",
+            "row 16, col 1 is off the model's grid, whose rows run from 0 to 15",
         ),
         (lambda pipe: pipe(Observation.points("u", [1, 2], [1, 2], [0], 1)), r"has 1 values, .* gives \[16, 2\]"),
-        (lambda pipe: Observation.points("u", [0.5], [1], [0], 1), "whole numbers"),
+        (lambda pipe: Observation.points("u", [np.nan], [1], [0], 1), "finite numbers"),
         (lambda pipe: Observation.points("u", [1], [1], [np.nan], 1), "must be finite"),
         (lambda pipe: Observation.points("u", [1], [1], [0], -1), "0 or more"),
         (lambda pipe: pipe(Observation(lambda x: x["u"].detach().sum((1, 2)), [0], 1)), "must be differentiable"),

@@ -8,12 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hfgen.data import splits
-from hfgen.data.records import Broken, LazyRecords, Record, Source
+from hfgen.data.records import Block, Broken, LazyRecords, Record, Source
 from hfgen.data.storage.files import File, shared_folder, suffix_of
-from hfgen.diffusionpde.data import containers
-from hfgen.diffusionpde.data.channels import MAX_CHANNEL_AXIS, Channels
+from hfgen.diffusionpde.data import cf, containers, layouts
+from hfgen.diffusionpde.data.channels import MAX_CHANNEL_AXIS, Channels, Found
 from hfgen.diffusionpde.data.containers import Variable, reading
+from hfgen.diffusionpde.data.layouts import Layout
+from hfgen.diffusionpde.data.netcdf import read_netcdf
+from hfgen.diffusionpde.data.regrid import time_range
 from hfgen.diffusionpde.data.settings import FieldDataSettings
+from hfgen.diffusionpde.data.windows import Span, describe_windows, window_blocks
 from hfgen.errors import UserError, listing
 
 _ONLY_ARRAY = "data"
@@ -48,10 +52,9 @@ class StackedBlock:
 
     file_set: FileSet
     channels: Channels
+    layout: Layout
     rows: int
-    groups: list[str] | None
-    """The HDF5 groups that are the samples, if it has such."""
-    axes: str | None
+    unpacks: bool
     opened: dict[str, Variable] | None = field(default=None, repr=False, compare=False)
 
     size = 0
@@ -65,18 +68,16 @@ class StackedBlock:
 
     def read(self) -> Sequence[Record]:
         opened = self.opened = self.opened or self.file_set.open()
-        if not self.groups:
+        if not self.layout.groups:
             for variable in self.channels.shapes:
-                opened[variable].load()  # so that a damaged file fails once, and not for each row
+                opened[self.layout.names[variable]].load()  # so that a damaged file fails once, and not for each row
 
         def record(row: int) -> Record:
             def array(variable: str) -> Any:
-                if self.groups:
-                    return opened[f"{self.groups[row]}/{variable}"].load()[()]
-                shape, load = opened[variable]
-                return load()[(slice(None),) * _sample_axis(shape, self.axes) + (row,)]
+                stored, index = self.layout.find(variable, row)
+                return _values(opened[stored], index, self.unpacks)
 
-            name = f"{self.name}, row {row}"
+            name = f"{self.name}, {self.layout.describe(row)}"
             return Record(name, self.channels.stack(name, array))
 
         return LazyRecords(self.rows, record)
@@ -89,6 +90,7 @@ class PerFileBlock:
     name: str
     file_sets: list[FileSet]
     channels: Channels
+    unpacks: bool
 
     size = 0
 
@@ -113,58 +115,71 @@ class PerFileBlock:
                 opened.update(file_set.open())
             if variable not in opened:
                 raise ValueError(f"the field {variable} is missing")
-            return opened[variable].load()[()]
+            return _values(opened[variable], (), self.unpacks)
 
         content: np.ndarray | Broken = self.channels.stack(file_set.name, array)
         return Record(file_set.name, content)
 
 
+def _values(variable: Variable, index: tuple[Any, ...], unpacks: bool) -> Any:
+    return cf.unpacked(variable.load()[index], variable.attributes if unpacks else {})
+
+
 def accepts(file: File) -> bool:
-    return suffix_of(file.name) in containers.SUFFIXES
+    return suffix_of(file.name) in containers.SUFFIXES or cf.accepts(file)
 
 
 def split_names(file: File) -> list[str]:
     """The splits that the names of the file's arrays show, as in `x_train`."""
     with reading(file.name):
-        return [] if suffix_of(file.name) == "npy" else list(_by_split(containers.variables(file)))
+        return [] if suffix_of(file.name) == "npy" or cf.accepts(file) else list(_by_split(containers.variables(file)))
 
 
-def read_arrays(files: list[File], settings: FieldDataSettings, extra_names: Sequence[str]) -> tuple[Source, Channels]:
+def read_arrays(files: list[File], settings: FieldDataSettings, extra_names: Sequence[str]) -> Found:
     """`extra_names` are names besides the arrays' that may identify a published layout."""
-    axes = settings.axes
+    axes, unpacks = settings.axes, not settings.scale
     if axes and (axes.count("h") != 1 or axes.count("w") != 1 or axes.count("n") > 1):
         raise UserError(f"data.axes={settings.axes} needs one h, one w and at most one n, as in nchw.")
+    with reading(files[0].name):
+        is_hdf5 = suffix_of(files[0].name) in ("h5", "hdf5", "hdf")
+        is_netcdf = cf.accepts(files[0]) or (is_hdf5 and unpacks and cf.is_netcdf(files[0]))
+    if is_netcdf:
+        return read_netcdf(files, settings)
+    if time_range(settings.crop):
+        raise UserError(f"{files[0].name} has no time coordinate for data.crop.")
     file_sets = _file_sets(files, splits.usual_name(settings.split or "train"))
-    with reading(file_sets[0].name):
+    where, notes = file_sets[0].name, list[str]()
+    with reading(where):
         opened = file_sets[0].open()
-    if _is_one_sample(opened, len(file_sets), settings, file_sets[0].name):
-        shapes = {name: variable.shape for name, variable in opened.items()}
-        channels = Channels.choose(shapes, settings, file_sets[0].name, extra_names)
-        return Source([PerFileBlock(file_sets[0].name, file_sets, channels)], decoded=True), channels
+        is_one = _is_one_sample(opened, len(file_sets), settings, where)
+        settings = layouts.settled(opened, settings, where, is_one, notes)
+        layout = Layout.of(opened, settings, where, is_one)
+        channels = Channels.choose(layout.shapes, settings, where, extra_names, layout.slicings)
+        geometry = layout.geometry(opened, channels)
 
-    stacks: list[StackedBlock] = []
-    for file_set in file_sets:
-        with reading(file_set.name):
-            opened = file_set.open() if stacks else opened
-            groups, counts, shapes = _per_sample(opened, settings.axes)
-            channels = stacks[0].channels if stacks else Channels.choose(shapes, settings, file_set.name, extra_names)
-            channels.check(shapes)
-        if len({counts[variable] for variable in channels.shapes}) > 1:
-            each = listing(f"{variable} has {counts[variable]:,}" for variable in channels.shapes)
-            raise UserError(
-                f"The fields in {file_set.name} differ in their number of samples: {each}. Check data.axes."
+    blocks: list[Block] = []
+    trajectories: list[list[Span]] = []
+    if is_one and layout.length is None:
+        blocks.append(PerFileBlock(where, file_sets, channels, unpacks))
+        trajectories.append([Span(blocks[0], 0, range(len(file_sets)))])
+    for file_set in () if blocks else file_sets:
+        if file_set is not file_sets[0]:
+            with reading(file_set.name):
+                layout = Layout.of(file_set.open(), settings, file_set.name, is_one)
+                channels.check(layout.shapes)
+        if rows := layout.rows(channels, file_set.name):
+            blocks.append(
+                StackedBlock(file_set, channels, layout, rows, unpacks, opened if file_set is file_sets[0] else None)
             )
-        variable = next(iter(channels.shapes))
-        rows, length = counts[variable], shapes[variable][-1]
-        if not axes and shapes[variable] == (rows, length) and length > 2 * rows:
-            raise UserError(
-                f"Cannot tell which axis of the field {variable} in {file_set.name} counts the samples: it is "
-                f"{[rows, rows, length]}. Set data.axes to nhw or hwn."
-            )
-        stacks.append(StackedBlock(file_set, channels, rows, groups, settings.axes, None if stacks else opened))
-    if not any(stack.rows for stack in stacks):
-        raise UserError(f"{file_sets[0].name} holds no samples.")
-    return Source([stack for stack in stacks if stack.rows], decoded=True), channels
+            before, length = int(trajectories[-1][0].times[-1]) + 1 if trajectories else 0, layout.length or rows
+            starts = range(0, rows, length)
+            trajectories += [[Span(blocks[-1], row, range(before + row, before + row + length))] for row in starts]
+    if not blocks:
+        raise UserError(f"{where} holds no samples.")
+    if settings.frames:
+        blocks = window_blocks(trajectories, settings.frames)
+        notes.append(describe_windows(trajectories, settings.frames))
+    return Found(Source(blocks, decoded=True, notes=notes), channels, geometry, settings)
 
 
 def _by_split(found: dict[str, Variable]) -> dict[str, dict[str, Variable]]:
@@ -197,13 +212,13 @@ def _file_sets(files: list[File], split: str) -> list[FileSet]:
 def _is_one_sample(opened: dict[str, Variable], file_sets: int, settings: FieldDataSettings, where: str) -> bool:
     if settings.axes:
         return "n" not in settings.axes
-    if file_sets == 1 or not opened or _groups(opened):
+    if file_sets == 1 or not opened or layouts.groups_of(opened):
         return False
-    name, (shape, _) = max(opened.items(), key=lambda item: len(item[1].shape))
+    name, (shape, *_) = max(opened.items(), key=lambda item: len(item[1].shape))
     if len(shape) != 3 or shape[-1] <= MAX_CHANNEL_AXIS:
         return len(shape) <= 3
     if len(opened) > 1:
-        return len({other[0] for other, _ in opened.values() if len(other) > 1 and min(other) > 1}) > 1
+        return len({other[0] for other, *_ in opened.values() if len(other) > 1 and min(other) > 1}) > 1
     if shape[0] > MAX_CHANNEL_AXIS and name != _ONLY_ARRAY:
         return False
     if shape[0] > MAX_CHANNEL_AXIS:
@@ -212,31 +227,3 @@ def _is_one_sample(opened: dict[str, Variable], file_sets: int, settings: FieldD
             "Set data.axes to nhw, chw or hwc."
         )
     return True
-
-
-def _groups(opened: dict[str, Variable]) -> list[str]:
-    """PDEBench keeps a sample in each of the groups 0000, 0001, ..."""
-    tops = {name.partition("/")[0] for name in opened if "/" in name}
-    return sorted(filter(str.isdecimal, tops), key=int)
-
-
-def _per_sample(
-    opened: dict[str, Variable], axes: str | None
-) -> tuple[list[str] | None, dict[str, int], dict[str, tuple[int, ...]]]:
-    """The groups that are samples, and each variable's number of samples and shape of one."""
-    if groups := _groups(opened):
-        first = f"{groups[0]}/"
-        shapes = {name.removeprefix(first): shape for name, (shape, _) in opened.items() if name.startswith(first)}
-        return groups, dict.fromkeys(shapes, len(groups)), shapes
-    counts, shapes = {}, {}
-    for name, (shape, _) in opened.items():
-        if shape:
-            axis = _sample_axis(shape, axes)
-            counts[name], shapes[name] = shape[axis], shape[:axis] + shape[axis + 1 :]
-    return None, counts, shapes
-
-
-def _sample_axis(shape: tuple[int, ...], axes: str | None) -> int:
-    if axes and len(axes) == len(shape):
-        return axes.index("n")
-    return len(shape) - 1 if axes and axes.endswith("n") else 0

@@ -2,7 +2,7 @@
 
 import math
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ import torch
 
 from hfgen.data.formats.arrays import MAX_ARRAY_BYTES, load_array, npz_shapes
 from hfgen.data.storage.files import File, LocalFile, suffix_of
+from hfgen.diffusionpde.data import cf
 from hfgen.errors import HfgenError, UserError, first_line
 
 SUFFIXES = ("npz", "npy", "mat", "h5", "hdf5", "hdf", "pt", "pth")
@@ -24,13 +25,15 @@ class Variable(NamedTuple):
     shape: tuple[int, ...]
     load: Callable[[], Any]
     """An array, or something that reads its rows as they are indexed."""
+    attributes: Mapping[str, Any] = {}
+    """HDF5's, which may state units and packing."""
 
 
 def variables(file: File) -> dict[str, Variable]:
     """A `.npy` file's only array is named by the empty string, and one in an HDF5 group by `group/name`."""
     readers = {"npz": _npz, "npy": _npy, "mat": _matlab, "pt": _torch, "pth": _torch}
     found = readers.get(suffix_of(file.name), _hdf5)(file)
-    return {name: Variable(tuple(map(int, shape)), cache(load)) for name, (shape, load) in found.items()}
+    return {name: Variable(tuple(map(int, shape)), cache(load), rest) for name, (shape, load, rest) in found.items()}
 
 
 @contextmanager
@@ -59,7 +62,7 @@ def _matlab(file: File) -> dict[str, Variable]:
         if scipy.io.matlab.matfile_version(stream)[0] == 2:  # v7.3 is HDF5, with the axes reversed
             return {
                 name: Variable(shape[::-1], partial(_reversed, load()))
-                for name, (shape, load) in _hdf5(file).items()
+                for name, (shape, load, _) in _hdf5(file).items()
                 if not name.startswith("#")
             }
         stream.seek(0)
@@ -82,16 +85,14 @@ def _reversed(dataset: Any) -> np.ndarray:
 
 
 def _hdf5(file: File) -> dict[str, Variable]:
-    try:
-        import h5py
-    except ImportError:
-        raise UserError(f"Reading {file.name} needs h5py: pip install h5py") from None
-    found = {}
+    h5py, found = cf.library("h5py"), {}
 
     def visit(name: str, item: Any) -> None:
         # External and virtual datasets would make us read other files on this machine.
         if isinstance(item, h5py.Dataset) and item.shape and not (item.external or item.is_virtual):
-            found[name] = Variable(item.shape, lambda: item)
+            stated = {key: item.attrs[key] for key in ("units", *cf.PACKING) if key in item.attrs}
+            texts = {key: value.decode(errors="replace") for key, value in stated.items() if isinstance(value, bytes)}
+            found[name] = Variable(item.shape, lambda: item, stated | texts)
 
     opened = h5py.File(file.path, locking=False) if isinstance(file, LocalFile) else h5py.File(file.buffered(2**18))
     opened.visititems(visit)

@@ -1,127 +1,45 @@
-"""A dataset of fields, and their units and statistics. Its samples are float32 [C, H, W] in physical units."""
+"""A dataset of fields. Its samples are float32 [C, H, W] in physical units, with NaN at masked nodes."""
 
-import json
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from hfgen.data import splits
+from hfgen.config.settings import DataSettings
+from hfgen.data import selection, splits
 from hfgen.data.dataset import DataInfo, Dataset, whole
-from hfgen.data.records import Broken, Record, Source, read_block
+from hfgen.data.records import Source
+from hfgen.data.selection import Part
 from hfgen.data.sources import Listing, list_source
-from hfgen.data.storage.files import File
+from hfgen.diffusionpde.data import probing, survey
 from hfgen.diffusionpde.data.arrays import read_arrays
-from hfgen.diffusionpde.data.channels import Channels
-from hfgen.diffusionpde.data.settings import FieldDataSettings
+from hfgen.diffusionpde.data.channels import Channels, Found
+from hfgen.diffusionpde.data.decoder import FieldDecoder
+from hfgen.diffusionpde.data.probing import per_field
+from hfgen.diffusionpde.data.regrid import Regrid, in_space, two_values
+from hfgen.diffusionpde.data.settings import MAX_FIELDS, FieldDataSettings
 from hfgen.diffusionpde.data.sources import BUILTIN_COUNTS, Solver, find_files, generate, read_tables
+from hfgen.diffusionpde.data.survey import TOLERANCE, Statistics
+from hfgen.diffusionpde.data.windows import WindowBlock, split_in_time
+from hfgen.diffusionpde.geometry import Axis, Geometry, frame_names
 from hfgen.diffusionpde.physics import EQUATIONS, Grid
-from hfgen.errors import UserError, first_line, listing
-from hfgen.files import decode_text
-
-_PROBE_VALUES, _PROBE_BYTES = 2**22, 2**28
-STORED_STD = 0.5
-"""The spread of the published datasets that are normalised on disk."""
-TOLERANCE = 1.5
-"""The largest `Statistics.distance` at which measured statistics agree with published ones."""
-
-
-class Statistics(NamedTuple):
-    """One number for each field."""
-
-    mean: np.ndarray
-    std: np.ndarray
-
-    @classmethod
-    def of(cls, samples: np.ndarray) -> "Statistics":
-        return cls(samples.mean((0, 2, 3), np.float64), samples.std((0, 2, 3), np.float64))
-
-    def distance(self, other: "Statistics") -> float:
-        """The error of the mean in standard deviations, plus the error of the standard deviation's logarithm."""
-        ratio = np.maximum(other.std / self.std, 1e-9)
-        return float(np.mean(np.abs(other.mean - self.mean) / self.std + np.abs(np.log(ratio))))
-
-
-def published_moments(metadata: File, channels: Channels) -> Statistics | None:
-    """What the `stats` of a `metadata.json` say of the chosen channels."""
-    try:
-        content = json.loads(decode_text(metadata.read(), metadata.name))
-        if not isinstance(content, dict) or "stats" not in content:
-            return None
-        mean, std = np.array([content["stats"]["mean"], content["stats"]["std"]], float).reshape(2, -1)
-    except (ValueError, TypeError, KeyError) as error:
-        raise UserError(
-            f"Cannot read the mean and std under `stats` in {metadata.name}: {first_line(error)}."
-        ) from None
-    if len(mean) < len(channels.default) or not set(channels.chosen.values()) <= set(channels.default):
-        return None
-    order = [channels.default.index(channel) for channel in channels.chosen.values()]
-    for name, index in zip(channels.chosen, order, strict=True):
-        if not (np.isfinite(mean[index]) and 0 < std[index] < np.inf):
-            raise UserError(f"{metadata.name} gives the field {name} a std of {std[index]:g} about {mean[index]:g}.")
-    return Statistics(mean[order], std[order])
-
-
-def is_stored_normalised(stored: Statistics, published: Statistics, where: str) -> bool:
-    """Decided from the values, since the files do not say."""
-    normalised = Statistics(np.zeros_like(stored.mean), np.full_like(stored.std, STORED_STD))
-    as_physical, as_normalised = published.distance(stored), normalised.distance(stored)
-    if min(as_physical, as_normalised) > TOLERANCE:
-        measured, stated = (listing(f"{m:.3g} ± {s:.3g}" for m, s in zip(*x, strict=True)) for x in (stored, published))
-        raise UserError(
-            f"The fields are {measured}: neither the {stated} that {where} states, nor normalised. Set data.scale=1 "
-            "if they are in physical units, or else the data.scale and data.offset that lead there."
-        )
-    return as_normalised < as_physical
-
-
-def per_field(values: list[float], names: list[str], key: str) -> list[float]:
-    if len(values) not in (1, len(names)):
-        raise UserError(f"{key} has {len(values)} numbers. Give one for each of the fields {listing(names)}.")
-    return values * (len(names) // len(values))
-
-
-def two_values(field: np.ndarray) -> tuple[float, float] | None:
-    """The values of a field that takes only two, such as the permeability of two materials."""
-    low, high = field.min(), field.max()
-    return (float(low), float(high)) if low < high and ((field == low) | (field == high)).all() else None
+from hfgen.errors import UserError, listing
 
 
 @dataclass(frozen=True)
 class FieldInfo(DataInfo):
     fields: tuple[str, ...]
-    stored: Grid
-    """The grid before striding."""
+    """The channels' names. Under `data.frames`, each frame of a field is a channel."""
+    regrid: Regrid
+    geometry: Geometry
     levels: tuple[tuple[float, float] | None, ...]
-    """For each field that takes only two values, those."""
-
-
-@dataclass(frozen=True)
-class FieldDecoder:
-    names: tuple[str, ...]
-    shape: tuple[int, int, int]
-    solver: Solver | None = None
-    scale: tuple[float, ...] = (1.0,)
-    offset: tuple[float, ...] = (0.0,)
-
-    def __call__(self, record: Record) -> np.ndarray | Broken:
-        if isinstance(record.content, Broken):
-            return record.content
-        assert isinstance(record.content, np.ndarray)
-        stored = self.solver(record.content) if self.solver else record.content
-        down, across = (size // side for size, side in zip(stored.shape[1:], self.shape[1:], strict=True))
-        with np.errstate(over="ignore", invalid="ignore"):
-            fields = self.physical(stored[:, ::down, ::across])
-        for name, field in zip(self.names, fields, strict=True):
-            if not np.isfinite(field).all():
-                return Broken(record.name, f"the field {name} holds {'NaN' if np.isnan(field).any() else 'infinity'}")
-        return fields
-
-    def physical(self, stored: np.ndarray) -> np.ndarray:
-        return (stored * np.reshape(self.scale, (-1, 1, 1)) + np.reshape(self.offset, (-1, 1, 1))).astype(np.float32)
+    """For each channel that takes only two values, those."""
+    logged: tuple[bool, ...]
+    by_node: tuple[bool, ...]
+    mask: np.ndarray | None = field(compare=False)
+    """[C, H, W]: the nodes that are left out, if any are."""
 
 
 @dataclass
@@ -130,71 +48,139 @@ class FieldDataset(Dataset):
 
     settings: FieldDataSettings
     decoder: FieldDecoder
-    stored: Grid = (0, 0)
+    geometry: Geometry = field(kw_only=True)
     levels: tuple[tuple[float, float] | None, ...] = ()
 
     @cached_property
     def info(self) -> FieldInfo:
-        count = sum(map(len, self.parts))
-        return FieldInfo(count, self.decoder.shape, (), self.decoder.names, self.stored, self.levels)
+        decoder, settings, frames = self.decoder, self.settings, self.decoder.frames
+        return FieldInfo(
+            sum(map(len, self.parts)),
+            decoder.shape,
+            (),
+            fields=tuple(frame_names(list(decoder.names), frames)),
+            regrid=decoder.regrid,
+            geometry=self.geometry,
+            levels=self.levels * frames,
+            logged=tuple(name in (settings.log_fields or ()) for name in decoder.names) * frames,
+            by_node=tuple(name in (settings.node_fields or ()) for name in decoder.names) * frames,
+            mask=None if decoder.mask is None else np.tile(decoder.mask, (frames, 1, 1)),
+        )
 
     @property
     def is_costly(self) -> bool:
         return self.decoder.solver is not None or super().is_costly
 
+    def _divide(self) -> tuple[list[Part], list[Part], DataSettings]:
+        """Frames that are near in time are alike, so of data in time, the last samples are held out."""
+        settings, total = self.settings, sum(map(len, self.parts))
+        blocks = [block for block in self.source.blocks if isinstance(block, WindowBlock)]
+        share = 0 if isinstance(settings.validation, str) else settings.validation or 0
+        if not (blocks and share):
+            return super()._divide()
+        kept, held_out = split_in_time(blocks, max(1, round(share * total)) if share < 1 else int(share))
+        if not kept.any():
+            raise UserError(f"data.validation={settings.validation} leaves none of the {total} samples to train on.")
+        kept[np.flatnonzero(kept)[selection.shuffled(int(kept.sum()), "subset")[settings.subset or total :]]] = False
+        parts = selection.where(self.parts, kept), selection.where(self.parts, held_out)
+        return *parts, settings.model_copy(update={"select_by": "position"})
+
     def facts(self) -> dict[str, Any]:
-        facts = {"mean": self.settings.field_mean, "std": self.settings.field_std, "equation": self.settings.equation}
+        settings, geometry, mask = self.settings, self.geometry, self.decoder.mask
+        facts = {
+            "units": any(geometry.units) and list(geometry.units),
+            "mean": settings.field_mean,
+            "std": settings.field_std,
+            "grid": geometry.has_coordinates and geometry.describe(),
+            "masked": mask is not None and mask.sum((1, 2)).tolist(),
+            "frames": settings.frames,
+            "log_fields": settings.log_fields,
+            "node_fields": settings.node_fields,
+            "equation": settings.equation,
+        }
         return {"fields": list(self.decoder.names)} | {name: fact for name, fact in facts.items() if fact}
 
     def describe(self) -> str:
         _, height, width = self.info.shape
-        held_out = f", {self.validation.info.count:,} more for validation" if self.validation else ""
-        return f"{self.info.count:,} samples of the fields {listing(self.info.fields)} on {height}×{width}{held_out}"
+        units = (self.geometry.unit(index) for index in range(len(self.decoder.names)))
+        names = (f"{name} ({unit})" if unit else name for name, unit in zip(self.decoder.names, units, strict=True))
+        frames = f" in {self.decoder.frames} frames" if self.decoder.frames > 1 else ""
+        is_cut = isinstance(self.source.blocks[0], WindowBlock) and not isinstance(self.settings.validation, str)
+        last = " later" if is_cut else " more"
+        held_out = f", {self.validation.info.count:,}{last} for validation" if self.validation else ""
+        return f"{self.info.count:,} samples of the fields {listing(names)}{frames} on {height}×{width}{held_out}"
 
 
 class _Split(NamedTuple):
-    source: Source
-    channels: Channels
+    found: Found
     solver: Solver | None = None
     published: Statistics | None = None
 
 
-def open_fields(settings: FieldDataSettings, for_testing: bool = False) -> FieldDataset:
-    """`for_testing` makes `test` or `validation` the default split, and accepts a constant field."""
+def open_fields(settings: FieldDataSettings, model: Geometry | None = None) -> FieldDataset:
+    """For testing a `model`, the default split is `test` or `validation`, and the data is brought to its grid."""
     listed = None if (settings.source or "builtin:").startswith("builtin:") else list_source(settings)
-    if for_testing and not (settings.split or settings.validation):
+    if model and not (settings.split or settings.validation):
         known = find_files(listed, settings).splits if listed else BUILTIN_COUNTS
         settings = settings.model_copy(update={"split": next((n for n in ("test", "validation") if n in known), None)})
-    source, channels, solver, published = _open_split(listed, settings)
-    names = _names(settings, channels)
-    decoder = FieldDecoder(tuple(names), (len(names), *_resolution(channels.grid, settings)), solver)
-    probe = _probe(source, decoder, channels.grid, str(settings.source))
-    decoder = _with_units(decoder, settings, Statistics.of(probe), published, source.notes)
+    (source, channels, stored, settings), solver, published = _open_split(listed, settings)
+    names, notes = _names(settings, channels), source.notes
+    equation = _equation(settings, names, solver)
+    onto = model if model and Regrid.share_coordinates(stored, model) else None
+    if equation and not stored.has_coordinates:
+        stored = _on_unit_square(stored, equation, channels.grid)
+    crop = in_space(settings.crop) or (model.crop if model and model.stored == channels.grid else ())
+    regrid = Regrid.onto(stored, onto) if onto else Regrid.choose(stored, crop, settings.resolution)
+    if regrid.grid != channels.grid:
+        how = "interpolated" if regrid.interpolates else "taken"
+        how += " from a crop of" if crop else " from"
+        notes.append("{}×{} nodes are {} the stored {}×{}.".format(*regrid.grid, how, *channels.grid))
+
+    records = probing.read_some(
+        source, solver, len(names) * (settings.frames or 1) * math.prod(channels.grid), settings
+    )
+    fills = probing.fill_values(settings, list(records.values()), notes) if not solver else []
+    decoder = FieldDecoder(tuple(names), regrid, settings.frames or 1, solver, tuple(fills))
+    decoder, usable = probing.with_mask(
+        decoder, {name: decoder.on_grid(x) for name, x in records.items()}, settings, source
+    )
+    probe = np.concatenate(list(usable.values()))
+    decoder = probing.with_units(decoder, settings, Statistics.of(probe), published, notes)
     probe = decoder.physical(probe)
+    if equation and not (solver or settings.is_recorded or model):
+        as_stored = replace(decoder, regrid=Regrid.choose(stored, (), None))
+        some = [as_stored.physical(as_stored.on_grid(records[name])) for name in list(usable)[:16]]
+        notes.append(survey.check_equation(equation, np.concatenate(some)))
     measured = Statistics.of(probe)
     for name, mean, std in zip(names, *measured, strict=True):
-        if std <= 1e-7 * abs(mean) and not (settings.field_std or for_testing):
+        if std <= 1e-7 * abs(mean) and not (settings.field_std or model):
             raise UserError(f"The field {name} is constant, at {mean:g}. Leave it out of data.fields.")
     statistics = published if published and published.distance(measured) < TOLERANCE else measured
 
     found: dict[str, Any] = {
         "fields": list(channels.chosen),
-        "resolution": decoder.shape[1:],
-        "equation": _equation(settings, names, solver),
-        "scale": list(decoder.scale),
-        "offset": list(decoder.offset),
+        "resolution": regrid.grid,
+        "equation": equation,
+        "fill_values": fills,
+        "scale": list(decoder.scale) if settings.scale or set(decoder.scale) != {1} else None,
+        "offset": list(decoder.offset) if settings.offset or any(decoder.offset) else None,
         "field_mean": per_field(settings.field_mean or statistics.mean.tolist(), names, "data.field_mean"),
         "field_std": per_field(settings.field_std or statistics.std.tolist(), names, "data.field_std"),
     }
+    found |= {} if model else probing.transforms(settings, names, probe, notes)
     repository = listed.repository if listed else None
     settings = settings.model_copy(update=found | ({"revision": repository.commit} if repository else {}))
-    hub_id = repository.id if repository else None
+    units = ("",) if settings.scale or settings.offset else stored.units
+    geometry = replace(regrid.applied_to(stored), units=units, frames=settings.frames, stored=channels.grid, crop=crop)
+    notes += [f"The grid is {geometry.describe()}."] if geometry.has_coordinates and not solver else []
     levels = tuple(two_values(probe[:, index]) for index in range(len(names)))
-    dataset = FieldDataset(settings, source, whole(source.blocks), decoder, hub_id, None, channels.grid, levels)
+    hub_id = repository.id if repository else None
+    dataset = FieldDataset(settings, source, whole(source.blocks), decoder, hub_id, geometry=geometry, levels=levels)
 
     def open_other(split: str) -> Source:
-        other = _open_split(listed, settings.model_copy(update={"split": split}))
-        if other.channels.grid != channels.grid:
+        other = _open_split(listed, settings.model_copy(update={"split": split})).found
+        has_moved = other.geometry.has_coordinates and other.geometry.axes != stored.axes
+        if other.channels.grid != channels.grid or has_moved:
             raise UserError(f"The split {split} lies on another grid than the training data. Hold out a fraction.")
         return other.source
 
@@ -204,80 +190,42 @@ def open_fields(settings: FieldDataSettings, for_testing: bool = False) -> Field
 def _open_split(listed: Listing | None, settings: FieldDataSettings) -> _Split:
     if listed is None:
         source, solver = generate(settings)
-        return _Split(source, solver.channels, solver)
-    found = find_files(listed, settings)
-    split = splits.choose(found.splits, settings.split)
-    files = found.splits[split]
-    metadata = found.metadata(files[0])
-    read = read_tables if found.is_table else read_arrays
-    source, channels = read(files, settings, ["metadata.json"] if metadata else [])
-    source.notes += channels.notes
-    if len(found.splits) > 1:
-        source.split = split
-        source.notes.append(f"Using the split {split}, of {listing(found.splits)}.")
-    return _Split(source, channels, None, published_moments(metadata, channels) if metadata else None)
+        return _Split(Found(source, solver.channels, Geometry.of(solver.channels.grid), settings), solver)
+    files = find_files(listed, settings)
+    split = splits.choose(files.splits, settings.split)
+    metadata = files.metadata(files.splits[split][0])
+    read = read_tables if files.is_table else read_arrays
+    found = read(files.splits[split], settings, ["metadata.json"] if metadata else [])
+    found.source.notes += found.channels.notes
+    if len(files.splits) > 1:
+        found.source.split = split
+        found.source.notes.append(f"Using the split {split}, of {listing(files.splits)}.")
+    return _Split(found, None, survey.published_moments(metadata, found.channels) if metadata else None)
 
 
 def _names(settings: FieldDataSettings, channels: Channels) -> list[str]:
     names = settings.field_names or list(channels.chosen)
     if len(set(names)) != len(channels.chosen) or len(names) != len(channels.chosen):
         raise UserError(f"data.field_names needs a different name for each of {listing(channels.chosen)}.")
+    if len(names) * (settings.frames or 1) > MAX_FIELDS:
+        raise UserError(f"{len(names)} fields in {settings.frames} frames are over {MAX_FIELDS} channels. Take fewer.")
     return names
-
-
-def _resolution(stored: Grid, settings: FieldDataSettings) -> Grid:
-    height, width = settings.resolution or stored
-    if stored[0] % height or stored[1] % width:
-        half = f", such as [{stored[0] // 2},{stored[1] // 2}]" if stored[0] % 2 == stored[1] % 2 == 0 else ""
-        raise UserError(
-            f"The fields of {settings.source} are {stored[0]}×{stored[1]}, and striding cannot make that "
-            f"{height}×{width}. Set data.resolution to their size or to one that divides it{half}."
-        )
-    return height, width
 
 
 def _equation(settings: FieldDataSettings, names: list[str], solver: Solver | None) -> str | None:
     if solver and tuple(solver.channels.chosen) == EQUATIONS[solver.equation].fields:
         return solver.equation
-    if settings.equation and (solver or len(names) != len(EQUATIONS[settings.equation].fields)):
+    names, is_single = frame_names(names, settings.frames), (settings.frames or 1) == 1
+    if settings.equation and (solver or not is_single or len(names) != len(EQUATIONS[settings.equation].fields)):
         needed = listing(EQUATIONS[settings.equation].fields)
         raise UserError(f"data.equation={settings.equation} needs the fields {needed}, not {listing(names)}.")
     return settings.equation
 
 
-def _with_units(
-    decoder: FieldDecoder,
-    settings: FieldDataSettings,
-    stored: Statistics,
-    published: Statistics | None,
-    notes: list[str],
-) -> FieldDecoder:
-    names, scale, offset = list(decoder.names), settings.scale, settings.offset
-    if published and not (scale or offset) and is_stored_normalised(stored, published, "metadata.json"):
-        scale, offset = (published.std / STORED_STD).tolist(), published.mean.tolist()
-        notes.append("The fields are stored normalised; metadata.json gives their physical units.")
-    scale = per_field(scale or [1.0], names, "data.scale")
-    offset = per_field(offset or [0.0], names, "data.offset")
-    return replace(decoder, scale=tuple(scale), offset=tuple(offset))
-
-
-def _probe(source: Source, decoder: FieldDecoder, grid: Grid, where: str) -> np.ndarray:
-    """Up to 1,024 samples from all over the source. Broken ones are added to `source.broken`."""
-    wanted = min(1024, max(16, _PROBE_VALUES // (len(decoder.names) * math.prod(grid))))
-    most = min(8, max(1, _PROBE_BYTES // max(1, source.blocks[0].size)))
-    blocks = source.blocks[:: math.ceil(len(source.blocks) / most)]
-
-    def decoded() -> Iterator[np.ndarray | Broken]:
-        for block in map(read_block, blocks):
-            if isinstance(block, Broken):
-                yield block
-            else:
-                rows = range(0, len(block), math.ceil(len(block) * len(blocks) / wanted))
-                yield from (decoder(block[row]) for row in rows)
-
-    results = list(decoded())
-    source.broken += [result for result in results if isinstance(result, Broken)]
-    samples = [result for result in results if not isinstance(result, Broken)]
-    if not samples:
-        raise UserError(f"None of the samples tried in {where} can be used. {': '.join(source.broken[0][:2])}.")
-    return np.stack(samples)
+def _on_unit_square(stored: Geometry, name: str, grid: Grid) -> Geometry:
+    equation = EQUATIONS[name]
+    rows, cols = (
+        Axis(axis, tuple((step * np.arange(size)).tolist()), period=1.0 if wraps else None)
+        for axis, step, size, wraps in zip(equation.axes, equation.spacing(grid), grid, equation.periodic, strict=True)
+    )
+    return replace(stored, rows=rows, cols=cols)

@@ -12,19 +12,22 @@ from hfgen.data.opening import Kind
 from hfgen.data.scan import Scan
 from hfgen.data.storage.files import LocalFile, suffix_of
 from hfgen.data.writing import write_npz, write_shards
+from hfgen.diffusionpde.data import cf
 from hfgen.diffusionpde.data.dataset import FieldDataset, open_fields
 from hfgen.diffusionpde.data.settings import FieldDataSettings
 from hfgen.diffusionpde.data.sources import BUILTIN_SOURCES
 
-_OWN_SUFFIXES = ("mat", "h5", "hdf5", "pt")
+_OWN_SUFFIXES = ("mat", "h5", "hdf5", "pt", *cf.SUFFIXES)
 
 
 def recognises(source: str) -> bool:
-    if source in BUILTIN_SOURCES or suffix_of(source) in _OWN_SUFFIXES or "PDEFieldDataset" in source:
+    if source in BUILTIN_SOURCES or suffix_of(source.rstrip("/")) in _OWN_SUFFIXES or "PDEFieldDataset" in source:
         return True
     path = Path(source).expanduser()
     with suppress(Exception):
         if path.is_dir():
+            if cf.is_store(path):
+                return True
             names = [file.name for file in path.iterdir()]
             is_published = "metadata.json" in names and b'"stats"' in (path / "metadata.json").read_bytes()
             return is_published or 2 * sum(suffix_of(name) in _OWN_SUFFIXES for name in names) > len(names)

@@ -14,10 +14,11 @@ from hfgen.data.records import LazyRecords, Record, Source
 from hfgen.data.sources import Listing
 from hfgen.data.storage import archives
 from hfgen.data.storage.files import File, suffix_of
-from hfgen.diffusionpde.data import arrays
-from hfgen.diffusionpde.data.channels import Channels
+from hfgen.diffusionpde.data import arrays, cf
+from hfgen.diffusionpde.data.channels import Channels, Found
 from hfgen.diffusionpde.data.containers import reading
 from hfgen.diffusionpde.data.settings import FieldDataSettings
+from hfgen.diffusionpde.geometry import Geometry
 from hfgen.diffusionpde.physics import EQUATIONS, Grid
 from hfgen.errors import UserError, listing
 from hfgen.runtime.randomness import derive_seed
@@ -45,7 +46,7 @@ class FieldFiles(NamedTuple):
 
 def find_files(listed: Listing, settings: FieldDataSettings, cases: bool = False) -> FieldFiles:
     """The files that hold fields. With `cases`, test cases are preferred to training data of the same name."""
-    files, nearby = listed.files, listed.nearby
+    files, nearby = cf.with_stores(listed.files), listed.nearby
     archives.forget_archives()
     if listed.whole and splits.are_left_to_datasets(files, any(map(tables.accepts, files))):
         return FieldFiles(True, splits.by_datasets(files, settings)[0], nearby)
@@ -68,7 +69,7 @@ def find_files(listed: Listing, settings: FieldDataSettings, cases: bool = False
         inside_file = dict.fromkeys(arrays.split_names(chosen[0]), chosen) if len(chosen) == 1 else {}
         return FieldFiles(False, inside_file or splits.by_layout(chosen, nearby, True, settings.split), nearby)
     raise UserError(
-        f"data.source={settings.source} holds no .npz, .npy, .mat, HDF5, .pt, Arrow or parquet files. "
+        f"data.source={settings.source} holds no NetCDF, Zarr, .npz, .npy, .mat, HDF5, .pt, Arrow or parquet files. "
         f"It holds {listing((file.name for file in files), 3)}."
     )
 
@@ -93,7 +94,9 @@ def grid_columns(schema: pa.Schema, where: str) -> GridColumns:
     return GridColumns([field.name for field in schema if nesting(field.type) >= 2])
 
 
-def read_tables(files: list[File], settings: FieldDataSettings, extra_names: Sequence[str]) -> tuple[Source, Channels]:
+def read_tables(files: list[File], settings: FieldDataSettings, extra_names: Sequence[str]) -> Found:
+    if settings.frames:
+        raise UserError("data.frames needs files of arrays, and not tables. Choose frames with data.fields.")
     source, surveys = tables.survey(files, grid_columns)
     first = surveys[0].blocks[0]
     with reading(first.file.name):
@@ -103,7 +106,7 @@ def read_tables(files: list[File], settings: FieldDataSettings, extra_names: Seq
     columns = GridColumns(list(channels.shapes), channels)
     source.blocks = [replace(block, columns=columns) for survey in surveys for block in survey.blocks]
     source.decoded = True
-    return source, channels
+    return Found(source, channels, Geometry.of(channels.grid), settings)
 
 
 def read_cell(table: pa.Table | pa.RecordBatch, column: str, row: int) -> np.ndarray:
@@ -148,6 +151,8 @@ def generate(settings: FieldDataSettings) -> tuple[Source, Solver]:
     grid: Grid = settings.resolution or (DEFAULT_SIDE, DEFAULT_SIDE)
     if not set(grid) <= set(SIDES):
         raise UserError(f"{settings.source} is made at a data.resolution from {SIDES[0]} to {SIDES[-1]}.")
+    if settings.crop or settings.frames:
+        raise UserError(f"{settings.source} is made whole, as single samples. Leave data.crop and data.frames out.")
     if settings.equation not in (None, name):
         raise UserError(f"{settings.source} does not obey data.equation={settings.equation}. Leave that key out.")
     split = splits.choose({split: [] for split in BUILTIN_COUNTS}, settings.split)

@@ -1,6 +1,6 @@
 """What was measured, in physical units."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hfgen.diffusionpde.geometry import corners
 from hfgen.errors import UserError, did_you_mean, listing
 
 Fields = Mapping[str, Tensor]
@@ -15,14 +16,32 @@ Fields = Mapping[str, Tensor]
 
 
 class Boxes:
-    """The means of one field over rectangles. A point sensor is a rectangle of one node."""
+    """The means of one field over rectangles, without their masked nodes.
+
+    A point sensor is a rectangle of one node. It may lie between nodes, and then interpolates the four around it.
+    """
+
+    mask: np.ndarray | None = None
+    wraps: tuple[bool, bool] = (False, False)
+    of_logs: bool = False
+    """Whether it is to be given the field's logarithm."""
 
     def __init__(self, field: str, rows: Any, cols: Any, heights: Any = 1, widths: Any = 1) -> None:
         boxes = np.stack(np.broadcast_arrays(rows, cols, heights, widths), axis=-1).reshape(-1, 4)
-        if boxes.dtype.kind not in "iuf" or (boxes % 1 != 0).any() or (boxes[:, 2:] < 1).any():
-            raise UserError(f"The sensors of {field} need whole numbers for rows and columns, and sizes of 1 or more.")
-        self.field, self.boxes = field, boxes.astype(np.int64)
-        self._indices: dict[tuple[torch.Size, torch.device], list[Tensor]] = {}
+        if boxes.dtype.kind not in "iuf" or not np.isfinite(boxes).all():
+            raise UserError(f"The sensors of {field} need finite numbers for their rows and columns.")
+        self.field, self.boxes = field, boxes.astype(float)
+        self._terms: dict[tuple[torch.Size, torch.device], list[Tensor]] = {}
+
+    def on(self, mask: np.ndarray | None, wraps: tuple[bool, bool], of_logs: bool = False) -> "Boxes":
+        """The same boxes on a model's grid."""
+        boxes = Boxes(self.field, *self.boxes.T)
+        boxes.mask, boxes.wraps, boxes.of_logs = mask, wraps, of_logs
+        return boxes
+
+    @property
+    def are_points(self) -> bool:
+        return bool((self.boxes[:, 2:] == 1).all())
 
     def __call__(self, fields: Fields) -> Tensor:
         if self.field not in fields:
@@ -30,26 +49,41 @@ class Boxes:
             raise UserError(f"The model has no field {self.field}.{hint} It has {listing(fields)}.")
         field = fields[self.field]
         key = (field.shape[1:], field.device)
-        if key not in self._indices:
-            self._indices[key] = [part.to(field.device) for part in self._nodes(field)]
-        nodes, owners, areas = self._indices[key]
-        return field.new_zeros(len(field), len(areas)).index_add(1, owners, field.flatten(1)[:, nodes]) / areas
+        if key not in self._terms:
+            self._terms[key] = [part.to(field.device) for part in self._weights(field.shape[1:])]
+        nodes, owners, weights = self._terms[key]
+        values = field.flatten(1)[:, nodes]
+        totals = field.new_zeros(len(self.boxes)).index_add(0, owners, weights.to(field.dtype))
+        return field.new_zeros(len(field), len(self.boxes)).index_add(1, owners, values * weights) / totals
 
-    def _nodes(self, field: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The flat indices of all boxes' nodes, the box of each of them, and each box's area."""
-        _, height, width = field.shape
-        starts, ends = self.boxes[:, :2], self.boxes[:, :2] + self.boxes[:, 2:]
-        outside = ((starts < 0) | (ends > (height, width))).any(1)
-        if outside.any():
-            row, col = starts[outside][0]
-            raise UserError(
-                f"The sensor of {self.field} at row {row}, col {col} is not within the model's {height}×{width} grid. "
-                "Rows and columns count from 0."
-            )
-        numbers = np.arange(height * width).reshape(height, width)
-        nodes = np.concatenate([numbers[row : row + h, col : col + w].ravel() for row, col, h, w in self.boxes])
-        areas = torch.from_numpy(self.boxes[:, 2:].prod(1))
-        return torch.from_numpy(nodes), torch.repeat_interleave(areas), areas
+    @staticmethod
+    def fault(box: np.ndarray, grid: Sequence[int], mask: np.ndarray | None, wraps: tuple[bool, bool]) -> str | None:
+        """Why a box cannot be observed, if it cannot."""
+        start, size, is_point = box[:2], box[2:], (box[2:] == 1).all()
+        if not is_point and ((box % 1).any() or (size < 1).any()):
+            return "is a block, which needs whole numbers, and sizes of 1 or more"
+        if ((start < 0) | ((start + size > grid) & ~(np.array(wraps) & is_point & (start < grid)))).any():
+            block = "" if is_point else f"has {size[0]:g}×{size[1]:g} nodes, and "
+            extent = f"whose rows run from 0 to {grid[0] - 1} and whose columns from 0 to {grid[1] - 1}"
+            return f"{block}is off the model's grid, {extent}"
+        (row, col), (height, width) = np.floor(start + 0.5).astype(int) % grid, size.astype(int)
+        if mask is not None and mask[row : row + height, col : col + width].all():
+            return "is on a masked node, where the training data has no values"
+        return None
+
+    def _weights(self, grid: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+        """For each term of the sums: its node's flat index, its box, and its weight."""
+        numbers, terms = np.arange(grid[0] * grid[1]).reshape(grid), []
+        around, shares = corners(self.boxes[:, 0], self.boxes[:, 1], tuple(grid))
+        for index, box in enumerate(self.boxes):
+            if fault := self.fault(box, grid, self.mask, self.wraps):
+                raise UserError(f"The sensor of {self.field} at row {box[0]:g}, col {box[1]:g} {fault}.")
+            row, col, height, width = box.astype(int)
+            nodes = around[:, index] if height == width == 1 else numbers[row : row + height, col : col + width].ravel()
+            terms.append(np.broadcast_arrays(nodes, index, shares[:, index] if height == width == 1 else 1.0))
+        nodes, owners, weights = map(np.concatenate, zip(*terms, strict=True))
+        kept = (weights > 0) if self.mask is None else (weights > 0) & ~self.mask.ravel()[nodes]
+        return torch.from_numpy(nodes[kept]), torch.from_numpy(owners[kept]), torch.from_numpy(weights[kept]).float()
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,10 +118,21 @@ class Observation:
 
     @classmethod
     def points(cls, field: str, rows: Any, cols: Any, values: Any, noise: Any) -> Self:
-        """Sensors at nodes, counted from 0."""
+        """Sensors at nodes, counted from 0, or between them. `pipe.locate` finds coordinates there."""
         if np.shape(rows) != np.shape(cols):
             raise UserError(f"The sensors of {field} need as many rows as cols.")
         return cls(Boxes(field, _on_host(rows), _on_host(cols)), values, noise)
+
+    @classmethod
+    def nodes(cls, field: str, values: Any, noise: Any) -> Self:
+        """A field [H, W] at all nodes where it is not NaN: a whole frame, or one with gaps."""
+        values = np.array(_on_host(values), float)
+        if values.ndim != 2:
+            raise UserError(f"The values of {field} are [rows, columns], not {list(values.shape)}.")
+        known = ~np.isnan(values)
+        return cls(
+            Boxes(field, *np.nonzero(known)), values[known], np.broadcast_to(_on_host(noise), known.shape)[known]
+        )
 
     @classmethod
     def columns(cls, field: str, cols: Any, values: Any, noise: Any) -> Self:

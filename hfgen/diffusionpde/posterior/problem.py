@@ -10,24 +10,25 @@ from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
 from hfgen.diffusionpde.covariance import Basis, FieldCovariance, precise
-from hfgen.diffusionpde.posterior.observations import Fields, Observation
+from hfgen.diffusionpde.posterior.observations import Boxes, Fields, Observation
 from hfgen.errors import UserError
 from hfgen.pipelines.image import Generators
 
 MAX_SOLVED_VALUES = 4096
 """The limit on observed values, for the samplers that solve a system with a row for each."""
 LEAST_NOISE = 2e-3
-"""The floor on observation noise, in normalised units: the lowest noise level that a sampler visits."""
+"""The lowest noise level that a sampler visits, in normalised units. Finer sensors count as this until `tightened`."""
 
 _JACOBIAN_VALUES = 2**22
+_RIDGE = 1e-3
 
 
 @dataclass
 class Problem:
     denoise: Callable[..., Tensor]
     """D(x, sigma)."""
-    to_fields: Callable[[Tensor], Fields]
-    """From normalised samples to physical fields."""
+    to_fields: Callable[[Tensor, bool], Fields]
+    """From normalised samples to physical fields; if asked, with the logarithms of those that are modelled so."""
     field_units: dict[str, float]
     """How much of each field one normalised unit is."""
     covariance: FieldCovariance
@@ -45,8 +46,8 @@ class Problem:
         self.sizes = [len(observation.values) for observation in self.observations]
         pairs, nothing = list(zip(self.observations, self.units, strict=True)), torch.zeros(0)
         self.values = torch.cat([nothing, *(seen.values / unit for seen, unit in pairs)]).float().to(self.device)
-        self.noise = torch.cat([nothing, *(seen.noise / unit for seen, unit in pairs)]).to(self.mean)
-        self.noise = self.noise.clamp(min=LEAST_NOISE)
+        self.stated_noise = torch.cat([nothing, *(seen.noise / unit for seen, unit in pairs)]).to(self.mean)
+        self.noise = self.stated_noise.clamp(min=LEAST_NOISE)
 
     @cached_property
     def basis(self) -> Basis:
@@ -61,9 +62,22 @@ class Problem:
 
     def misfit(self, z: Tensor) -> Tensor:
         """y − h(z), as [N, observed values]."""
-        fields = self.to_fields(z)
-        parts = [_observe(seen, fields) / unit for seen, unit in zip(self.observations, self.units, strict=True)]
-        return self.values - torch.cat(parts, dim=1)
+        fields = {logs: self.to_fields(z, logs) for logs in set(map(_takes_logs, self.observations))}
+        pairs = zip(self.observations, self.units, strict=True)
+        return self.values - torch.cat(
+            [_observe(seen, fields[_takes_logs(seen)]) / unit for seen, unit in pairs], dim=1
+        )
+
+    def tightened(self, z: Tensor) -> Tensor:
+        """With the least change that shrinks the misfit of sensors finer than `LEAST_NOISE` to their own noise."""
+        if not (self.stated_noise < self.noise).any():
+            return z
+        excess, shifts = precise(self.in_micro_batches(self.misfit, z)) * (1 - self.stated_noise / self.noise), []
+        for some, a in self.jacobians(z):
+            system = a @ a.T
+            system.diagonal().add_(_RIDGE * system.diagonal().mean())
+            shifts.append(torch.linalg.solve_ex(system, excess[some], left=False).result @ a)
+        return z + self.as_samples(torch.cat(shifts))
 
     def jacobians(self, z: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """A = ∂h/∂z as float64 [observed values, values], for some of the samples z: for all, where h is linear."""
@@ -106,7 +120,9 @@ class Problem:
     def _unit(self, observation: Observation) -> float:
         """The unit of the observed field or, for another operator, twice the spread of its output under the prior."""
         with torch.enable_grad():
-            outputs = _observe(observation, self.to_fields(self._probes.clone().requires_grad_()))
+            outputs = _observe(
+                observation, self.to_fields(self._probes.clone().requires_grad_(), _takes_logs(observation))
+            )
         if not outputs.requires_grad:
             raise UserError("The observation's operator must be differentiable. Write it in PyTorch, without detach.")
         if observation.field:
@@ -118,6 +134,10 @@ class Problem:
                 "range. Clamp what goes into a logarithm or a root."
             )
         return unit
+
+
+def _takes_logs(observation: Observation) -> bool:
+    return isinstance(observation.operator, Boxes) and observation.operator.of_logs
 
 
 def _observe(observation: Observation, fields: Fields) -> Tensor:

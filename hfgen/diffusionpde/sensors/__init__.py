@@ -1,0 +1,1 @@
+"""Tables of sensors, as people keep them."""
