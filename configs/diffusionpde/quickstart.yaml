@@ -11,6 +11,7 @@ model:
   embed_mult: 8
   dropout: 0
 optim:
+  name: muon
   lr: 3e-3
   betas: [0.9, 0.99]
   warmup: 0.03
