@@ -6,6 +6,8 @@ import os
 import shutil
 import sys
 import tempfile
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -41,8 +43,21 @@ settings.load_profile("seeded")
 @pytest.fixture
 def hub():
     HUB.reset()
+    shutil.rmtree(Path(HOME, "assets/hfgen/downloads"), ignore_errors=True)
     yield HUB
-    HUB.fault = lambda method, path: None
+    HUB.reset()
+
+
+@pytest.fixture
+def waits(hub, monkeypatch):
+    """The waits between retries. They take no time, but move the clocks of the Hub and of this process's retries."""
+    waits = []
+    clock = SimpleNamespace(sleep=waits.append, monotonic=lambda: 1 + sum(waits))
+    for module in ("tenacity.nap", "hfgen.hub", "huggingface_hub.utils._http"):
+        monkeypatch.setattr(f"{module}.time", clock)
+    monkeypatch.setattr("hfgen.hub._warned_at", -1e9)
+    hub.clock = clock.monotonic
+    return waits
 
 
 @pytest.fixture(autouse=True)

@@ -130,12 +130,17 @@ class DataSettings(Section):
     """Add a left-right flipped copy of every sample."""
     shuffle_buffer: Annotated[PositiveCount, Field(ge=64)] = 16_384
     """How many samples of a stream are mixed at once, each counting for at least 16 KiB of memory."""
+    mixing: Annotated[Literal["wide", "narrow"], AnyCase] = "wide"
+    """Of a stream with blocks over 16 MiB, `wide` draws on up to 8 GiB at once. `narrow` draws on 1 GiB, which starts
+    sooner and mixes sorted data less."""
     workers: Count | None = None
     """Decoding processes for each training process; by default none on a CPU and up to 8 beside a GPU."""
     cache: Auto = "auto"
     """Keep decoded samples in memory; `auto` does so for up to 2 GiB."""
+    download: Auto = "auto"
+    """Keep what is streamed from the Hub on disk: `auto` in up to half of the free space, true in nine tenths."""
     retry_minutes: NonNegative = 10
-    """How long to keep trying when the Hub fails during a run, before saving and stopping."""
+    """How long to keep trying when the Hub fails to serve the data, before saving and stopping."""
 
     @classmethod
     def rivals(cls, key: str) -> set[str]:

@@ -125,8 +125,10 @@ class Loader:
         self.dataset, self.batch_size, self.rank, self.processes = dataset, batch_size, rank, processes
         self.plan = Plan(dataset.parts, seed)
         if dataset.source.streamed:
-            sizes = [block.size for block in dataset.source.blocks]
-            self.plan = Plan.for_stream(dataset.parts, seed, batch_size, sizes, dataset.settings.shuffle_buffer)
+            sizes, settings = [block.size for block in dataset.source.blocks], dataset.settings
+            self.plan = Plan.for_stream(
+                dataset.parts, seed, batch_size, sizes, settings.shuffle_buffer, settings.mixing
+            )
         self.broken: queue.SimpleQueue[Broken] = queue.SimpleQueue()
         """What has been found broken since this queue was last emptied."""
         self._cache = Cache(dataset, self.broken.put)

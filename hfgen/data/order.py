@@ -17,14 +17,15 @@ import numpy as np
 
 from hfgen.data.records import Record
 from hfgen.data.selection import Part, scaled, shuffled
+from hfgen.data.storage.scratch import LARGE_BYTES
 from hfgen.errors import UserError
 from hfgen.runtime.randomness import derive_seed
 from hfgen.runtime.threads import in_background
 
 ROW_BYTES = 2**14
 """A row larger than this counts as several when windows are filled."""
-_LANES_BYTES = 2**30
-"""Each lane holds at least one block, so large blocks mean fewer lanes."""
+_LANES_BYTES = {"narrow": 2**30, "wide": 2**33}
+"""By `data.mixing`. Each lane holds at least one block, so large blocks mean fewer lanes."""
 
 
 class Piece(NamedTuple):
@@ -75,11 +76,13 @@ class Plan:
 
     @classmethod
     def for_stream(
-        cls, parts: list[Part], seed: int, batch_size: int, block_sizes: Sequence[int], buffer_rows: int
+        cls, parts: list[Part], seed: int, batch_size: int, block_sizes: Sequence[int], buffer_rows: int, mixing: str
     ) -> "Plan":
         most = 64 if len(parts) >= 1024 else 16
-        if sum(block_sizes) > _LANES_BYTES:
-            most = min(most, max(1, _LANES_BYTES // max(block_sizes)))
+        if mixing == "wide" and max(block_sizes) > LARGE_BYTES:
+            most = max(most, min(64, len(block_sizes)))
+        if sum(block_sizes) > _LANES_BYTES[mixing]:
+            most = min(most, max(1, _LANES_BYTES[mixing] // max(block_sizes)))
         lanes = max(count for count in range(1, most + 1) if batch_size % count == 0)
         costs = [1.0] * len(block_sizes)
         for part in parts:  # a block is held whole, however few of its rows are wanted

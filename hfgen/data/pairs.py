@@ -148,7 +148,9 @@ def _colours(record: Record) -> np.ndarray | None:
 
 
 def _index(settings: DataSettings) -> dict[str, list[tuple[list[str], File]]]:
-    own = DataSettings(source=settings.conditioning_source, retry_minutes=settings.retry_minutes)
+    own = DataSettings(
+        source=settings.conditioning_source, download=settings.download, retry_minutes=settings.retry_minutes
+    )
     try:
         detected = detect(list_source(own).files, f"data.source={own.source}", own)
     except UserError as error:

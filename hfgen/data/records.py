@@ -2,14 +2,18 @@
 
 import io
 import json
-from collections.abc import Callable, Mapping, Sequence
+import pickle
+import threading
+from array import array
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from itertools import compress
+from itertools import accumulate, compress
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from hfgen.data.storage.files import File
+from hfgen.data.storage.scratch import LARGE_BYTES, Scratch
 from hfgen.errors import HfgenError, UserError, first_line
 from hfgen.files import FORMAT_VERSION, check_version
 
@@ -178,6 +182,19 @@ class LazyRecords(Sequence[Record]):
         if not 0 <= row < self.length:
             raise IndexError(row)
         return self.make(row)
+
+
+_UNPACKING = threading.Semaphore(2)
+
+
+def held(records: Iterable[Record], size: int) -> Sequence[Record]:
+    """The records of a block of `size` bytes. Those of a large one wait on disk, and few such are read at once."""
+    if size <= LARGE_BYTES:
+        return list(records)
+    with _UNPACKING:
+        scratch = Scratch(size)  # no name leads to it, so what is unpickled is what this process wrote
+        ends = array("q", accumulate((scratch.append(pickle.dumps(record)) for record in records), initial=0))
+    return LazyRecords(len(ends) - 1, lambda row: pickle.loads(scratch.read(ends[row], ends[row + 1])))
 
 
 @dataclass(frozen=True)

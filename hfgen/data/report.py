@@ -13,6 +13,7 @@ from hfgen.data.dataset import Dataset
 from hfgen.data.loader import Loader
 from hfgen.data.pixels import Decoder
 from hfgen.data.scan import Scan
+from hfgen.data.storage.cache import DiskCache
 from hfgen.errors import UserError, listing
 
 _SHEET_ROWS, _SHEET_COLUMNS, _TILE, _MARGIN = 16, 10, 64, 128
@@ -23,6 +24,9 @@ def summary(dataset: Dataset) -> list[str]:
     rows, source = found(dataset, dataset.class_counts()), dataset.source
     if source.broken and dataset.holds_pixels:
         rows["broken"] = f"{len(source.broken):,} so far, such as {source.broken[0].name}: {source.broken[0].reason}"
+    if dataset.hub_id:
+        size = sum(block.size for block in source.blocks)
+        rows["download"] = DiskCache.of(dataset.hub_id, dataset.settings.download).describe(size)
     lines = [f"{name}: {text}" for name, text in rows.items() if not (name == "classes" and not source.classes)]
     return [f"{dataset.settings.source}: {dataset.describe()}", *lines, *source.notes]
 

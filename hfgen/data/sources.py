@@ -192,7 +192,7 @@ def _looks_local(path: Path) -> bool:
 
 
 def _list_hub(repo_id: str, revision: str | None, inside: str | None, settings: DataSettings) -> Listing:
-    everything = Repository.pin(repo_id, revision, settings.retry_minutes).files()
+    everything = Repository.pin(repo_id, revision, settings.retry_minutes, settings.download).files()
     if not (inside := (inside or "").strip("/")):
         return Listing(everything, everything, whole=True)
     expanded, names = _expanded(inside), {file.name for file in everything}

@@ -12,6 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hfgen import hub
 from hfgen.config.settings import DataSettings
 from hfgen.data.labels import plain
 from hfgen.data.records import Source
@@ -284,32 +285,41 @@ def has_card_configs(files: list[File]) -> bool:
 
 def by_datasets(files: list[File], settings: DataSettings) -> tuple[Splits, dict[str, list[str]]]:
     """The splits as `datasets` resolves them, and the class names that the card gives for each column."""
-    import datasets
-
     first = files[0]
     if isinstance(first, HubFile):
-        path, revision, root = first.repository.id, first.repository.commit, f"@{first.repository.commit}/"
-        files[-1].read_range(0, 1)  # a gated dataset lists its files to anyone, and refuses only here
+        repository = first.repository
+
+        def ask() -> Any:
+            files[-1].read_range(0, 1)  # a gated dataset lists its files to anyone, and refuses only here
+            return _resolve(repository.id, settings.name, repository.commit, f"@{repository.commit}/")
+
+        names, classes = repository.remembered(ask, "the card", settings.name)
     else:
         assert isinstance(first, LocalFile)
-        path, revision, root = str(first.root), None, f"{first.root.as_posix()}/"
+        names, classes = _resolve(str(first.root), settings.name, None, f"{first.root.as_posix()}/")
+    chosen = {split: set(own) for split, own in names.items()}
+    return {split: [file for file in files if file.name in own] for split, own in chosen.items()}, classes
 
-    def resolve() -> Any:
-        with _only_the_hub(), tempfile.TemporaryDirectory() as scratch:
-            try:
-                return datasets.load_dataset_builder(path, settings.name, revision=revision, cache_dir=scratch)
-            except (ValueError, FileNotFoundError, RuntimeError) as error:
-                reason = " ".join(str(error).splitlines()[:2])[:400].rstrip(".")
-                remedy = "Choose a configuration with data.name." if "onfig" in reason else "Check your access to it."
-                raise UserError(f"Cannot use {path}: {reason}. {remedy}") from None
 
-    builder = first.repository.patiently(resolve, "the card") if isinstance(first, HubFile) else resolve()
-    splits = {}
-    for split, urls in builder.config.data_files.items():
-        names = {Path(url).as_posix().partition(root)[2] for url in urls}
-        splits[str(split)] = [file for file in files if file.name in names]
+def _resolve(path: str, name: str | None, revision: str | None, root: str) -> tuple[Any, Any]:
+    """The names below `root` of each split's files, and each column's class names."""
+    import datasets
+
+    with _only_the_hub(), tempfile.TemporaryDirectory() as scratch:
+        try:
+            builder = datasets.load_dataset_builder(path, name, revision=revision, cache_dir=scratch)
+        except (ValueError, FileNotFoundError, RuntimeError) as error:
+            if revision and (hub.underlying(error) is not error or hub.is_transient(error)):
+                raise
+            reason = " ".join(str(error).splitlines()[:2])[:400].rstrip(".")
+            remedy = "Choose a configuration with data.name." if "onfig" in reason else "Check your access to it."
+            raise UserError(f"Cannot use {path}: {reason}. {remedy}") from None
+    names = {
+        str(split): [Path(url).as_posix().partition(root)[2] for url in urls]
+        for split, urls in builder.config.data_files.items()
+    }
     features = builder.info.features or {}
-    return splits, {name: kind.names for name, kind in features.items() if isinstance(kind, datasets.ClassLabel)}
+    return names, {column: kind.names for column, kind in features.items() if isinstance(kind, datasets.ClassLabel)}
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from hfgen.pipelines.base import Pipeline
 from hfgen.run_folder.folder import RunFolder
 
 _CHOICES = ("name", "revision", "split", "validation", "validation_subjects", "subjects", "clips")
-_FOR_TRAINING = ("workers", "cache", "vae", "vae_unit_range", "latent_mean", "latent_std")
+_FOR_TRAINING = ("workers", "cache", "download", "vae", "vae_unit_range", "latent_mean", "latent_std")
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ class Contents:
                     hf_hub_download(repo_id, name, revision=info.sha, token=token, local_dir=scratch)
                 return info
 
-            info, index = hub.persist(read, hub.UPLOAD_RETRY_SECONDS), Path(scratch, INDEX)
+            info, index = hub.persist(read, repo_id), Path(scratch, INDEX)
             try:
                 parsed = dict(json.loads(index.read_bytes()))
             except (OSError, ValueError, TypeError):

@@ -12,8 +12,8 @@ from hfgen.config.text import Values, to_yaml
 from hfgen.errors import UserError, first_line
 from hfgen.files import FORMAT_VERSION, check_version, safe_name, write_text
 from hfgen.run_folder.checkpoints import Checkpoints
-from hfgen.run_folder.lock import Lock
 from hfgen.run_folder.record import Record
+from hfgen.runtime.lock import Lock
 
 INDEX = "model_index.json"
 """The file that makes a folder a pipeline."""

@@ -11,7 +11,7 @@ from hfgen.config.schema import show
 from hfgen.config.text import Values
 
 _FREE = (
-    *("run.dir", "run.name", "run.stage", "run.deterministic", "data.workers", "data.cache"),
+    *("run.dir", "run.name", "run.stage", "run.deterministic", "data.workers", "data.cache", "data.download"),
     *("data.retry_minutes", "train.", "sampler.", "log.", "checkpoint.", "eval.", "hub.", "ema.snapshot_every"),
     "model.gradient_checkpointing",
 )

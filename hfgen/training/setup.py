@@ -137,6 +137,8 @@ class Request:
         kept = {k: v for k, v in record.settings.items() if defines_run(k) or k in record.sized or k in durations}
         if "data.conditions" in dict(self.method.schema.entries()):  # 0.1.0 knew no others
             kept.setdefault("data.conditions", ["labels"])
+        if "data.mixing" in dict(self.method.schema.entries()):
+            kept.setdefault("data.mixing", "narrow")
         settings = validate(
             self.method.schema,
             {"data.select_by": "position"} | kept | record.moved(self.defining),  # 0.1.0 did not record its rule

@@ -13,8 +13,9 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from huggingface_hub import GitCommitInfo, HfApi, snapshot_download
+from huggingface_hub import GitCommitInfo, HfApi, hf_hub_download
 from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.utils import filter_repo_objects
 
 from hfgen import hub
 from hfgen.config.text import Values
@@ -63,7 +64,8 @@ class History:
         """After a push of that title, drop the commits before it if all are disposable."""
         newest, *earlier = self._commits(branch)
         if newest.title == title and earlier and self._are_disposable(branch, earlier):
-            hub.persist(lambda: HfApi().super_squash_history(self.repo_id, branch=branch, commit_message=title), 30)
+            squash = partial(HfApi().super_squash_history, self.repo_id, branch=branch, commit_message=title)
+            hub.persist(squash, self.repo_id)
 
     def _are_disposable(self, branch: str, commits: list[GitCommitInfo]) -> bool:
         own = re.compile(rf"Step \d+{self._run}, in progress|Training state at step \d+")
@@ -75,7 +77,7 @@ class History:
         return not lasting
 
     def _commits(self, branch: str) -> list[GitCommitInfo]:
-        return hub.persist(lambda: HfApi().list_repo_commits(self.repo_id, revision=branch), 30)
+        return hub.persist(lambda: HfApi().list_repo_commits(self.repo_id, revision=branch), self.repo_id)
 
 
 class Uploader:
@@ -147,11 +149,11 @@ class Uploader:
         with self._tidying():
             self.history.squash(branch, title)
             if last and _has_branch(self.repo_id, PROGRESS_BRANCH) and self.history.is_disposable(PROGRESS_BRANCH):
-                HfApi().delete_branch(self.repo_id, branch=PROGRESS_BRANCH)
+                hub.persist(partial(HfApi().delete_branch, self.repo_id, branch=PROGRESS_BRANCH), self.repo_id)
 
     def _make_branch(self, name: str) -> str:
         with hub.explained(f"the repository {self.repo_id}"):
-            hub.persist(partial(HfApi().create_branch, self.repo_id, branch=name, exist_ok=True), 30)
+            hub.persist(partial(HfApi().create_branch, self.repo_id, branch=name, exist_ok=True), self.repo_id)
         return name
 
     @contextmanager
@@ -160,7 +162,7 @@ class Uploader:
         try:
             yield
         except Exception as error:
-            log.info(f"Could not clear earlier pushes from {self.repo_id}: {first_line(error)}.")
+            log.info(f"Could not clear earlier pushes from {self.repo_id}: {hub.reason(error)}.")
 
     @contextmanager
     def _reporting(self, last: bool) -> Iterator[None]:
@@ -189,7 +191,8 @@ def catch_up(folder: RunFolder, repo_id: str, method: str, requested: Values) ->
         tempfile.TemporaryDirectory(dir=folder.path, prefix=".") as scratch,
     ):
         try:
-            info = HfApi().model_info(repo_id, revision=STATE_BRANCH, timeout=hub.ANSWER_SECONDS)
+            ask = partial(HfApi().model_info, repo_id, revision=STATE_BRANCH, timeout=hub.ANSWER_SECONDS)
+            info = hub.persist(ask, repo_id, is_first=True)
         except (RepositoryNotFoundError, RevisionNotFoundError):
             return
         matches = (
@@ -198,8 +201,15 @@ def catch_up(folder: RunFolder, repo_id: str, method: str, requested: Values) ->
         if not (newest := max(filter(None, matches), key=lambda match: int(match[2]), default=None)):
             return
         pushed = RunFolder(Path(scratch))
-        fetch = partial(snapshot_download, repo_id, revision=info.sha, local_dir=scratch)
-        fetch(allow_patterns=[file.name for file in (pushed.manifest, pushed.metrics)])
+
+        def fetch(*patterns: str) -> None:
+            """One by one: `snapshot_download` returns a folder that is not empty as it is when a request fails."""
+            for name in filter_repo_objects(
+                [file.rfilename for file in info.siblings or ()], allow_patterns=[*patterns]
+            ):
+                hub.persist(partial(hf_hub_download, repo_id, name, revision=info.sha, local_dir=scratch), where)
+
+        fetch(pushed.manifest.name, pushed.metrics.name)
         local = folder.checkpoints.paths()
         recorded = {key: value for key, value in folder.read().settings.items() if defines_run(key)} if local else {}
         record = pushed.read().with_paths_from(recorded | requested)
@@ -209,7 +219,7 @@ def catch_up(folder: RunFolder, repo_id: str, method: str, requested: Values) ->
             return
         if any(folder.superseded.glob(f"*/checkpoints/{newest[1]}")) and not local:  # this run is starting over
             return
-        fetch(allow_patterns=[f"checkpoints/{newest[1]}/*"])
+        fetch(f"checkpoints/{newest[1]}/*")
         folder.checkpoints.folder.mkdir(exist_ok=True)
         folder.write(record)
         for path in filter(Path.exists, (pushed.metrics, *pushed.checkpoints.paths())):
@@ -219,7 +229,7 @@ def catch_up(folder: RunFolder, repo_id: str, method: str, requested: Values) ->
 
 def _has_branch(repo_id: str, branch: str) -> bool:
     try:
-        return bool(HfApi().model_info(repo_id, revision=branch))
+        return bool(hub.persist(partial(HfApi().model_info, repo_id, revision=branch), repo_id))
     except RevisionNotFoundError:
         return False
 

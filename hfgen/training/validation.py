@@ -60,7 +60,7 @@ class Validation:
         own = dataset.validation or dataset
         if of_images != ["psnr"] and (self.settings.source or dataset.source.latents):
             images = dataset.settings.model_dump(
-                include={"resolution", "channels", "background", "value_range", "workers"}
+                include={"resolution", "channels", "background", "value_range", "workers", "download"}
             )
             source = self.settings.source or dataset.settings.source
             dataset = world.on_main(lambda: open_images(DataSettings(source=source, **images)))

@@ -180,7 +180,7 @@ def test_each_process_downloads_about_its_share(hub, tmp_path, monkeypatch, kind
     else:
         write_arrow(tmp_path / "repo", table(range(count), side=side), 20)
     total = sum(map(len, hub.add_dataset("me/large", tmp_path / "repo").files().values()))
-    data = dataset("me/large", cache=False, shuffle_buffer=64, classes=NAMES)
+    data = dataset("me/large", cache=False, download=False, shuffle_buffer=64, classes=NAMES)
     assert inspect(Scan(data), everything=False)["count"] == pytest.approx(count, rel=0.03)
     assert hub.sent.total() < 0.2 * total
 
@@ -190,13 +190,13 @@ def test_each_process_downloads_about_its_share(hub, tmp_path, monkeypatch, kind
     assert 0.2 * total < hub.sent.total() < 0.5 * total
 
 
-@pytest.mark.parametrize("fault", [429, 500, 503, "cut"])
-def test_passing_faults_are_retried_at_the_same_position(hub, fault):
+@pytest.mark.parametrize("fault", [403, 429, 500, 503, "cut", "page"])
+def test_passing_faults_are_retried_at_the_same_position(hub, waits, fault):
     hub.add_dataset("me/flaky", write_parquet("repo", [40, 20]))
-    data = dataset("me/flaky", cache=False)
+    data = dataset("me/flaky", cache=False, download=False)
     expected = run_order(data, 6, 10)[0]
     faults = [fault, None, fault, fault]
-    hub.fault = lambda method, path: faults.pop() if faults else None
+    hub.fault = lambda method, path: faults.pop() if faults and path.startswith("/signed/") else None
     assert run_order(data, 6, 10)[0] == expected
     assert not faults
 
@@ -206,16 +206,15 @@ def test_passing_faults_are_retried_at_the_same_position(hub, fault):
 def test_a_lasting_fault_is_neither_the_end_of_the_data_nor_a_broken_file(hub, tmp_path, kind, fault, message):
     WRITERS[kind](tmp_path / "repo")
     hub.add_dataset(f"me/down-{kind}", tmp_path / "repo")
-    data = dataset(f"me/down-{kind}", retry_minutes=0.001)
+    data = dataset(f"me/down-{kind}", retry_minutes=0.001, download=False)
     archives._opened.cache_clear()  # its buffer holds all of so small an archive
     hub.fault = lambda method, path: fault
     with pytest.raises(HfgenError, match=message):
         run_order(data, 6, 10)
 
 
-def test_a_pinned_dataset_is_waited_for(hub, monkeypatch):
+def test_a_pinned_dataset_is_waited_for(hub, waits):
     commit = hub.add_dataset("me/pinned", write_parquet("repo", [30])).branches["main"]
     faults = [503] * 8
-    monkeypatch.setattr("hfgen.hub._LONGEST_WAIT", 0.3)
     hub.fault = lambda method, path: faults.pop() if faults else None
     assert dataset("me/pinned", revision=commit).info.count == 30

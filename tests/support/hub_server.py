@@ -1,16 +1,28 @@
-"""A Hub on the loopback interface, with as much of the API as the real clients need."""
+"""A Hub on the loopback interface, with as much of the API as the real clients need, and with the real one's limits.
+
+Requests are counted in fixed windows. Large files redirect to signed URLs on another port, which expire. Downloads
+and storage have allowances, and a server error is a page of HTML.
+"""
 
 import base64
 import hashlib
 import json
+import math
 import re
 import threading
+import time
 from collections import Counter
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qs, unquote, urlsplit
+from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 WRITE_TOKEN, READ_TOKEN = "hf_write", "hf_read"
+EGRESS_REASON = "You have used your monthly download allowance"
+STORAGE_REASON = "Private repository storage limit reached, please upgrade your plan"
+GATED_REASON = "Please enable access to public gated repositories in your fine-grained token settings"
+NARROW_TOKEN = "hf_fine_grained"
+IN_GIT = (".md", ".json", ".jsonl", ".yaml", ".py", ".txt", ".csv")
+"""The Hub serves these itself."""
 
 
 @dataclass
@@ -43,23 +55,67 @@ class Repo:
 
 
 class Refusal(Exception):
-    pass
+    def __init__(self, status, code="", reason="", headers=None):
+        self.status, self.code, self.reason, self.headers = status, code, reason, headers or {}
 
 
-class Hub(ThreadingHTTPServer):
+class Server(ThreadingHTTPServer):
     daemon_threads = True
     request_queue_size = 128
 
-    def __init__(self):
+    def __init__(self, hub):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
-        self.reset()
+        self.hub, self.url = hub, f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def handle_error(self, request, client_address):
+        pass  # killed clients drop their connections
+
+
+class Hub:
+    def __init__(self):
+        self.lock = threading.Lock()
+        self.reset()
+        self.url, self.storage_url = Server(self).url, Server(self).url
 
     def reset(self):
         self.repos = {}
         self.sent = Counter()
-        self.fault = lambda method, path: None  # may return a status to answer with, or "cut"
+        """Bytes, by file."""
+        self.requests = Counter()
+        """By kind: api, resolvers or storage."""
+        self.refused = Counter()
+        """By status."""
+        self.fault = lambda method, path: None  # may return a status to answer with, "cut", or "page" for HTML with 200
+        self.limits, self.window_seconds = {"api": 1000, "resolvers": 5000}, 300
+        self.signed_seconds, self.egress_bytes, self.storage_bytes = 3600, math.inf, math.inf
+        self.uses_xet = False
+        """Whether weights must go through Xet, of which only the refusal of a token is served."""
+        self.clock = time.monotonic
+        self._windows = {}
+
+    def admit(self, kind):
+        """Count a request, and return the headers that say what is left of its window."""
+        with self.lock:
+            self.requests[kind] += 1
+            if kind not in self.limits:
+                return {}
+            now, limit = self.clock(), self.limits[kind]
+            ends, used = self._windows.get(kind, (now, 0))
+            ends, used = self._windows[kind] = (ends, used + 1) if now < ends else (now + self.window_seconds, 1)
+        wait = math.ceil(ends - now)
+        headers = {
+            "RateLimit": f'"{kind}";r={max(0, limit - used)};t={wait}',
+            "RateLimit-Policy": f'"fixed window";"{kind}";q={limit};w={self.window_seconds}',
+        }
+        if used > limit:
+            raise Refusal(429, "", f"You have reached your {kind} rate limit", headers | {"Retry-After": wait})
+        return headers
+
+    def check_storage(self, more):
+        stored = (content for (kind, _), repo in self.repos.items() if kind == "models" for content in repo.stored(""))
+        if self.storage_bytes < math.inf and more + sum(map(len, stored)) > self.storage_bytes:
+            raise Refusal(403, "", STORAGE_REASON)
 
     def add(self, kind, name, files, **options):
         repo = self.repos[kind, name] = Repo(**options)
@@ -69,9 +125,6 @@ class Hub(ThreadingHTTPServer):
     def add_dataset(self, name, folder, **options):
         files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
         return self.add("datasets", name, files, **options)
-
-    def handle_error(self, request, client_address):
-        pass  # killed clients drop their connections
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -86,21 +139,35 @@ class Handler(BaseHTTPRequestHandler):
         self.token = self.headers.get("Authorization", "").removeprefix("Bearer ")
         url = urlsplit(self.path)
         self.query = parse_qs(url.query)
-        self.fault = self.server.fault(self.command, url.path)
+        self.hub, self.window = self.server.hub, {}
+        self.fault = self.hub.fault(self.command, url.path)
+        is_storage = self.server.url == self.hub.storage_url
         try:
+            self.window = self.hub.admit("storage" if is_storage else "resolvers" if "/resolve/" in url.path else "api")
             if isinstance(self.fault, int):
-                raise Refusal(self.fault, "")
-            self.route(unquote(url.path))
+                raise Refusal(self.fault)
+            if self.fault == "page":
+                return self.reply(b"<html>Log in to this network</html>", 200, {"Content-Type": "text/html"})
+            (self.signed if is_storage else self.route)(unquote(url.path))
         except Refusal as refusal:
-            status, code = refusal.args
-            self.reply({"error": code or "refused"}, status, {"X-Error-Code": code} if code else {})
+            self.refuse(refusal, is_storage)
+
+    def refuse(self, refusal, is_storage):
+        with self.hub.lock:
+            self.hub.refused[refusal.status] += 1
+        if is_storage or refusal.status >= 500:
+            page = f"<!DOCTYPE html><html><body><h1>{refusal.status}</h1>{refusal.reason}</body></html>"
+            return self.reply(page.encode(), refusal.status, {"Content-Type": "text/html"})
+        headers = {"X-Error-Code": refusal.code, "X-Error-Message": refusal.reason, **refusal.headers}
+        content = {"error": refusal.reason or refusal.code or "refused"}
+        return self.reply(content, refusal.status, {name: value for name, value in headers.items() if value})
 
     do_GET = do_HEAD = do_POST = do_DELETE = serve
 
     def reply(self, content, status=200, headers=None):
         content = content if isinstance(content, bytes) else json.dumps(content).encode()
         self.send_response(status)
-        for name, value in {"Content-Length": len(content), **(headers or {})}.items():
+        for name, value in {"Content-Length": len(content), **self.window, **(headers or {})}.items():
             self.send_header(name, str(value))
         self.end_headers()
         if self.fault == "cut":
@@ -114,7 +181,7 @@ class Handler(BaseHTTPRequestHandler):
         if path == "/api/repos/create":
             return self.create(json.loads(self.body))
         if match := re.fullmatch(r"/(datasets/)?([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path):
-            return self.download(self.repo("datasets" if match[1] else "models", match[2]), match[3], match[4])
+            return self.resolve("datasets" if match[1] else "models", match[2], match[3], match[4])
         match = re.fullmatch(r"/api/(models|datasets)/([^/]+/[^/]+)(?:/([\w-]+)/(refs/\w+/\w+|[^/]+)(?:/(.*))?)?", path)
         if not match:
             raise Refusal(404, "RepoNotFound")
@@ -132,7 +199,14 @@ class Handler(BaseHTTPRequestHandler):
         files = repo.commits[sha]
         if action == "preupload":
             asked = json.loads(self.body)["files"]
-            return self.reply({"files": [{**file, "uploadMode": "regular", "shouldIgnore": False} for file in asked]})
+            modes = ["lfs" if self.hub.uses_xet and not file["path"].endswith(IN_GIT) else "regular" for file in asked]
+            answers = [
+                {**file, "uploadMode": mode, "shouldIgnore": False} for file, mode in zip(asked, modes, strict=True)
+            ]
+            return self.reply({"files": answers})
+        if action == "xet-write-token":
+            self.hub.check_storage(1)
+            raise Refusal(404)
         if action == "commits":
             same = {"authors": [], "date": "2026-01-01T00:00:00.000Z", "message": ""}
             return self.reply([{"id": own, "title": repo.history[own][0], **same} for own in repo.log(sha)])
@@ -141,8 +215,9 @@ class Handler(BaseHTTPRequestHandler):
             repo.commit(files, revision, json.loads(self.body)["message"])
             return self.reply({})
         if action == "commit":
+            self.hub.check_storage(sum(map(len, self.changed({}, deleting=False).values())))
             sha = repo.commit(self.changed(files), revision, json.loads(self.body.splitlines()[0])["value"]["summary"])
-            return self.reply({"commitUrl": f"{self.server.url}/{name}/commit/{sha}", "commitOid": sha})
+            return self.reply({"commitUrl": f"{self.hub.url}/{name}/commit/{sha}", "commitOid": sha})
         if action == "tree":
             return self.reply(self.tree(files, folder, self.query.get("recursive", [""])[0].lower() == "true"))
         if action == "paths-info":
@@ -152,7 +227,7 @@ class Handler(BaseHTTPRequestHandler):
         return self.reply({"id": name, "sha": sha, "private": repo.private, "siblings": siblings})
 
     def repo(self, kind, name):
-        repo = self.server.repos.get((kind, name))
+        repo = self.hub.repos.get((kind, name))
         if repo is None or (repo.private and self.token not in (WRITE_TOKEN, READ_TOKEN)):
             raise Refusal(404, "RepoNotFound")
         return repo
@@ -166,19 +241,17 @@ class Handler(BaseHTTPRequestHandler):
         if self.token != WRITE_TOKEN:
             raise Refusal(403 if self.token == READ_TOKEN else 401, "")
         name = f"{wish.get('organization') or 'me'}/{wish['name']}"
-        exists = ("models", name) in self.server.repos
+        exists = ("models", name) in self.hub.repos
         if not exists:
-            self.server.add(
-                "models", name, {}, private=wish.get("visibility") == "private" or bool(wish.get("private"))
-            )
-        self.reply({"url": f"{self.server.url}/{name}"}, 409 if exists else 200)
+            self.hub.add("models", name, {}, private=wish.get("visibility") == "private" or bool(wish.get("private")))
+        self.reply({"url": f"{self.hub.url}/{name}"}, 409 if exists else 200)
 
-    def changed(self, files):
+    def changed(self, files, deleting=True):
         files = dict(files)
         for line in map(json.loads, self.body.splitlines()):
             if line["key"] == "file":
                 files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
-            elif line["key"] == "deletedFile":
+            elif line["key"] == "deletedFile" and deleting:
                 del files[line["value"]["path"]]
         return files
 
@@ -195,17 +268,39 @@ class Handler(BaseHTTPRequestHandler):
             raise Refusal(404, "EntryNotFound")
         return list(entries.values())
 
-    def download(self, repo, revision, path):
+    def resolve(self, kind, name, revision, path):
+        repo = self.repo(kind, name)
         sha = self.sha(repo, revision)
         if repo.gated and self.token not in (WRITE_TOKEN, READ_TOKEN):
-            raise Refusal(401, "GatedRepo")
+            raise Refusal(403, "", GATED_REASON) if self.token == NARROW_TOKEN else Refusal(401, "GatedRepo")
         if (content := repo.commits[sha].get(path)) is None:
             raise Refusal(404, "EntryNotFound")
-        status, headers = 200, {"ETag": f'"{hashlib.sha1(content).hexdigest()}"', "X-Repo-Commit": sha}
+        if self.hub.sent.total() >= self.hub.egress_bytes:
+            raise Refusal(402, "EgressLimitReached", EGRESS_REASON)
+        etag, headers = f'"{hashlib.sha1(content).hexdigest()}"', {"X-Repo-Commit": sha}
+        if path.endswith(IN_GIT):
+            return self.send_file(path, content, headers | {"ETag": etag})
+        signed = f"/signed/{kind}/{name}/{sha}/{quote(path)}?Expires={self.hub.clock() + self.hub.signed_seconds}"
+        linked = {"Location": self.hub.storage_url + signed, "X-Linked-Etag": etag, "X-Linked-Size": len(content)}
+        return self.reply(b"", 302, headers | linked)
+
+    def signed(self, path):
+        if self.token:
+            raise Refusal(400, "", "A token must not leave the Hub")
+        if self.hub.clock() > float(self.query["Expires"][0]):
+            raise Refusal(403)
+        kind, name, sha, path = re.fullmatch(r"/signed/(\w+)/([^/]+/[^/]+)/(\w+)/(.+)", path).groups()
+        if (repo := self.hub.repos.get((kind, name))) is None or sha not in repo.commits:
+            raise Refusal(403)
+        self.send_file(path, repo.commits[sha][path], {})
+
+    def send_file(self, path, content, headers):
+        status = 200
         if wanted := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
             start, last = int(wanted[1]), min(int(wanted[2] or len(content)), len(content) - 1)
             headers["Content-Range"] = f"bytes {start}-{last}/{len(content)}"
             status, content = 206, content[start : last + 1]
         if self.command == "GET":
-            self.server.sent[path] += len(content)
+            with self.hub.lock:
+                self.hub.sent[path] += len(content) // (2 if self.fault == "cut" else 1)
         self.reply(content, status, headers)

@@ -142,6 +142,7 @@ def test_a_signal_makes_all_processes_save_and_exit(target):
 def test_a_hub_outage_for_one_process_makes_all_save_and_fail(hub):
     hub.add_dataset("me/outage", write_parquet("repo", [400, 400]))
     settings = {"data__source": "me/outage", "data__cache": False, "data__shuffle_buffer": 64, **SPLITTABLE}
+    settings["data__download"] = False
     hub.fault = lambda method, path: 503 if "train-00000" in path and len(metrics()) >= 2 else None
     started = forks.Launch(2, SCRIPT, *arguments(train__steps=300, data__retry_minutes=0.01, **settings))
     assert started.wait() == [1, 1] and "The Hub kept failing" in started.printed

@@ -124,7 +124,7 @@ def test_a_stale_folder_catches_up_and_another_run_never_overwrites_the_state(hu
     assert "checkpoints/step-00000006/state.json" in hub.repos["models", "me/shared"].files("training-state")
 
 
-def test_a_push_is_retried(hub):
+def test_a_push_is_retried(hub, waits):
     faults = [503, 429]
     hub.fault = lambda method, path: faults.pop() if faults and "/commit/" in path else None
     train(hub__repo_id="me/retried")

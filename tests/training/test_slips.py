@@ -17,7 +17,7 @@ import hfgen
 from hfgen import AutoPipeline, HfgenError, UserError
 from hfgen.data.loader import Loader
 from hfgen.diffusion.edm import EDM
-from hfgen.run_folder import lock
+from hfgen.runtime import lock
 from hfgen.training.meter import Stopwatch
 from hfgen.training.validation import Validation
 from support import runs

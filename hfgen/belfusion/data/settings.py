@@ -27,7 +27,7 @@ Rate = Annotated[float, Field(ge=1, le=10_000)]
 class MotionDataSettings(DataSettings):
     omitted = (
         *("classes", "resolution", "channels", "background", "conditional", "shuffle_buffer", "workers", "cache"),
-        *("labels", "value_range", "vae", "vae_unit_range", "latent_mean", "latent_std"),
+        *("mixing", "labels", "value_range", "vae", "vae_unit_range", "latent_mean", "latent_std"),
         *CONDITION_KEYS,
     )
     alternatives = (("validation", "validation_subjects"), ("skeleton", "parents"))

@@ -1,8 +1,8 @@
 """Parquet and Arrow files. A block is a row group or a record batch, found without reading any of them."""
 
 import struct
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, dropwhile, islice, takewhile
@@ -15,8 +15,20 @@ from hfgen.config.settings import DataSettings
 from hfgen.data import splits
 from hfgen.data.formats.columns import Columns, class_names, image_columns
 from hfgen.data.labels import as_label, numbered, same_classes, set_classes, stated_count
-from hfgen.data.records import CHANNELS_MARK, MARK, RANGE_MARK, Broken, Label, PackedLatents, Record, Source, keep_rows
+from hfgen.data.records import (
+    CHANNELS_MARK,
+    MARK,
+    RANGE_MARK,
+    Broken,
+    Label,
+    PackedLatents,
+    Record,
+    Source,
+    held,
+    keep_rows,
+)
 from hfgen.data.storage.files import File, suffix_of
+from hfgen.data.storage.scratch import LARGE_BYTES
 from hfgen.errors import HfgenError, UserError, counted, first_line
 from hfgen.runtime.threads import thread_map
 
@@ -24,6 +36,7 @@ DICTIONARY, RECORD_BATCH = 2, 3  # message types in Arrow's Message.fbs
 _DAMAGE = (pa.ArrowException, OSError, ValueError, KeyError, OverflowError, StopIteration, struct.error)
 _SCANNED_ROWS = 5_000_000
 _MOST_ROWS_A_BYTE = 256
+_SLICE_BYTES = 2**21
 
 
 class Reading(Protocol):
@@ -50,17 +63,43 @@ class TableBlock:
         return f"{self.file.name}, rows {self.first_row} to {self.first_row + self.rows - 1}"
 
     def read(self) -> Sequence[Record]:
-        return self.columns.records(self.table(self.columns.names), self.file, self.first_row)
+        if self.size <= LARGE_BYTES:
+            return self.columns.records(self.table(self.columns.names), self.file, self.first_row)
+        if not _is_parquet(self.file):
+            return held(self._records(map(self.table, [self.columns.names])), self.size)
+        with self._parquet(self.columns.names, buffer_size=_SLICE_BYTES) as parquet:
+            rows = max(1, self.rows * _SLICE_BYTES // self.size)
+            slices = parquet.iter_batches(rows, [self.position], self.columns.names, use_threads=False)
+            return held(self._records(slices), self.size)
 
     def table(self, columns: list[str]) -> pa.Table | pa.RecordBatch:
         if _is_parquet(self.file):
-            with self.file.open() as stream:
-                parquet = pq.ParquetFile(stream, metadata=_footer(self.file), pre_buffer=False)
+            with self._parquet(columns) as parquet:
                 return parquet.read_row_group(self.position, columns, use_threads=False)
         content = _preamble(self.file) + self.file.read_range(self.position, self.size)
         batch = pa.ipc.open_stream(content).read_next_batch()
         batch.validate(full=True)
         return batch
+
+    def _records(self, slices: Iterable[pa.RecordBatch]) -> Iterator[Record]:
+        first_row = self.first_row
+        for rows in slices:
+            yield from self.columns.records(rows, self.file, first_row)
+            first_row += len(rows)
+
+    @contextmanager
+    def _parquet(self, columns: list[str], buffer_size: int = 0) -> Iterator[pq.ParquetFile]:
+        """The file, with these columns of the row group fetched in one request."""
+        footer = _footer(self.file)
+        chunks = map(footer.row_group(self.position).column, range(footer.num_columns))
+        spans = [
+            (chunk.dictionary_page_offset or chunk.data_page_offset, chunk.total_compressed_size)
+            for chunk in chunks
+            if any(f"{chunk.path_in_schema}.".startswith(f"{name}.") for name in columns)
+        ]
+        start, stop = min(spans, default=(0, 0))[0], max(map(sum, spans), default=0)
+        with self.file.prefetched(start, stop) as stream:
+            yield pq.ParquetFile(stream, metadata=footer, pre_buffer=False, buffer_size=buffer_size)
 
 
 def accepts(file: File) -> bool:
@@ -231,13 +270,13 @@ def _is_parquet(file: File) -> bool:
     return suffix_of(file.name) in ("parquet", "parq", "pq")
 
 
-@lru_cache(maxsize=128)
+@lru_cache(maxsize=1024)
 def _footer(file: File) -> pq.FileMetaData:
     with file.open() as stream:
         return pq.read_metadata(stream)
 
 
-@lru_cache(maxsize=128)
+@lru_cache(maxsize=1024)
 def _preamble(file: File) -> bytes:
     """The messages that every record batch of an Arrow file depends on: the schema and the dictionaries."""
     leading = takewhile(lambda message: message[1] != RECORD_BATCH, messages(file))

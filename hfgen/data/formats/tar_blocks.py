@@ -19,7 +19,7 @@ from hfgen.data.labels import (
     as_caption,
     as_label,
 )
-from hfgen.data.records import Broken, Caption, Record
+from hfgen.data.records import Broken, Caption, Record, held
 from hfgen.data.storage.archives import (
     MAX_UNPACKED_BYTES,
     CheckedTarInfo,
@@ -57,7 +57,7 @@ class TarBlock:
         return self.stop - self.start
 
     def read(self) -> Sequence[Record]:
-        return [record for record, _ in self.records_and_splits()]
+        return held((record for record, _ in self.records_and_splits()), self.size)
 
     def records_and_splits(self) -> Iterator[tuple[Record, Any]]:
         """Each record, with what its JSON member gives as `split`."""
@@ -111,7 +111,8 @@ class TarBlock:
                     return
             if not packed and anchors[1] < self.stop:
                 try:
-                    check_tar_end(self.file.read_range(tar.offset, HEADER_BYTES), tar.offset, self.file.size)
+                    span.seek(tar.offset)
+                    check_tar_end(span.read(HEADER_BYTES), tar.offset, self.file.size)
                 except Damaged as error:
                     lost = (self.stop - tar.offset) * seen // max(1, tar.offset - self.start)
                     yield "", Broken(self.file.name, str(error), max(1, lost))
@@ -127,11 +128,11 @@ class TarBlock:
 
 
 class _Span:
-    """A file read ahead from `start`: the block in one request, and what lies beyond it in small ones."""
+    """A file read ahead from `start`: in one request, the block and a margin for the samples that end beyond it."""
 
     def __init__(self, file: File, start: int, length: int) -> None:
-        self.file, self.start, self.position = file, start, start
-        self.content = file.read_range(start, length + 2**14)
+        self.file, self.size, self.start, self.position = file, file.size, start, start
+        self.content = file.read_range(start, length + max(2**14, length // 16))
 
     def tell(self) -> int:
         return self.position
@@ -143,6 +144,7 @@ class _Span:
         return True
 
     def read(self, length: int) -> bytes:
+        length = max(0, min(length, self.size - self.position))
         if not self.start <= self.position <= self.start + len(self.content) - length:
             self.start, self.content = self.position, self.file.read_range(self.position, max(length, 2**17))
         content = self.content[self.position - self.start : self.position - self.start + length]

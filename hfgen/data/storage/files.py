@@ -64,6 +64,10 @@ class File(ABC):
         """A stream that reads `size` bytes ahead, where each read would otherwise be a request."""
         return self.open()
 
+    def prefetched(self, start: int, stop: int) -> IO[bytes]:
+        """A stream in which all reads from `start` to `stop` together take one request."""
+        return self.open()
+
     def read(self) -> bytes:
         check_size(size := self.size)
         return self.read_range(0, size)

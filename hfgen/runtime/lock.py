@@ -1,4 +1,4 @@
-"""A run folder's lock, which ends with its process, however that ends."""
+"""A lock between processes, which ends with its process, however that ends."""
 
 import contextlib
 import os
