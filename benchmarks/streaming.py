@@ -64,7 +64,13 @@ def requests(root: Path, hub: Any) -> None:
 
     folder = write(root / "cifar", lambda: images((32, 32), "png", 6, 500), 1, 50_000, 100)
     size = sum(map(len, hub.add_dataset("me/cifar", folder).files().values()))
-    launch = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", ROOT / "accelerate_config.yaml"]
+    launch: list[Any] = [
+        sys.executable,
+        "-m",
+        "accelerate.commands.launch",
+        "--config_file",
+        ROOT / "accelerate_config.yaml",
+    ]
     launch += ["--num_processes", "4", "--main_process_port", "0", ROOT / "train_scripts/train_edm.py", *TINY_RUN]
     launch += ["--config", "quickstart", "train.epochs=5", "train.batch_size=512", "train.threads=1"]
     states = []
@@ -148,7 +154,7 @@ def main() -> None:
         first_batches(options.one)
         return
     sys.path.insert(0, str(ROOT / "tests"))
-    from support.hub_server import READ_TOKEN, Hub
+    from support.hub_server import READ_TOKEN, Hub  # type: ignore[import-not-found]
 
     hub = Hub()
     with tempfile.TemporaryDirectory() as home:

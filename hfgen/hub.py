@@ -84,7 +84,8 @@ def is_transient(error: BaseException) -> bool:
     if isinstance(error, OfflineModeIsEnabled):
         return False
     # The client takes an error page for JSON, and closes the session of all threads when one cannot connect.
-    is_misread = isinstance(error, JSONDecodeError) or "client has been closed" in str(error)
+    is_page = isinstance(error, JSONDecodeError) and not error.doc.lstrip().startswith(("{", "["))
+    is_misread = is_page or "client has been closed" in str(error)
     return is_misread or _is_of_class(error, "RequestError") or isinstance(error, ConnectionError | TimeoutError)
 
 
@@ -128,8 +129,8 @@ def _asked_wait(error: BaseException) -> float:
 def persist(request: Callable[[], T], what: str, seconds: float | None = None, is_first: bool = False) -> T:
     """Repeat `request` while it fails in a way that can pass, for `seconds` from its first failure.
 
-    A wait that the Hub asks for is kept whole, even if it ends after that time. `is_first` says that nothing has
-    shown the network to work yet, and a failure to connect is then soon final.
+    A wait that the Hub asks for is kept whole, even if it ends after that time, unless that is brief. `is_first`
+    says that nothing has shown the network to work yet, and a failure to connect is then soon final.
     """
     limit, failed_at = RETRY_SECONDS if seconds is None else seconds, 0.0
     back_off = wait_exponential(multiplier=0.25, max=_LONGEST_WAIT)
@@ -142,8 +143,8 @@ def persist(request: Callable[[], T], what: str, seconds: float | None = None, i
         error, failed_at = error_of(state), failed_at or time.monotonic()
         is_silent = is_first and _is_of_class(error, "ConnectError", "TimeoutException", "ProxyError")
         left = failed_at + (min(limit, BRIEF_SECONDS) if is_silent else limit) - time.monotonic()
-        asked = _asked_wait(error)
-        return (left <= 0 or asked > max(left, _LONGEST_ASKED_WAIT)) if asked else left < state.upcoming_sleep
+        is_asked = 0 < _asked_wait(error) <= _LONGEST_ASKED_WAIT and limit > BRIEF_SECONDS
+        return left < (0 if is_asked else state.upcoming_sleep)
 
     def warn(state: RetryCallState) -> None:
         global _warned_at  # many threads fail at once
@@ -218,7 +219,8 @@ def download(
         api = HfApi(token=options.get("token"))
         try:
             ask = partial(api.model_info, repo_id, revision=where["revision"], timeout=ANSWER_SECONDS)
-            info = persist(ask, subject, BRIEF_SECONDS if cached else None, is_first=True)
+            has_weights = cached and any(path.suffix in (".safetensors", ".bin") for path in cached.rglob("*"))
+            info = persist(ask, subject, BRIEF_SECONDS if has_weights else None, is_first=True)
         except Exception as error:
             if cached and is_out_of_reach(error):
                 return cached

@@ -115,6 +115,14 @@ def test_a_model_is_downloaded_through_passing_failures_and_then_without_the_hub
     assert client.download(name, "the model", ["*"]) == folder and sum(waits) <= 2
 
 
+def test_cached_settings_without_their_weights_do_not_cut_the_retries_short(hub, waits):
+    hub.add("models", "me/half", {"config.json": b"{}", "a.bin": b"1"})
+    client.download("me/half", "the model", ["*.json"])
+    faults = [503] * 6
+    hub.fault = lambda method, path: faults.pop() if faults else None
+    assert (client.download("me/half", "the model", ["*.bin"]) / "a.bin").exists()
+
+
 def test_a_run_pushes_and_resumes_from_the_hub_though_every_request_fails_once(hub, waits):
     """Among them are creating the repository, and checking the card, whose error page the client takes for JSON."""
     pushing = {"hub__repo_id": "me/shaky", "hub__training_state": True, "hub__private": True}

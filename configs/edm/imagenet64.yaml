@@ -2,6 +2,7 @@
 # The dataset is gated: accept its terms on the Hub and log in, or give your own copy as data.source.
 data:
   source: ILSVRC/imagenet-1k
+  download: auto  # about 150 GB, downloaded once if HF_HOME has 300 GB free; with true, 170 GB
   resolution: 64
   channels: 3
   conditional: true

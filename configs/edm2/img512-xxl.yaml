@@ -1,6 +1,7 @@
 # EDM2-XXL on ImageNet at 512×512, in latents (Karras et al. 2024): 1,523,164,773 parameters.
 data:
   source: ILSVRC/imagenet-1k
+  download: auto  # about 150 GB, downloaded once if HF_HOME has 300 GB free; with true, 170 GB
   channels: 3
   conditional: true
   resolution: 512

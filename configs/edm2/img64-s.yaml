@@ -1,6 +1,7 @@
 # EDM2-S on ImageNet at 64×64 (Karras et al. 2024): 280,209,381 parameters.
 data:
   source: ILSVRC/imagenet-1k
+  download: auto  # about 150 GB, downloaded once if HF_HOME has 300 GB free; with true, 170 GB
   channels: 3
   conditional: true
   resolution: 64

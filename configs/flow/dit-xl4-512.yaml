@@ -1,6 +1,7 @@
 # UCGM's DiT-XL/4 on ImageNet at 512×512, in latents, under SiT's recipe: a start for tbsm's dit-xl4-512.
 data:
   source: ILSVRC/imagenet-1k
+  download: auto  # about 150 GB, downloaded once if HF_HOME has 300 GB free; with true, 170 GB
   channels: 3
   conditional: true
   resolution: 512

@@ -2,6 +2,7 @@
 # At 512×512, set data.resolution=512 model.patch_size=32 method.noise_scale=2.
 data:
   source: ILSVRC/imagenet-1k
+  download: auto  # about 150 GB, downloaded once if HF_HOME has 300 GB free; with true, 170 GB
   channels: 3
   conditional: true
   resolution: 256

@@ -1,6 +1,7 @@
 # SiT-B/2 on ImageNet at 256×256, in latents (Ma et al. 2024). model.size=l and xl give SiT-L/2 and SiT-XL/2.
 data:
   source: ILSVRC/imagenet-1k
+  download: auto  # about 150 GB, downloaded once if HF_HOME has 300 GB free; with true, 170 GB
   channels: 3
   conditional: true
   resolution: 256

@@ -2,6 +2,7 @@
 # Give run.init_from, a model trained with flow's dit-xl2.
 data:
   source: ILSVRC/imagenet-1k
+  download: auto  # about 150 GB, downloaded once if HF_HOME has 300 GB free; with true, 170 GB
   channels: 3
   conditional: true
   resolution: 256

@@ -172,8 +172,7 @@ def test_damaged_notes_are_asked_for_again(hub, shards):
     assert labelled(dataset("me/shards")) == expected
 
 
-@pytest.mark.parametrize("kind", ["parquet", "images", "zip"])
-@pytest.mark.parametrize("outage", ["HF_HUB_OFFLINE", 503])
+@pytest.mark.parametrize(("kind", "outage"), [("parquet", "HF_HUB_OFFLINE"), ("images", 503), ("zip", 429)])
 def test_a_cached_dataset_is_read_offline(hub, waits, monkeypatch, caplog, kind, outage):
     if kind == "zip":
         shutil.make_archive("repo/all", "zip", write_folder("loose", 30))
@@ -181,8 +180,9 @@ def test_a_cached_dataset_is_read_offline(hub, waits, monkeypatch, caplog, kind,
         write_parquet("repo", [30]) if kind == "parquet" else write_folder("repo", 30)
     hub.add_dataset("me/kept", Path("repo"))
     expected = labelled(dataset("me/kept"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", outage != 503)
-    hub.fault = lambda method, path: 503
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", outage == "HF_HUB_OFFLINE")
+    hub.fault = lambda method, path: 503 if outage == 503 else None
+    hub.limits["api"] = 0 if outage == 429 else 1000
     assert labelled(dataset("me/kept")) == expected
     assert "out of reach" in caplog.text and sum(waits) <= 2
 
