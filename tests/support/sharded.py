@@ -67,7 +67,11 @@ def noting_what_is_kept(step):
 
     def noting(trainer, *arguments):
         state, gradients = trainer.state, []
-        with register_optimizer_step_post_hook(lambda *_: gradients.extend(p.grad for p in state.phases[0].parameters)):
+
+        def note_gradients(optimizer, *_):
+            gradients.extend(parameter.grad for parameter in optimizer.param_groups[0]["params"])
+
+        with register_optimizer_step_post_hook(note_gradients):
             metrics = step(trainer, *arguments)
         parts = state.tensors() | {"gradients": dict(enumerate(gradients))}
         shares = {
