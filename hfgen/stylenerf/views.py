@@ -84,11 +84,11 @@ def write_views(pipeline: Any, ws: Tensor, outputs: Outputs, frames: int) -> Non
     for index, values in enumerate(depth[:, 0].cpu().numpy()):
         with outputs.writing(f"depth/{index}.png") as draft:
             Image.fromarray(((values + 1) * 32767.5).clip(0, 65535).astype(np.uint16)).save(draft, "png")
-    lines = [
-        f"{index}.png,{yaw:.6f},{pitch:.6f}\n" for index, (yaw, pitch) in enumerate(zip(*cameras.values(), strict=True))
-    ]
+    used = pipeline.scene(ws, **cameras).cameras
+    rows = torch.stack(used, dim=1).tolist()
+    lines = [",".join([f"{index}.png", *(f"{value:.6f}" for value in row)]) for index, row in enumerate(rows)]
     with outputs.writing("depth/cameras.csv") as draft:
-        draft.write_text("file_name,yaw,pitch\n" + "".join(lines))
+        draft.write_text("\n".join([",".join(["file_name", *used._fields]), *lines, ""]))
     tiles = [*pipeline(ws=ws, **cameras).images, *map(to_image, to_bytes(depth)), *map(to_image, to_bytes(normals))]
     pixels = [np.asarray(tile.convert("RGB").resize(tiles[-1].size, Image.Resampling.LANCZOS)) for tile in tiles]
     with outputs.writing("strip.png") as draft:

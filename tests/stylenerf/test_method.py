@@ -95,6 +95,9 @@ def test_render_and_eval(run, capsys):
     main(["render", str(run), "--out", "out", "--frames", "4", "--mesh-resolution", "16"])
     assert Image.open("out/orbit.gif").n_frames == 4
     assert len(list(Path("out/depth").glob("*.png"))) == 8
+    cameras = np.genfromtxt("out/depth/cameras.csv", delimiter=",", names=True)
+    assert cameras.dtype.names == ("file_name", "yaw", "pitch", "radius", "fov")
+    assert (cameras["radius"].tolist(), cameras["fov"].tolist()) == ([1] * 8, [12] * 8)
     mesh = trimesh.load("out/mesh.ply", process=False)
     assert mesh.visual.kind == "vertex"
     assert 0 < mesh.volume < 4 / 3 * np.pi * 0.13**3
