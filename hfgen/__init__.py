@@ -38,6 +38,7 @@ _PUBLIC = {
     "stylenerf.networks": ("StyleNeRFGenerator",),
     "diffusionpde.covariance": ("FieldCovariance",),
     "belfusion.networks": ("BehaviourModel", "ObservationEncoder", "BehaviourDenoiser"),
+    "belfusion.root_motion": ("RootMotion",),
     "models.text_encoder": ("TextEncoder",),
     "diffusion.schedulers": ("EDMScheduler", "FlowScheduler"),
     # The methods, to subclass

@@ -44,3 +44,4 @@ train:
 eval:
   first_frame: 150
   stride: 120
+  rigid: false  # the paper scores the networks' own output

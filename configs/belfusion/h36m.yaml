@@ -41,3 +41,4 @@ train:
   epoch_samples: 10000
 eval:
   stride: 25
+  rigid: false  # the paper scores the networks' own output

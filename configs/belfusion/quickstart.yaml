@@ -1,4 +1,4 @@
-# A small model of the built-in walkers: offline, a minute for each of the three stages on two CPU cores.
+# A small model of the built-in walkers: offline, a minute for each of the three main stages on two CPU cores.
 data:
   source: builtin:walkers
   swap_sides: true

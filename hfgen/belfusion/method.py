@@ -13,10 +13,11 @@ from hfgen.belfusion.data.dataset import MotionInfo
 from hfgen.belfusion.metrics import displacement_errors
 from hfgen.belfusion.networks import BehaviourDenoiser, ObservationEncoder
 from hfgen.belfusion.pipeline import BeLFusionPipeline, sqrt_scheduler
-from hfgen.belfusion.settings import BeLFusionSettings
+from hfgen.belfusion.settings import BeLFusionSettings, WindowSettings
 from hfgen.belfusion.stages import MotionMethod, draw_codes, earlier_stages
 from hfgen.config.text import Values
 from hfgen.data.dataset import DataInfo
+from hfgen.errors import UserError
 from hfgen.method import Batch, Loss, Optimizer, Phase, Stage, require_kind
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ class BeLFusion(MotionMethod):
     metrics = ("loss", "ade", "fde")
     calibration_samples = 10_000
     last_stage = "diffusion"
-    next_command = "hfgen predict {} CLIP --out futures.npz"
+    next_command = "hfgen predict {} CLIP --out future.bvh"
     settings: BeLFusionSettings
     alphas: Tensor
 
@@ -42,6 +43,8 @@ class BeLFusion(MotionMethod):
         self.observation = ObservationEncoder(3 * self.format.joints, settings.model.observation_size)
         self.observation.requires_grad_(False)
         self.denoiser = BehaviourDenoiser(**settings.model.model_dump(include=_DENOISER_KEYS))
+        if settings.model.root_motion:
+            self.root_motion = self.root_motion_model().requires_grad_(False)
         self.register_buffer("alphas", sqrt_scheduler(settings.method.timesteps).alphas_cumprod, persistent=False)
 
     def phases(self) -> list[Phase]:
@@ -106,6 +109,10 @@ class BeLFusion(MotionMethod):
     def calibrate(self, batches: Iterator[Batch]) -> None:
         """Measure the range of both codes. A model that is fine-tuned keeps the ranges that its denoiser knows."""
         if self.settings.run.init_from:
+            if self.settings.model.root_motion and not self.root_motion.head.weight.any():
+                raise UserError(
+                    "run.init_from has no root motion, and fine-tuning adds none. Leave model.root_motion out."
+                )
             return
         form, context = self.format, self.settings.model.context_frames
         behaviours, observations = [], []
@@ -129,7 +136,7 @@ class BeLFusion(MotionMethod):
 
     def pipeline(self, networks: dict[str, Any], **options: Any) -> BeLFusionPipeline:
         settings = self.settings
-        protocol = {f"eval.{key}": getattr(settings.eval, key) for key in ("futures", "stride", "first_frame")}
+        protocol = {f"eval.{key}": getattr(settings.eval, key) for key in WindowSettings.model_fields}
         return super().pipeline(
             networks,
             scheduler=sqrt_scheduler(settings.method.timesteps),
@@ -148,7 +155,8 @@ class BeLFusion(MotionMethod):
         observed, true = batch.samples.tensor_split([self.format.observed_frames], dim=1)
         latents = batch.random.normal(self.settings.eval.futures, self.settings.model.latent_size)
         generators = [torch.Generator().manual_seed(key) for key, _ in batch.random.keys.tolist()]
-        futures = pipeline(observed, latents=latents, generator=generators, up_axis="y", output_type="pt").futures
+        options: dict[str, Any] = {"up_axis": "y", "output_type": "pt", "rigid": self.settings.eval.rigid}
+        futures = pipeline(observed, latents=latents, generator=generators, **options).futures
         ade, fde = displacement_errors(futures, true)
         return {"ade": ade.mean(), "fde": fde.mean()}
 
@@ -198,9 +206,11 @@ class BeLFusion(MotionMethod):
             key: getattr(form, key) for key in ("fps", "observed_frames", "future_frames", "pose_offset", "pose_scale")
         }
         data |= {"joints": form.joint_names, "normalize": "standard" if form.pose_scale else "off"}
+        data |= {"joint_names": form.joint_names, "parents": form.parents}
         return {
             **{f"model.{key}": value for key, value in model.items()},
             **{f"data.{key}": value for key, value in data.items()},
             "model.align_heading": pipeline.config.align_heading,
+            "model.root_motion": pipeline.root_motion is not None,
             "method.timesteps": pipeline.scheduler.config.num_train_timesteps,
         }

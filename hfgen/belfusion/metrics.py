@@ -14,11 +14,15 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from hfgen.belfusion.bones import bones
 from hfgen.belfusion.data.dataset import MotionDataset, open_motion
+from hfgen.belfusion.data.rigs import feet
 from hfgen.belfusion.data.settings import MotionDataSettings
-from hfgen.belfusion.data.space import PoseSpace
+from hfgen.belfusion.data.skeleton import Skeleton
+from hfgen.belfusion.data.space import PoseSpace, with_root
 from hfgen.belfusion.data.windows import similar_sets
-from hfgen.belfusion.pipeline import BeLFusionPipeline
+from hfgen.belfusion.pipeline import BeLFusionPipeline, MotionOutput
+from hfgen.belfusion.rollout import kinetic_features
 from hfgen.belfusion.settings import WindowSettings
 from hfgen.config.schema import validate
 from hfgen.config.section import Section
@@ -88,21 +92,27 @@ def limb_errors(predictions: Tensor, targets: Tensor, limbs: Sequence[Sequence[i
     return {name: 100 * error.mean((1, 2)) for name, error in errors.items()}
 
 
-def kinetic_features(motions: Tensor, fps: float) -> Tensor:
-    """Each joint's mean height, mean distance from the root, and RMS horizontal and vertical speed. y is up."""
-    squares = (fps * motions.diff(dim=1)).square().mean(1)
-    horizontal, vertical = (squares[..., 0] + squares[..., 2]).sqrt(), squares[..., 1].sqrt()
-    return torch.cat([motions[..., 1].mean(1), motions.norm(dim=-1).mean(1), horizontal, vertical], dim=1)
+def bone_stretch(predictions: Tensor, last: Tensor, skeleton: Skeleton) -> Tensor:
+    """How far the skeleton's own bones are from their lengths in the `last` observed poses, in per cent."""
+    lengths, true = (bones(poses, skeleton).norm(dim=-1) for poses in (predictions, last[:, None, None]))
+    return 100 * torch.where(true > 1e-6, lengths / true - 1, 0).abs().mean((1, 2, 3))
+
+
+def foot_slide(joints: Tensor, fps: float) -> Tensor:
+    """The mean horizontal speed of whichever is lowest of some joints in the room, [N, samples, frames, joints, 3]."""
+    lowest = (joints[:, :, 1:, :, 1] + joints[:, :, :-1, :, 1]).argmin(3, keepdim=True)
+    return fps * joints.diff(dim=2)[..., ::2].norm(dim=4).gather(3, lowest).mean((1, 2, 3))
 
 
 LIMB_METRICS = ("stretch_mean", "stretch_rmse", "jitter_mean", "jitter_rmse")
-METRICS = ("ade", "fde", "mmade", "mmfde", "apd", "apde", "cmd", *LIMB_METRICS, "fd")
-BASELINE = "zero_velocity_"
+TRAVEL_METRICS = ("root_ade", "root_fde", "foot_slide")
+METRICS = ("ade", "fde", "mmade", "mmfde", "apd", "apde", "cmd", *LIMB_METRICS, "bone_stretch", *TRAVEL_METRICS, "fd")
+BASELINE, ROOT_BASELINE, REAL = "zero_velocity_", "constant_velocity_", "real_"
 
 Features = Callable[[Tensor, Tensor], Tensor]
 """From observed poses and their futures, both [N, frames, joints, 3] with y up, to [N, features]."""
-Predictor = Callable[[Tensor, np.ndarray], Tensor]
-"""From observed poses and their windows' numbers to [N, samples, frames, joints, 3]."""
+Predictor = Callable[[Tensor, np.ndarray], MotionOutput]
+"""From observed positions, the root first, and their windows' numbers to their futures as tensors."""
 
 
 class _Settings(Section):
@@ -139,7 +149,9 @@ def evaluate(
     """`num` is the number of futures for each window, and `batch_size` counts windows."""
     pipeline.require("denoiser")
     groups = {"stretch": LIMB_METRICS[:2], "jitter": LIMB_METRICS[2:]}
-    metrics = [name for wanted in metrics or METRICS for name in groups.get(wanted, [wanted])]
+    travels = pipeline.root_motion is not None
+    usual = [name for name in METRICS if travels or name not in TRAVEL_METRICS]
+    metrics = [name for wanted in metrics or usual for name in groups.get(wanted, [wanted])]
     check_metrics(metrics, METRICS)
     if refused := sampling.keys() - {"num_inference_steps", "solver"}:
         raise UserError(f"A motion model is sampled without {refused.pop()}. Leave that option out.")
@@ -151,19 +163,23 @@ def evaluate(
     opened = world.on_main(lambda: open_motion(data, pipeline.format, stated.eval.first_frame, stride))
     opened.check_broken(opened.source.broken)
     dataset, futures = opened.validation or opened, num or stated.eval.futures
+    rigid = pipeline.config.rigid if stated.eval.rigid is None else stated.eval.rigid
 
-    def predict(observed: Tensor, rows: np.ndarray) -> Tensor:
+    def predict(observed: Tensor, rows: np.ndarray) -> MotionOutput:
         generators = [torch.Generator().manual_seed(derive_seed(seed, "window", row)) for row in rows.tolist()]
-        options = {"generator": generators, "up_axis": "y", "output_type": "pt", **sampling}
-        return pipeline(observed, futures, dataset.format.future_frames, **options).futures
+        options = {"generator": generators, "up_axis": "y", "output_type": "pt", "rigid": rigid, **sampling}
+        return pipeline(observed, futures, dataset.format.future_frames, **options)
 
     batch_size = batch_size or max(1, (400 if pipeline.device.type == "cpu" else 3200) // futures)
     scores = Scorer(dataset, metrics, extract, world).run(predict, batch_size)
     count, form = dataset.info.count, dataset.format
     notes = [*opened.source.notes, *(f"Skipping {entry.name}: {entry.reason}." for entry in opened.source.broken[:20])]
-    notes += [f"No {metric}: the data has too few windows or frames." for metric in metrics if metric not in scores]
+    reasons = {"foot_slide": "no joints are named as feet"}
+    lacking = (metric for metric in metrics if metric not in scores)
+    notes += [f"No {name}: {reasons.get(name, 'the data has too few windows or frames')}." for name in lacking]
     protocol = {"futures": futures, "stride": stride, "multimodal_threshold": data.multimodal_threshold}
     protocol |= {"observed_frames": form.observed_frames, "future_frames": form.future_frames, "fps": form.fps}
+    protocol["rigid"] = rigid
     return MotionResult(
         scores, count * futures, count, name, notes=notes, protocol=protocol, scored=selection.describe(opened)
     )
@@ -189,7 +205,13 @@ class Scorer:
             rows = local[start : start + batch_size]
             observed, targets = self._tensor(self.windows.observed(rows)), self._tensor(self.windows.futures(rows))
             zero_velocity = observed[:, None, -1:].expand(-1, -1, targets.shape[1], -1, -1)
-            predictions = {"": predict(observed.float(), rows).to(self.device).double(), BASELINE: zero_velocity}
+            seen, path = self._tensor(self.windows.path(rows)).tensor_split([observed.shape[1]], dim=1)
+            seen, path = seen - seen[:, -1:], path - seen[:, -1:]
+            output = predict(with_root(observed, seen).float(), rows)
+            futures, trajectory = (part.to(self.device).double() for part in output.to_tuple())
+            self._record_travel(with_root(futures, trajectory), with_root(targets, path)[:, None], seen)
+            predictions = {"": futures, BASELINE: zero_velocity}
+            self._record({"bone_stretch": bone_stretch(futures, observed[:, -1], self.format.skeleton)}, "")
             self._record({"speed": speeds(targets), "class": torch.from_numpy(self.windows.labels[rows])}, "true_")
             self._record_features("true_", observed, targets[:, None])
             for prefix, samples in predictions.items():
@@ -207,6 +229,17 @@ class Scorer:
         if limbs := self.format.skeleton.limbs:
             values |= limb_errors(samples, targets, limbs)
         return values | {"apd": torch.stack([diversity(own) for own in samples])}
+
+    def _record_travel(self, predicted: Tensor, true: Tensor, seen: Tensor) -> None:
+        """The baseline goes on over the floor at the root's mean velocity in `seen`, which ends at the origin."""
+        step = -seen[:, 0] * seen.new_tensor([1, 0, 1]) / max(1, seen.shape[1] - 1)
+        straight = step[:, None, None].expand_as(true[..., 0, :]).cumsum(2)
+        for prefix, paths in (("", predicted[..., 0, :]), (ROOT_BASELINE, straight)):
+            errors = displacement_errors(paths[..., None, :], true[:, 0, :, :1])
+            self._record(dict(zip(("root_ade", "root_fde"), errors, strict=True)), prefix)
+        if joints := feet(self.format.skeleton):
+            for prefix, motion in (("", predicted), (REAL, true)):
+                self._record({"foot_slide": foot_slide(motion[..., joints, :], self.format.fps)}, prefix)
 
     def _record_multimodal(self, predictions: dict[str, Tensor], members: np.ndarray) -> None:
         futures = self._tensor(self.windows.futures(members))
@@ -247,7 +280,7 @@ class Scorer:
             scores[f"{prefix}cmd"] = float(cumulative_motion_distance(*speeds))
             if merged and merged["true_"].count > 1 and merged[prefix].total.isfinite().all():
                 scores[f"{prefix}fd"] = frechet_distance(merged[prefix], merged["true_"])
-        wanted = [prefix + name for name in self.metrics for prefix in ("", BASELINE)]
+        wanted = [prefix + name for name in self.metrics for prefix in ("", BASELINE, ROOT_BASELINE, REAL)]
         return {name: scores[name] for name in wanted if np.isfinite(scores.get(name, np.nan))}
 
 

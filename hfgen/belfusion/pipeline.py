@@ -6,18 +6,22 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from diffusers import DDIMScheduler, DDPMScheduler
 from diffusers.utils import BaseOutput
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
+from hfgen.belfusion import bones, rollout
+from hfgen.belfusion.data.conversion import POSSIBLE
 from hfgen.belfusion.data.skeleton import AXES, MotionFormat, upright
-from hfgen.belfusion.data.space import PoseSpace
+from hfgen.belfusion.data.space import PoseSpace, with_root
 from hfgen.belfusion.networks import BehaviourDenoiser, BehaviourModel, ObservationEncoder
+from hfgen.belfusion.root_motion import RootMotion
 from hfgen.errors import UserError, listing
 from hfgen.pipelines.base import Pipeline
 from hfgen.pipelines.image import Generators
@@ -38,6 +42,8 @@ def sqrt_scheduler(timesteps: int) -> DDIMScheduler:
 
 Poses = Tensor | np.ndarray
 
+_USUAL_SIZE = 1.15
+"""With rigid bones, the networks see a figure within this factor of the model's size."""
 _STAGES = {"behaviour": "behaviour", "observation": "observation", "denoiser": "diffusion", "scheduler": "diffusion"}
 
 
@@ -45,6 +51,25 @@ _STAGES = {"behaviour": "behaviour", "observation": "observation", "denoiser": "
 class MotionOutput(BaseOutput):
     futures: Poses
     """[futures, frames, joints, 3] in metres, relative to the root and without it; for a batch, an axis more."""
+    trajectory: Poses | None = None
+    """[futures, frames, 3]: where the root is. It goes on from the observed root, or else from the origin."""
+
+    @property
+    def positions(self) -> Poses:
+        """[futures, frames, 1 + joints, 3]: all joints in the room, the root first."""
+        positions = with_root(torch.as_tensor(self.futures), torch.as_tensor(self.trajectory))
+        return positions if isinstance(self.futures, Tensor) else positions.numpy()
+
+
+class _Past(NamedTuple):
+    """With y up, and divided by `scale`."""
+
+    poses: Tensor
+    """[N, frames, joints, 3]"""
+    root: Tensor
+    """[N, frames, 3]"""
+    scale: Tensor
+    """[N, 1, 1]"""
 
 
 class BeLFusionPipeline(Pipeline):
@@ -56,9 +81,11 @@ class BeLFusionPipeline(Pipeline):
         num_inference_steps: The default number of steps; by default all of the scheduler's.
         solver: The default solver: `ddim`, or `ddpm` for ancestral sampling.
         evaluation: The settings that `hfgen eval` uses for this model, unless it is given others.
+        root_motion: What makes futures travel. Without it they stay in place.
+        rigid: The default of that argument of a call.
     """
 
-    _optional_components = list(_STAGES)
+    _optional_components = [*_STAGES, "root_motion"]
 
     def __init__(
         self,
@@ -71,15 +98,19 @@ class BeLFusionPipeline(Pipeline):
         num_inference_steps: int | None = None,
         solver: str = "ddim",
         evaluation: dict[str, Any] | None = None,
+        root_motion: RootMotion | None = None,
+        rigid: bool = False,
     ) -> None:
         super().__init__()
         self.register_modules(behaviour=behaviour, observation=observation, denoiser=denoiser, scheduler=scheduler)
+        self.register_modules(root_motion=root_motion)
         self.register_to_config(
             motion_format=motion_format,
             align_heading=align_heading,
             num_inference_steps=num_inference_steps,
             solver=solver,
             evaluation=evaluation,
+            rigid=rigid,
         )
 
     @cached_property
@@ -106,22 +137,27 @@ class BeLFusionPipeline(Pipeline):
         up_axis: str | None = None,
         output_type: str = "np",
         return_dict: bool = True,
+        rigid: bool | None = None,
     ) -> Any:
         """Continue the end of `observed`.
 
         Args:
             observed: [frames, joints, 3] or a batch of them, in metres at the model's frame rate: positions with the
                 root first, or poses relative to the root and without it.
-            num_frames: By default, those of training. Beyond them, each future is observed and continued in turn.
+            num_frames: By default, those of training. Beyond them, each future is continued piece by piece.
             num_inference_steps: A divisor of the scheduler's timesteps. With 1, this is BeLFusion_D.
             generator: One for the batch, or one for each observation.
             latents: Unit-variance starting noise, [futures, latent] or a batch of them.
             up_axis: That of `observed` and of the result; by default that of the training data.
             output_type: `np` or `pt`.
+            rigid: Keep the observed bone lengths, join on smoothly, and keep a roll-out moving. With False, futures
+                are the networks' own output, as in the paper.
         """
         self.require(*_STAGES)
         space, num_observed = self._space(), self.format.observed_frames
-        poses = self._poses(observed, num_observed, up_axis, "observed")
+        rigid = self.config.rigid if rigid is None else rigid
+        past = self._read(observed, num_observed, up_axis, "observed", rigid)
+        poses = past.poses
         frames, size = self._frames(num_frames), self.behaviour.config.latent_size
         if latents is not None:
             fits_batch = latents.ndim == 2 or (latents.ndim == 3 and len(latents) == len(poses))
@@ -131,17 +167,26 @@ class BeLFusionPipeline(Pipeline):
         elif num_futures < 1:
             raise UserError("num_futures should be at least 1.")
         shape = (len(poses), num_futures, size) if latents is None else latents.shape
-        pieces: list[Tensor] = []
-        for _ in range(0, frames, self.behaviour.config.future_frames):
-            noise = randn_tensor(shape, generator, self.device) if pieces or latents is None else latents
-            flat, angles = space.encode(poses, -1)
+
+        def draw(seen: Tensor, count: int, noise: Tensor | None = None) -> Tensor:
+            """`count` pieces for each future. `seen` has the last poses of each, or those that all of them share."""
+            noise = randn_tensor((shape[0], shape[1] * count, size), generator, self.device) if noise is None else noise
+            flat, angles = space.encode(seen, -1)
             *_, codes = self.denoising(noise, self.observation(flat), num_inference_steps, solver, generator)
             codes = self.denoiser.behaviours.inverse(codes).reshape(len(flat), -1, size)
-            pieces.append(space.decode(self.behaviour.decode(codes, flat).float(), angles).flatten(0, 1))
-            seen = poses.repeat_interleave(len(pieces[-1]) // len(poses), dim=0)
-            poses = torch.cat([seen, pieces[-1][:, -num_observed:]], dim=1)[:, -num_observed:]
-        futures = torch.cat(pieces, dim=1)[:, :frames].unflatten(0, shape[:2])
-        return self._output(futures if np.ndim(observed) == 4 else futures[0], up_axis, output_type, return_dict)
+            pieces = space.decode(self.behaviour.decode(codes, flat).float(), angles)
+            return pieces.reshape(-1, count, *pieces.shape[2:])
+
+        is_sustained = rigid and frames > self.behaviour.config.future_frames
+        first = draw(poses, rollout.CANDIDATES if is_sustained and latents is None else 1, latents)
+        poses = poses.repeat_interleave(shape[1], dim=0)
+        if is_sustained:
+            futures = rollout.sustained(draw, poses, first, frames, self.format.fps)
+        else:
+            futures = rollout.chained(draw, poses, first[:, 0], frames)
+            futures = bones.joined(poses, futures, self.format.fps) if rigid else futures
+        futures = futures.unflatten(0, shape[:2])
+        return self._output(past, futures, rigid, np.ndim(observed) == 4, up_axis, output_type, return_dict)
 
     def denoising(
         self,
@@ -169,15 +214,18 @@ class BeLFusionPipeline(Pipeline):
         up_axis: str | None = None,
         output_type: str = "np",
         return_dict: bool = True,
+        rigid: bool | None = None,
     ) -> Any:
         """One future, in which `target` goes on from its last pose and heading to do what `source` does from its start.
 
         It needs only the behaviour model, and draws no noise.
         """
-        source_poses = self._poses(source, self.source_frames(num_frames), up_axis, "source", at_end=False)
+        rigid = self.config.rigid if rigid is None else rigid
+        source_poses = self._read(source, self.source_frames(num_frames), up_axis, "source", rigid, at_end=False).poses
         space, frames = self._space(), self._frames(num_frames)
         context, length = self.behaviour.config.context_frames, self.behaviour.config.future_frames
-        poses = self._poses(target, context, up_axis, "target")
+        past = self._read(target, context, up_axis, "target", rigid)
+        poses = past.poses
         if len(source_poses) not in (1, len(poses)):
             raise UserError(
                 f"There are {len(source_poses)} sources for {len(poses)} targets. Give one, or one for each."
@@ -188,9 +236,11 @@ class BeLFusionPipeline(Pipeline):
             )
             flat, angles = space.encode(poses[:, -context:], -1)
             piece = self.behaviour.decode(codes[:, None].expand(len(poses), -1, -1), flat)[:, 0]
-            poses = torch.cat([poses, space.decode(piece.float(), angles)], dim=1)
+            piece = space.decode(piece.float(), angles)
+            piece = bones.joined(poses, piece, self.format.fps) if rigid else piece
+            poses = torch.cat([poses, piece], dim=1)
         futures = poses[:, None, context : context + frames]
-        return self._output(futures if np.ndim(target) == 4 else futures[0], up_axis, output_type, return_dict)
+        return self._output(past, futures, rigid, np.ndim(target) == 4, up_axis, output_type, return_dict)
 
     def source_frames(self, num_frames: int | None = None) -> int:
         """How much of its source `transfer` reads."""
@@ -240,8 +290,10 @@ class BeLFusionPipeline(Pipeline):
             raise UserError(f"up_axis should be one of {listing(AXES)}, not {up_axis}.")
         return torch.from_numpy(upright(up_axis)).to(self.device)
 
-    def _poses(self, given: Poses, frames: int, up_axis: str | None, name: str, at_end: bool = True) -> Tensor:
-        """The last or the first `frames` as [N, frames, joints, 3], relative to the root, with y up."""
+    def _read(
+        self, given: Poses, frames: int, up_axis: str | None, name: str, rigid: bool, at_end: bool = True
+    ) -> _Past:
+        """The last or the first `frames`."""
         form = self.format
         if isinstance(given, str | Path):
             raise UserError(f"{name} should be an array. `hfgen predict` reads files.")
@@ -259,14 +311,41 @@ class BeLFusionPipeline(Pipeline):
         if lost.any():
             names = np.array(form.joint_names[-len(lost) :])[lost.cpu().numpy()]
             raise UserError(f"In {name}, the joints {listing(names)} have gaps. Fill them, or use other frames.")
-        poses = poses if poses.shape[2] == form.joints else poses[:, :, 1:] - poses[:, :, :1]
         with torch.autocast(self.device.type, enabled=False):
-            return poses @ self._rotation(up_axis)
+            poses = F.pad(poses, (0, 0, form.joints + 1 - poses.shape[2], 0)) @ self._rotation(up_axis)
+        sizes = [form.skeleton.reach(form.skeleton.bone_lengths(own)) / form.reach for own in poses.cpu().numpy()]
+        if odd := [size for size in sizes if not 1 / POSSIBLE < size < POSSIBLE]:
+            raise UserError(
+                f"The figure in {name} has {odd[0]:.3g} times the size of the model's. Give positions in metres: "
+                "divide centimetres by 100, and millimetres by 1000."
+            )
+        size = poses.new_tensor(sizes)[:, None, None]
+        scale = size / size.clamp(1 / _USUAL_SIZE, _USUAL_SIZE) if rigid else torch.ones_like(size)
+        poses = poses / scale[..., None]
+        return _Past(poses[:, :, 1:] - poses[:, :, :1], poses[:, :, 0], scale)
 
-    def _output(self, futures: Tensor, up_axis: str | None, output_type: str, return_dict: bool) -> Any:
+    def _output(
+        self,
+        past: _Past,
+        futures: Tensor,
+        rigid: bool,
+        is_batch: bool,
+        up_axis: str | None,
+        output_type: str,
+        return_dict: bool,
+    ) -> Any:
+        """Put `futures`, [N, futures, frames, joints, 3], on the observed figure and on their way through the room."""
         if output_type not in ("np", "pt"):
             raise UserError(f"output_type should be np or pt, not {output_type}.")
+        shape, futures = futures.shape[:2], futures.flatten(0, 1)
+        poses, root, scale = (part.repeat_interleave(shape[1], dim=0) for part in past)
         with torch.autocast(self.device.type, enabled=False):
-            futures = futures @ self._rotation(up_axis).T
-        result = futures.cpu().numpy() if output_type == "np" else futures
-        return MotionOutput(result) if return_dict else (result,)
+            futures = bones.rigid(futures, poses[:, -1:], self.format.skeleton) if rigid else futures
+            trajectory = root[:, -1:].expand(-1, futures.shape[1], -1)
+            if self.root_motion is not None:
+                trajectory = self.root_motion.trajectory(torch.cat([poses, futures], dim=1), root)
+            futures, trajectory = scale[..., None] * futures, scale * trajectory
+            results = [(part @ self._rotation(up_axis).T).unflatten(0, shape) for part in (futures, trajectory)]
+        results = [part if is_batch else part[0] for part in results]
+        output = MotionOutput(*(part.cpu().numpy() if output_type == "np" else part for part in results))
+        return output if return_dict else (output.futures,)

@@ -26,6 +26,10 @@ class NetworkSettings(Section):
     """The size of an observation's code."""
     align_heading: bool = False
     """Turn every window so that its last observed pose faces one way. Small datasets gain much from it."""
+    root_motion: bool = True
+    """Learn where the root goes, so that futures travel. Without it they stay in place."""
+    rigid: bool = True
+    """Futures keep the observed bone lengths and join on smoothly. false gives the networks' own output."""
     arch: Annotated[Literal["unet", "mlp"], AnyCase] = "unet"
     """The denoiser: unet (the paper's), or mlp, which suits a CPU and defaults to 128 channels and 2 blocks."""
     channels: Width = 32
@@ -135,6 +139,8 @@ class WindowSettings(Section):
     """Frames between the windows that `hfgen eval` scores; by default data.observed_frames."""
     first_frame: Count = 0
     """Where the first of them starts in each clip."""
+    rigid: bool | None = None
+    """Whether scored futures have rigid bones; by default as model.rigid. false is the paper's protocol."""
 
 
 class MotionEval(WindowSettings, EvalSettings):
@@ -145,6 +151,8 @@ class MotionEval(WindowSettings, EvalSettings):
 
 
 class SharedSettings(Settings):
+    unrecorded = {"model.root_motion": False, "model.rigid": False, "data.map_rigs": False}
+
     data: MotionDataSettings = MotionDataSettings()
     model: NetworkSettings = NetworkSettings()
     optim: OptimSettings = OptimSettings(lr=5e-4, amsgrad=True, schedule="step", decay_epochs=100, decay_factor=0.9)
@@ -165,6 +173,7 @@ class BeLFusionSettings(SharedSettings):
     behaviour: BehaviourStage = BehaviourStage(lr=5e-3, decay_epochs=50)
     refinement: StageSettings = StageSettings(lr=1.743e-3, decay_epochs=25)
     observation: ObservationStage = ObservationStage(lr=1e-3, decay_epochs=500, decay_factor=0.8)
+    root_motion: StageSettings = StageSettings(lr=3e-3)
     method: DiffusionLoss = DiffusionLoss()
     sampler: MotionSampler = MotionSampler()
 

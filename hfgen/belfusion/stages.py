@@ -1,4 +1,4 @@
-"""The stages before diffusion, and their base class: the behaviour space, its refinement, the observation's encoder."""
+"""The stages before diffusion, and their base class: the behaviour space, the observation's encoder, root motion."""
 
 import io
 from dataclasses import asdict
@@ -15,6 +15,7 @@ from hfgen.belfusion.data.space import PoseSpace
 from hfgen.belfusion.metrics import displacement_errors
 from hfgen.belfusion.networks import BehaviourModel, ConstantInputGRU, ObservationDecoder, ObservationEncoder
 from hfgen.belfusion.pipeline import BeLFusionPipeline
+from hfgen.belfusion.root_motion import RootMotion
 from hfgen.belfusion.settings import (
     BehaviourSettings,
     BeLFusionSettings,
@@ -23,7 +24,7 @@ from hfgen.belfusion.settings import (
     StageSettings,
 )
 from hfgen.config.schema import dump
-from hfgen.config.settings import OptimSettings
+from hfgen.config.settings import DURATIONS, OptimSettings
 from hfgen.config.text import Values
 from hfgen.method import Batch, Loss, Method, Optimizer, Phase, Stage
 from hfgen.runtime.randomness import SampleRandom
@@ -50,6 +51,10 @@ class MotionMethod(Method):
         sizes = self.settings.model.model_dump(include={"context_frames", "latent_size", "hidden_size"})
         return BehaviourModel(3 * self.format.joints, self.format.future_frames, **sizes)
 
+    def root_motion_model(self) -> RootMotion:
+        hips = [joint - 1 for pair in self.format.skeleton.sides[:1] for joint in pair]
+        return RootMotion(self.format.joints, self.format.fps, hips or None)
+
     def network_input(self, batch: Batch, augmented: bool, last_observed: int | None = None) -> Tensor:
         """The batch as the networks see it: [N, frames, D]."""
         poses, data = batch.samples, self.settings.data
@@ -62,6 +67,8 @@ class MotionMethod(Method):
             behaviour=networks.get("behaviour"),
             observation=networks.get("observation"),
             denoiser=networks.get("denoiser"),
+            root_motion=networks.get("root_motion"),
+            rigid=self.settings.model.rigid,
             motion_format=asdict(self.format),
             align_heading=self.settings.model.align_heading,
             **options,
@@ -72,7 +79,8 @@ class MotionMethod(Method):
         observed, true = np.split(self.data.examples, [self.format.observed_frames], axis=1)
         panels, titles = np.concatenate([true[:, None], futures], axis=1), ["true", *titles]
         pasts = observed.repeat(len(titles), axis=0)
-        gif = animate(pasts, np.concatenate(list(panels)), self.format, titles * len(panels), len(titles))
+        motion = np.concatenate([pasts, np.concatenate(list(panels))], axis=1)
+        gif = animate(motion, self.format.observed_frames, self.format, titles * len(panels), len(titles))
         return Image.open(io.BytesIO(gif))
 
 
@@ -180,13 +188,49 @@ class ObservationAutoencoder(MotionMethod):
         return (decoded - observed).square().sum() / motion.numel()
 
 
+class Travel(MotionMethod):
+    """Trains root motion, on real poses and their root's velocity v*."""
+
+    name = "belfusion-root-motion"
+    schema = SharedSettings
+    next_command = "the same command without run.stage"
+
+    def __init__(self, settings: SharedSettings, data: MotionInfo) -> None:
+        super().__init__(settings, data)
+        self.root_motion = self.root_motion_model()
+
+    @classmethod
+    def open_data(cls, settings: Any) -> MotionDataset:
+        return open_motion(settings, with_root=True)
+
+    def phases(self) -> list[Phase]:
+        optimizer = Optimizer("root_motion", [self.root_motion], self.settings.optim)
+        return [Phase("root_motion", self.loss, [optimizer], dense=True, static=True)]
+
+    def loss(self, batch: Batch) -> Loss:
+        """‖Σ_k w_k v_k − v*‖ + ‖v_free − v*‖ + 0.1·H(w*, w), over the footings k with weights w.
+
+        The true footing w* is the slowest joint, or none if all are faster than 0.4 m/s.
+        """
+        motion, data = batch.samples, self.settings.data
+        if self.training:
+            motion = self.space.augment(motion, batch.random, data.mirror, data.swap_sides, data.rotate)
+        logits, velocities = self.root_motion(motion[:, :, :-1])
+        true = self.format.fps * motion[:, :, -1].diff(dim=1)
+        speeds, free_error = (velocities - true[:, :, None]).norm(dim=3).tensor_split([-1], dim=2)
+        footing = (-torch.cat([speeds.detach(), torch.full_like(free_error, 0.4)], dim=2) / 0.05).softmax(2)
+        cross_entropy = -(footing * logits.log_softmax(2)).sum(2).mean()
+        error = ((logits.softmax(2)[..., None] * velocities).sum(2) - true).norm(dim=2).mean()
+        return error + free_error.mean() + 0.1 * cross_entropy, {"velocity_error": error}
+
+
 def earlier_stages(settings: BeLFusionSettings) -> list[Stage]:
     """Each stage gets only the settings that it uses, so a run that differs in other settings can reuse a copy."""
     everything = dump(settings)
 
     def stage(name: str, method: type[Method], model_keys: list[str], values: Values, *needs: str) -> Stage:
         shared = [key for key in everything if key.startswith(("optim.", "eval."))]
-        shared += [f"model.{key}" for key in ("align_heading", *model_keys)]
+        shared += [f"model.{key}" for key in ("align_heading", "rigid", *model_keys)]
         own = {}
         for key, value in getattr(settings, name).model_dump(exclude_none=True).items():
             if key not in StageSettings.model_fields:
@@ -205,4 +249,12 @@ def earlier_stages(settings: BeLFusionSettings) -> list[Stage]:
     if settings.refinement.has_duration:
         losses = {"method.kl_weight": 0, "method.adversary_weight": 0}
         stages.append(stage("refinement", Refinement, sizes, window | losses, "behaviour"))
-    return [*stages, stage("observation", ObservationAutoencoder, ["observation_size"], {"data.future_frames": 1})]
+    stages.append(stage("observation", ObservationAutoencoder, ["observation_size"], {"data.future_frames": 1}))
+    if settings.model.root_motion:
+        unit = next(unit for unit in DURATIONS if getattr(settings.train, unit))
+        quarter = getattr(settings.train, unit) / 4
+        duration = {f"train.{unit}": max(1, int(quarter)) if unit == "steps" else quarter}
+        stages.append(
+            stage("root_motion", Travel, [], window | ({} if settings.root_motion.has_duration else duration))
+        )
+    return stages

@@ -320,6 +320,9 @@ class HubSettings(Section):
 class Settings(Section):
     """A method subclasses this to add `model` and `method`, or to change a section's defaults."""
 
+    unrecorded: ClassVar[dict[str, Any]] = {}
+    """For keys that an earlier release lacked, the values under which its saved runs go on as they began."""
+
     run: RunSettings = RunSettings()
     data: DataSettings = DataSettings()
     optim: OptimSettings = OptimSettings()

@@ -135,6 +135,7 @@ class Request:
     def resume(self, record: Record, world: World) -> Setup:
         durations = [f"train.{unit}" for unit in DURATIONS]
         kept = {k: v for k, v in record.settings.items() if defines_run(k) or k in record.sized or k in durations}
+        kept = self.method.schema.unrecorded | kept
         if "data.conditions" in dict(self.method.schema.entries()):  # 0.1.0 knew no others
             kept.setdefault("data.conditions", ["labels"])
         if "data.mixing" in dict(self.method.schema.entries()):

@@ -11,7 +11,7 @@ from hfgen.belfusion.data.dataset import open_motion
 from hfgen.belfusion.data.settings import MotionDataSettings
 from hfgen.errors import UserError
 from support.data import put, shared_data
-from support.motion import FIGURE, bvh, motion, reasons
+from support.motion import FIGURE, FILES, bvh, motion, reasons
 
 ORDERS = ["".join(order) for order in permutations("XYZ")]
 SHORT = {"observed_frames": 3, "future_frames": 4}
@@ -41,6 +41,29 @@ def test_exporters_spellings_read_alike(save):
     clip = read_bvh("a.bvh", save(text))
     assert clip.fps == 30
     np.testing.assert_allclose(clip.positions, positions, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("frame_time", "fps"),
+    [
+        *[("0.005000", 200), ("0.005", 200), ("0.004000", 250), ("0.008", 125), ("0.01", 100), ("0.0125", 80)],
+        *[(".0083333", 120), ("0.008334", 120), ("0.0042", 240), ("0.016", 60), ("0.017", 60), ("0.042", 24)],
+        *[
+            ("0.006944", 144),
+            ("0.0208", 48),
+            ("0.0333667", 29.97),
+            ("0.012", 83.333),
+            ("0.009", 111.111),
+            ("5e-3", 200),
+        ],
+    ],
+)
+def test_a_frame_time_is_taken_as_rounded_only_where_it_can_be(frame_time, fps):
+    assert read_bvh("a.bvh", bvh()[0].replace("0.033333", frame_time).encode()).fps == fps
+
+
+def test_three_seconds_at_200_hz_stay_three_seconds():
+    assert motion(FILES / "rate200.bvh", fps=30).lengths == [91]
 
 
 def test_an_opening_t_pose_is_dropped():

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import hfgen
-from hfgen.belfusion.metrics import METRICS, Scorer
+from hfgen.belfusion.metrics import METRICS, TRAVEL_METRICS, Scorer
+from hfgen.belfusion.pipeline import MotionOutput
 from hfgen.cli import main
 from hfgen.errors import UserError
 from hfgen.runtime.world import World
@@ -19,7 +20,8 @@ def test_the_scorer_gives_the_references_scores_for_the_model_and_the_baseline()
     windows = np.pad(np.concatenate([values["observed"], values["target"]], axis=1), [(0, 0), (0, 0), (1, 0), (0, 0)])
     dataset = motion(save("a.npz", windows, labels=values["classes"], up_axis="y"), observed_frames=5, future_frames=20)
     scorer = Scorer(dataset, METRICS, None, World())
-    scores = scorer.run(lambda observed, rows: torch.from_numpy(values["predictions"][rows]), batch_size=5)
+    futures = torch.from_numpy(values["predictions"])
+    scores = scorer.run(lambda observed, rows: MotionOutput(futures[rows], 0 * futures[rows, :, :, 0]), batch_size=5)
     shared = scores.keys() & values.keys()
     assert len(shared) == 11 + 7
     assert {name: scores[name] for name in shared} == pytest.approx(
@@ -45,7 +47,8 @@ def scores(pipe, **options):
 def test_scores_do_not_depend_on_the_batch_size_or_the_processes():
     (pipe := random_pipeline()).save_pretrained("model")
     whole = scores(pipe).scores
-    assert whole.keys() == {prefix + name for name in METRICS for prefix in ("", "zero_velocity_")}
+    paired = set(METRICS) - {"bone_stretch", *TRAVEL_METRICS}
+    assert whole.keys() == {"bone_stretch", *paired, *(f"zero_velocity_{name}" for name in paired)}
     assert scores(pipe, batch_size=3).scores == pytest.approx(whole, rel=1e-4, abs=1e-6)
     command = ["hfgen", "eval", "model", "--data", "a.npz", "--num", "3", "--json"]
     report = json.loads(next(line for line in forks.run(2, *command).splitlines() if line.startswith("{")))
@@ -58,6 +61,30 @@ def test_the_models_own_protocol_is_the_default():
     pipe.register_to_config(evaluation={"eval.stride": 10, "eval.first_frame": 5})
     assert scores(pipe).reference_count == 2 * 3
     assert scores(pipe, overrides={"eval.stride": 1, "data.future_frames": 30}).reference_count == 2 * 2
+
+
+def test_travel_is_scored_beside_constant_velocity_and_the_real_feet():
+    """The figure glides at 0.3 m/s and stops as the future starts. The prediction glides on at half that speed."""
+    path = 0.01 * np.minimum(np.arange(10), 3)[:, None, None] * np.array([1, 0, 0])
+    dataset = motion(save("a.npz", walk(0, 1) + path), observed_frames=4, future_frames=6)
+
+    def predict(observed, rows):
+        poses = 1.02 * (observed[:, None, -1:, 1:] - observed[:, None, -1:, :1]).expand(-1, -1, 6, -1, -1)
+        return MotionOutput(poses, 0.005 * torch.arange(1, 7)[None, None, :, None] * torch.tensor([1, 0, 0]))
+
+    found = Scorer(dataset, ["bone_stretch", *TRAVEL_METRICS], None, World()).run(predict, 1)
+    expected = {"bone_stretch": 2, "root_ade": 0.0175, "root_fde": 0.03, "foot_slide": 0.15, "real_foot_slide": 0}
+    expected |= {"constant_velocity_root_ade": 0.035, "constant_velocity_root_fde": 0.06}
+    assert found == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_recipe_may_keep_the_papers_protocol_for_a_rigid_model():
+    pipe = random_pipeline()
+    raw = scores(pipe, metrics="ade,bone_stretch").scores
+    pipe.register_to_config(rigid=True)
+    assert scores(pipe, metrics="bone_stretch").scores["bone_stretch"] < 1e-3 < 1 < raw["bone_stretch"]
+    pipe.register_to_config(evaluation={"eval.rigid": False})
+    assert scores(pipe, metrics="ade,bone_stretch").scores == raw
 
 
 def test_the_frechet_distance_is_in_the_features_that_are_named():

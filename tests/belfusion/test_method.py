@@ -106,6 +106,8 @@ def test_each_stage_trains_only_its_part_and_hands_it_on(finished):
     first, refined, observation, last = map(weights, (*stages, finished))
     assert all(torch.equal(first[name], refined[name]) == (".encoder." in name) for name in first)
     torch.testing.assert_close({name: last[name] for name in refined | observation}, refined | observation)
+    travel = weights(finished / "stages/root_motion")
+    torch.testing.assert_close({name: last[name] for name in travel}, travel)
     assert last["denoiser.observations.radius"].max() < 1
 
 
@@ -172,6 +174,7 @@ def test_training_learns_both_ways_that_a_pose_goes_on():
     overrides |= {"data.mirror": False, "data.rotate": False, "behaviour.steps": 300, "observation.steps": 2}
     overrides |= {"behaviour.adversary_weight": 0, "method.guesses": 4, "method.motion_weight": 1, "optim.lr": 1e-2}
     overrides |= {"train.steps": 200, "train.batch_size": 16, "log.preview_every": 0, "log.trackers": []}
+    overrides |= {"model.rigid": False, "model.root_motion": False}  # this arm stretches
     pipe = hfgen.AutoPipeline.from_pretrained(hfgen.train("belfusion", None, overrides | {"train.threads": 1}))
     futures = pipe(clips[0, :4], 100, generator=torch.Generator().manual_seed(0)).futures
     lift = futures[:, -1, 15, 1] - (clips[0, 0, 16, 1] - clips[0, 0, 0, 1])
@@ -185,8 +188,9 @@ def test_training_learns_both_ways_that_a_pose_goes_on():
 def test_the_papers_configs_give_each_stage_its_schedule(config, epochs, rates):
     settings = validate(BeLFusion.schema, read_config(find_config(config, "belfusion")))
     stages = [validate(stage.method.schema, stage.settings) for stage in BeLFusion.stages(settings)]
-    assert [stage.optim.lr for stage in stages] == pytest.approx(rates, rel=1e-3)
-    assert [stage.train.epochs for stage in (*stages, settings)] == [500, 500, 500, epochs]
+    assert [stage.optim.lr for stage in stages] == pytest.approx([*rates, 3e-3], rel=1e-3)
+    assert [stage.train.epochs for stage in (*stages, settings)] == [500, 500, 500, epochs / 4, epochs]
+    assert (settings.model.rigid, settings.eval.rigid) == (True, False)
     assert all(stage.optim.amsgrad and stage.optim.schedule == "step" for stage in stages)
 
 

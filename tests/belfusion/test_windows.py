@@ -33,7 +33,7 @@ def test_short_clips_gaps_and_other_skeletons_are_named():
     save("clips/zeros.npz", lost)
     save("clips/short.npz", walk(0, 40))
     save("clips/tree.npz", walk(), parents=[*CMU.parents[:14], 9, *CMU.parents[15:]])
-    dataset = motion("clips")
+    dataset = motion("clips", map_rigs=False)
     found = reasons(dataset)
     assert found["gaps.npz"] == (
         "the joints LeftFoot, LeftHand have gaps between 3.00 s and 3.07 s, so 77 of its 126 windows are left out"

@@ -17,6 +17,7 @@ from hfgen.belfusion.pipeline import sqrt_scheduler
 from support.runs import ROOT
 
 CMU = SKELETONS["cmu"]
+FILES = ROOT / "tests/reference/motion"
 TINY = ROOT / "tests/support/tiny/belfusion.yaml"
 QUIET = {"train.steps": 3, "train.batch_size": 8, "train.threads": 1, "log.preview_every": 0, "log.trackers": []}
 

@@ -50,6 +50,8 @@ def read_arrays(file: File, settings: MotionDataSettings) -> Iterator[Clip | Bro
         has_motion = "poses" in content or "pose_body" in content
         yield Broken(file.name, RAW_AMASS if has_motion else "it holds only a body's shape", int(has_motion))
         return
+    if {"futures", "observed", "root", "parents", "joint_names"} <= content.keys():
+        content = _prediction_as_clips(content)
     fields = named_fields(content, settings, file.name)
     usual = [key for name in POSITIONS for key in content if plain(key) == name]
     if settings.column and suffix_of(file.name) == "npz":
@@ -67,6 +69,19 @@ def read_arrays(file: File, settings: MotionDataSettings) -> Iterator[Clip | Bro
             yield from _make_clips(name, list(value), fields)
         else:
             yield make_clip(name, value, fields)
+
+
+def _prediction_as_clips(content: Fields) -> dict[str, Any]:
+    """What `hfgen predict` wrote: a clip for each future, after the observed frames. 0.1.0 wrote no trajectories."""
+    count = len(content["futures"])
+    parts = []
+    for poses, path in (("observed", "observed_trajectory"), ("futures", "trajectory")):
+        relative = np.insert(content[poses], 0, 0, axis=-2)
+        positions = relative + content.get(path, content["root"])[..., None, :]
+        parts.append(np.broadcast_to(positions, (count, *positions.shape[-3:])))
+    names, parents = [content.get("root_name", "root"), *content["joint_names"]], [-1, *(content["parents"] + 1)]
+    stated = {"joint_names": names, "parents": parents, "unit": "m", "fps": content["fps"]}
+    return stated | {"positions": np.concatenate(parts, axis=1), "up_axis": content["up_axis"]}
 
 
 def named_fields(content: Fields, settings: MotionDataSettings, where: str) -> dict[str, Any]:
@@ -102,7 +117,7 @@ def _clip(name: str, positions: Any, fields: Fields) -> Clip:
     up_axis = axis_name(texts.get("up_axis"))
     if up_axis not in (None, *AXES) or not all(0 < value < 10_000 for value in (fps, unit) if value is not None):
         raise ValueError(f"its fps ({fps}), unit ({unit}) or up_axis ({up_axis}) is impossible")
-    origin = {key: texts.get(key) for key in ("subject", "label", "split")}
+    origin: dict[str, Any] = {key: texts.get(key) for key in ("subject", "label", "split")}
     return Clip(name, positions.astype(np.float32), skeleton, fps, unit, up_axis, **origin)
 
 

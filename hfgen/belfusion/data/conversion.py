@@ -7,23 +7,16 @@ from statistics import mode
 
 import numpy as np
 
+from hfgen.belfusion.data.rigs import Link, body, guess_up_axis, linked, map_joints, moving_parts, stated_joints
 from hfgen.belfusion.data.settings import MotionDataSettings
-from hfgen.belfusion.data.skeleton import (
-    Clip,
-    MotionFormat,
-    Skeleton,
-    columns_of,
-    nearest_axis,
-    trunk_direction,
-    upright,
-)
+from hfgen.belfusion.data.skeleton import Clip, MotionFormat, Skeleton, columns_of, plain_name, upright
 from hfgen.belfusion.data.sources import nothing_usable
 from hfgen.data.records import Broken
 from hfgen.errors import UserError, listing
 
 HUMAN_REACH = 2.1
 """In metres, along the bones from a hand to a foot."""
-_LIKELY, _POSSIBLE = 1.7, 3.0
+_LIKELY, POSSIBLE = 1.7, 3.0
 """How many times larger or smaller than expected a figure may be: in a guessed unit, and in a stated one."""
 
 
@@ -34,12 +27,14 @@ class ClipConverter:
         frames = settings.model_dump(include={"observed_frames", "future_frames"}, exclude_none=True)
         self.settings, self.format, self.broken = settings, model and replace(model, **frames), broken
         self.notes: list[str] = []
+        self._joint_map_fits = not settings.joint_map
 
     def __call__(self, clips: list[Clip], keep_end: bool = False) -> list[Clip]:
         """Each result keeps its file's `unit` and `up_axis`. With `keep_end`, resampling keeps the last frame."""
         clips = self._map_clips(self._with_settings, clips)
         skeleton = self.format.skeleton if self.format else self._choose_skeleton(clips)
-        clips = self._with_up_axes(self._map_clips(lambda clip: _on_skeleton(clip, skeleton), clips))
+        self._check_joint_map(clips, skeleton)
+        clips = self._with_up_axes(self._map_clips(lambda clip: self._on_skeleton(clip, skeleton), clips), skeleton)
         form = self.format = self.format or self._measure_format(clips, skeleton)
         guessed = {clip.name for clip in clips if clip.unit is None}
         clips = self._map_clips(lambda clip: _converted(clip, form, keep_end), clips)
@@ -85,28 +80,50 @@ class ClipConverter:
         return replace(clip, positions=_gaps_as_nan(positions), skeleton=skeleton, fps=fps, unit=unit, up_axis=up_axis)
 
     def _choose_skeleton(self, clips: list[Clip]) -> Skeleton:
-        """The stated joints, or else those of the commonest skeleton that lie apart from their parents."""
+        """The stated joints, or else the moving parts of the commonest skeleton's body."""
         stated, joints = self.settings.stated_skeleton(), self.settings.joints
         skeleton = stated or mode(clip.skeleton for clip in clips)
         assert skeleton is not None
         if not (joints or stated):
-            lengths = skeleton.bone_lengths(next(clip for clip in clips if clip.skeleton == skeleton).positions)
-            hips, _ = skeleton.trunk
-            body = skeleton.order[skeleton.order.index(hips) + 1 :]  # a marker on the floor may stand before the hips
-            apart = sorted(joint for joint in body if lengths[joint] > 1e-4 * lengths[body].max())
-            joints = [skeleton.names[joint] for joint in (hips, *apart)]
+            positions = next(clip for clip in clips if clip.skeleton == skeleton).positions
+            joints = [skeleton.names[joint] for joint in moving_parts(skeleton, positions)]
+            others = sorted(set(range(len(skeleton))) - set(body(skeleton)))
+            if names := [skeleton.names[joint] for joint in others if not skeleton.names[joint].endswith("_End")]:
+                self._note(f"Leaving out the fingers and helpers {listing(names, 4)}; data.joints chooses others.")
         try:
             return skeleton.select(joints or skeleton.names)[0]
         except ValueError as error:
             raise UserError(f"data.joints does not fit the skeleton of {self.settings.source}: {error}.") from None
 
-    def _with_up_axes(self, clips: list[Clip]) -> list[Clip]:
+    def _check_joint_map(self, clips: list[Clip], skeleton: Skeleton) -> None:
+        rigs, entries = list(dict.fromkeys(clip.skeleton or skeleton for clip in clips)), self.settings.joint_map or []
+        self._joint_map_fits |= any(stated_joints(skeleton, rig, entries) for rig in rigs)
+        if not self._joint_map_fits:
+            absent = [entry for entry in entries if not stated_joints(skeleton, rigs[0], [entry])]
+            raise UserError(
+                f"data.joint_map has {listing(absent)}, but the joints of {clips[0].name} are "
+                f"{listing(rigs[0].names, 100)}. Write MODEL_JOINT=FILE_JOINT."
+            )
+
+    def _on_skeleton(self, clip: Clip, skeleton: Skeleton) -> Clip:
+        rig = clip.skeleton or skeleton
+        given = stated_joints(skeleton, rig, self.settings.joint_map or [])
+        if rig == skeleton and not given:
+            return replace(clip, links=[Link(joint, joint) for joint in range(len(rig))])
+        links = map_joints(skeleton, rig, clip.positions, given, self.settings.map_rigs)
+        pairs = [
+            (name, rig.names[link.end]) for name, link in zip(skeleton.names, links, strict=True) if link.share == 1
+        ]
+        if renamed := [f"{name}={own}" for name, own in pairs if plain_name(name) != plain_name(own)]:
+            self._note(f"Mapping another rig with {listing(renamed, 30)}; data.joint_map changes that.")
+        return replace(clip, positions=linked(clip.positions, links), skeleton=skeleton, links=links)
+
+    def _with_up_axes(self, clips: list[Clip], skeleton: Skeleton) -> list[Clip]:
         """Guess one up axis for all clips that state none, since a single figure may be lying down."""
-        unknown = [(clip.positions, clip.skeleton) for clip in clips if not clip.up_axis and clip.skeleton]
-        if not unknown:
+        if not (unknown := [clip.positions for clip in clips if not clip.up_axis]):
             return clips
-        axis = nearest_axis(np.sum([trunk_direction(*pair) for pair in unknown], axis=0))
-        self._note(f"Taking {axis} as up, from the figure's trunk; data.up_axis sets it.")
+        axis, clue = guess_up_axis(unknown, skeleton)
+        self._note(f"Taking {axis} as up, from the figure's {clue}; data.up_axis sets it.")
         return [replace(clip, up_axis=clip.up_axis or axis) for clip in clips]
 
     def _measure_format(self, clips: list[Clip], skeleton: Skeleton) -> MotionFormat:
@@ -147,16 +164,6 @@ def _gaps_as_nan(positions: np.ndarray) -> np.ndarray:
     return np.where(np.expand_dims(lost, 2), np.nan, positions) if lost.any() else positions
 
 
-def _on_skeleton(clip: Clip, skeleton: Skeleton) -> Clip:
-    assert clip.skeleton is not None
-    if clip.skeleton == skeleton:
-        return clip
-    own, columns = clip.skeleton.select(skeleton.names)
-    if moved := [name for name, a, b in zip(own.names, own.parents, skeleton.parents, strict=True) if a != b]:
-        raise ValueError(f"it has another skeleton, in which the joints {listing(moved)} have other parents")
-    return replace(clip, positions=clip.positions[:, columns], skeleton=skeleton)
-
-
 def _guess_unit(reach: float, expected: float, usual: float = 1.0) -> float:
     """A metric unit in which the figure has about the expected size; or else the one that gives it just that size."""
     fitting = (unit for unit in (usual, 1.0, 0.01, 0.001) if 1 / _LIKELY < unit * reach / expected < _LIKELY)
@@ -170,7 +177,8 @@ def _converted(clip: Clip, form: MotionFormat, keep_end: bool) -> Clip:
         raise ValueError("all its joints lie in one place, or are missing")
     unit = clip.unit or _guess_unit(reach, form.reach, form.unit)
     ratio = unit * reach / form.reach
-    if not 1 / _POSSIBLE < ratio < _POSSIBLE:
+    if not 1 / POSSIBLE < ratio < POSSIBLE:
         raise ValueError(f"in a unit of {unit:g} m, its figure has {ratio:.2g} times the usual size. Check data.unit")
     positions = resample(clip.positions, clip.fps / form.fps, keep_end) @ (unit * upright(clip.up_axis))
-    return replace(clip, positions=positions, fps=form.fps, unit=unit)
+    rig = clip.rig and replace(clip.rig, fps=clip.fps)
+    return replace(clip, positions=positions, fps=form.fps, unit=unit, rig=rig)

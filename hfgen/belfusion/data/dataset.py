@@ -108,11 +108,16 @@ class MotionDataset(Dataset):
 
 
 def open_motion(
-    settings: MotionDataSettings, model: MotionFormat | None = None, first_frame: int = 0, stride: int | None = None
+    settings: MotionDataSettings,
+    model: MotionFormat | None = None,
+    first_frame: int = 0,
+    stride: int | None = None,
+    with_root: bool = False,
 ) -> MotionDataset:
     """With `model`, the data is brought to its format, and is by default the test split.
 
-    `stride` spaces the windows in place of `data.stride`, and does not change who is held out.
+    `stride` spaces the windows in place of `data.stride`, and does not change who is held out. `with_root` adds
+    the root's path to each sample.
     """
     reader = ClipReader(settings)
     convert = ClipConverter(settings, model, reader.broken)
@@ -134,6 +139,7 @@ def open_motion(
         if not len(windows):
             remedy = "Use longer clips, or lower data.observed_frames and data.future_frames."
             raise UserError(f"{nothing_usable(settings, reader.broken[known:], role)}\n{remedy}")
+        windows.with_root = with_root
         if futures:
             windows.similar = similar_windows(windows.last_observed(), settings.multimodal_threshold, futures)
         return MotionDataset(
@@ -142,7 +148,7 @@ def open_motion(
                 [windows], split=reader.split, decoded=True, broken=reader.broken, notes=reader.notes + convert.notes
             ),
             parts=whole([windows]),
-            decoder=_IdentityDecoder((form.frames + futures * form.future_frames, form.joints, 3)),
+            decoder=_IdentityDecoder((form.frames + futures * form.future_frames, form.joints + with_root, 3)),
             hub_id=reader.repository.id if reader.repository else None,
             format=form,
             windows=windows,
@@ -225,7 +231,7 @@ def _with_scaling(form: MotionFormat, clips: list[Clip], settings: MotionDataSet
 
 def read_clip(settings: MotionDataSettings, model: MotionFormat, keep_end: bool = True) -> tuple[Clip, list[str]]:
     """The source's only clip, or else its first, in a model's format; and notes on how it was read."""
-    reader = ClipReader(settings)
+    reader = ClipReader(settings, keep_rigs=True)
     convert, clips = ClipConverter(settings, model, reader.broken), reader.chosen(for_testing=True)
     if len(clips) > 1:
         convert.notes.append(f"Using {clips[0].name}, the first of {len(clips):,} clips; data.clips names another.")

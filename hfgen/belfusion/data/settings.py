@@ -57,11 +57,16 @@ class MotionDataSettings(DataSettings):
     joint_names: Names | None = None
     """The names of the joints of data.parents. Left and right are told from them."""
     joints: Names | None = None
-    """The joints to keep, by name; by default all that are apart from their parent."""
+    """The joints to keep, by name; by default the hips and all below that are apart from their parent, but fingers
+    and helpers."""
+    map_rigs: bool = True
+    """Find the joints of a clip on another rig by their place in the body, where their names differ."""
+    joint_map: Names | None = None
+    """Joints of another rig that stand for the model's, as in LeftHand=paw_l,RightHand=paw_r."""
     unit: Annotated[Positive, BeforeValidator(metres)] | None = None
     """The files' unit of length: m, cm, mm, in, ft or a number of metres; by default guessed from the figure's size."""
     up_axis: Annotated[Literal["x", "y", "z", "-x", "-y", "-z"], BeforeValidator(axis_name)] | None = None
-    """The files' up axis; by default what they state, or else guessed from the figure's trunk."""
+    """The files' up axis; by default what they state, or else guessed from the figure's trunk and legs."""
     source_fps: Rate | None = None
     """The files' frames per second; by default what they state, or else data.fps."""
     fps: Rate | None = None
@@ -93,7 +98,7 @@ class MotionDataSettings(DataSettings):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        if self.joint_names and not self.parents:
+        if self.joint_names and not (self.parents or self.skeleton):
             raise ValueError("joint_names needs data.parents. To choose among named joints, set data.joints")
         self.stated_skeleton()
         return self

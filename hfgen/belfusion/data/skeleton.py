@@ -2,10 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -65,12 +65,46 @@ class Skeleton:
             order += self.children[joint]
         return order
 
+    @cached_property
+    def leaves(self) -> list[int]:
+        return [joint for joint, children in enumerate(self.children) if not children]
+
+    @cached_property
+    def _indices(self) -> dict[str, int]:
+        return {plain_name(name): index for index, name in enumerate(self.names)}
+
+    def find(self, name: str) -> int | None:
+        return self._indices.get(plain_name(name))
+
+    def above(self, joint: int) -> list[int]:
+        """From its parent up to the root."""
+        above = []
+        while (joint := self.parents[joint]) >= 0:
+            above.append(joint)
+        return above
+
+    def below(self, joint: int) -> list[int]:
+        """All that hang from it, the nearest first."""
+        below = list(self.children[joint])
+        for child in below:
+            below += self.children[child]
+        return below
+
+    def between(self, top: int, joint: int) -> list[int]:
+        """The way down from `top` to `joint`, without either."""
+        above = self.above(joint)
+        return above[: above.index(top)][::-1]
+
+    def meeting_point(self, joints: Iterable[int]) -> int:
+        """The lowest joint that all of these are, or hang from."""
+        shared = set.intersection(*({joint, *self.above(joint)} for joint in joints))
+        return max(shared, key=self.order.index)
+
     def select(self, names: Sequence[str]) -> tuple["Skeleton", list[int]]:
         """The skeleton of these joints, its root first, and their indices. Each hangs from the nearest one above."""
-        indices = {plain_name(name): index for index, name in enumerate(self.names)}
-        if missing := [name for name in names if plain_name(name) not in indices]:
+        if missing := [name for name in names if self.find(name) is None]:
             raise ValueError(f"it lacks the joints {listing(missing, 12)}; it has {listing(self.names, 12)}")
-        kept = list(dict.fromkeys(indices[plain_name(name)] for name in names))
+        kept = list(dict.fromkeys(self._indices[plain_name(name)] for name in names))
         above: dict[int, int] = {}
         for joint in self.order:
             parent = self.parents[joint]
@@ -235,22 +269,15 @@ class Clip:
     split: str | None = None
     checksum: str | None = None
     """A hash of the clip as its file holds it."""
+    rig: Any = None
+    """The `Rig` of a BVH file, for writing one like it."""
+    links: Sequence[Any] = ()
+    """The `Link` of each joint to those of the file."""
 
 
 def upright(up_axis: str) -> np.ndarray:
     """`positions @ upright(axis)` has y up, and its transpose turns them back."""
     return np.array(AXES[up_axis], np.float32).T
-
-
-def trunk_direction(positions: np.ndarray, skeleton: Skeleton) -> np.ndarray:
-    """The sum over the frames of the unit vector from the hips to the chest."""
-    hips, chest = skeleton.trunk
-    vectors = np.nan_to_num(positions[:, chest] - positions[:, hips])
-    return (vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)).sum(0)
-
-
-def nearest_axis(direction: np.ndarray) -> str:
-    return max(AXES, key=lambda axis: float(np.dot(AXES[axis][1], direction)))
 
 
 def forward_kinematics(skeleton: Skeleton, offsets: np.ndarray, rotations: np.ndarray) -> np.ndarray:

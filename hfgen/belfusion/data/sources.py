@@ -46,8 +46,8 @@ _SPELLED_OUT = re.compile(r"(?i)(?<![a-z])(?:subject|actor)[-_ ]?\d+")
 class ClipReader:
     """The clips of `data.source` by split. Where splits have their own files, only those asked for are read."""
 
-    def __init__(self, settings: MotionDataSettings) -> None:
-        self.settings = settings
+    def __init__(self, settings: MotionDataSettings, keep_rigs: bool = False) -> None:
+        self.settings, self.keep_rigs = settings, keep_rigs
         self.broken: list[Broken] = []
         self.notes: list[str] = []
         self.repository: Repository | None = None
@@ -129,7 +129,8 @@ class ClipReader:
             if isinstance(result, Broken):
                 self.broken.append(result)
                 continue
-            clips.append(replace(result, checksum=result.checksum or checksum(result.positions)))
+            rig = result.rig if self.keep_rigs else None
+            clips.append(replace(result, checksum=result.checksum or checksum(result.positions), rig=rig))
             size += result.positions.nbytes
             if size > MAX_BYTES:
                 raise UserError(f"{self.settings.source} holds over {MAX_BYTES >> 30} GiB of positions. Use a part.")

@@ -17,6 +17,11 @@ def rotate_y(poses: Tensor, angles: Tensor) -> Tensor:
     return torch.stack([angles.cos() * x + angles.sin() * z, y, angles.cos() * z - angles.sin() * x], dim=-1)
 
 
+def with_root(poses: Tensor, root: Tensor) -> Tensor:
+    """Positions in the room, the root first, from poses [..., joints, 3] and the root's own, [..., 3]."""
+    return nn.functional.pad(poses, (0, 0, 1, 0)) + root[..., None, :]
+
+
 def heading(poses: Tensor, form: MotionFormat) -> Tensor:
     """The angles that turn the hips of [N, joints, 3] until their left side lies along x."""
     left, right = form.skeleton.sides[0]
@@ -36,7 +41,7 @@ class PoseSpace(nn.Module):
         if align_heading and not form.skeleton.sides:
             raise UserError(f"model.align_heading needs joints named left and right, not {listing(form.joint_names)}.")
         self.format, self.align_heading = form, align_heading
-        opposite = list(range(form.joints))
+        opposite = list(range(form.joints + 1))  # the root's path may follow the joints
         for left, right in form.skeleton.sides:
             opposite[left - 1], opposite[right - 1] = right - 1, left - 1
         for name, values in (
@@ -62,5 +67,5 @@ class PoseSpace(nn.Module):
             x, z = (1 - 2 * random.chance(0.5, 2, 1, 1)).unbind(1)
             poses = poses * torch.stack([x, torch.ones_like(x), z], dim=-1)
             if swap_sides:
-                poses = torch.where((x * z < 0)[..., None], poses[:, :, self.opposite], poses)
+                poses = torch.where((x * z < 0)[..., None], poses[:, :, self.opposite[: poses.shape[2]]], poses)
         return rotate_y(poses, (360 * random.uniform()).floor() * (math.pi / 180)) if rotate else poses

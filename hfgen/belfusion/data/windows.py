@@ -43,6 +43,8 @@ class Windows:
     """Each window's class id."""
     similar: np.ndarray | None = None
     """For each window, the similar windows whose futures are appended to its record."""
+    with_root: bool = False
+    """Whether a record has the root's path from its start, as one more joint after the others."""
 
     name, size = "windows", 0
 
@@ -75,12 +77,19 @@ class Windows:
     def futures(self, rows: np.ndarray) -> np.ndarray:
         return self._poses(rows, self.observed_frames, self.future_frames)
 
+    def path(self, rows: np.ndarray) -> np.ndarray:
+        """The root in each frame of these windows."""
+        return self.positions[self.starts[rows, None] + np.arange(self.observed_frames + self.future_frames), 0]
+
     def last_observed(self) -> np.ndarray:
         return relative(self.positions[self.starts + self.observed_frames - 1])
 
     def window(self, row: int) -> np.ndarray:
         start = self.starts[row]
         own = relative(self.positions[start : start + self.observed_frames + self.future_frames])
+        if self.with_root:
+            path = self.path(np.array([row]))[0, :, None]
+            return np.concatenate([own, path - path[0]], axis=1)
         return own if self.similar is None else np.concatenate([own, *self.futures(self.similar[row])])
 
     @property
