@@ -152,9 +152,9 @@ class DiffusionPDEPipeline(Pipeline):
     def fixed_patterns(self) -> dict[str, np.ndarray]:
         """The training mean of each field that is normalised node by node, but not in logarithms."""
         nodes = self.covariance.nodes
-        means = zip(self.fields, nodes.mean, nodes.valid, strict=True) if nodes else ()
+        means = zip(self.fields, nodes.mean.cpu(), nodes.valid.cpu(), strict=True) if nodes else ()
         return {
-            name: mean.cpu().numpy()
+            name: mean.numpy()
             for name, mean, valid in means
             if len(mean[valid].unique()) > 1 and not self.is_logged(name)
         }

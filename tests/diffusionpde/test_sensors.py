@@ -115,12 +115,12 @@ def test_stations_read_the_same_in_any_layout_convention_and_unit(content):
 
 
 def test_what_was_read_is_said():
-    table = put("s.csv", "name,lat,lon,t (degC)\nA,14,60,18\nB,12,60,NA\nC,12,90,17\n")
+    table = put("s.csv", "name,lat,lon,t (degC),depth\nA,14,60,18,1\nB,12,60,NA,1\nC,12,90,17,2\n")
     assert read_sensors(table, model("map"), 0.1).notes == [
         "t: 2 sensors by lat and lon, reading 290.15 to 291.15 K, with a noise of 0.1 K.",
         "Converted from degC to K.",
         "Skipped 1 empty reading.",
-        "Columns that were not used: name.",
+        "Columns that were not used: name, depth.",
     ]
 
 

@@ -29,6 +29,7 @@ VARIANTS = {
     "adm": ("edm", {"model.arch": "adm", "method.precond": "vp", "method.label_dropout": 0.1}),
     "dit": ("flow", {"model.arch": "dit", "model.dropout": 0.1}),
     "motion unet": ("belfusion", {"model.arch": "unet", "model.channels": 32, "model.latent_size": 16, **ONE_LEVEL}),
+    "gaussian skip": ("diffusionpde", {"data.log_fields": "a", "data.node_fields": "a,u", "method.covariance_rank": 4}),
     "fine samples": ("stylenerf", {"model.fine_samples": 3, "method.growth": [0, 0]}),
 }
 _trained = {}

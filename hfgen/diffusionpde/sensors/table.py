@@ -125,7 +125,9 @@ class _Reader:
             )
         self.notes += [f"Converted from {a} to {b}." for (a, b), change in self.conversions.items() if change != (1, 0)]
         self.notes += [f"Skipped {counted(count, what)}." for what, count in self.skipped.items()]
-        self.notes += [f"Columns that were not used: {listing(columns.ignored)}."] if columns.ignored else []
+        has_levels = any(self._name(cells, own) not in self.fields for _, cells in rows for own in columns.readings)
+        ignored = columns.ignored + [own for role, own in columns.roles.items() if role == "level" and not has_levels]
+        self.notes += [f"Columns that were not used: {listing(ignored)}."] if ignored else []
         return SensorTable(observations, self.notes)
 
     def _noise_by_field(self) -> dict[str, float]:
@@ -238,7 +240,7 @@ class _Reader:
         for column, axis in zip(columns.place, geometry.axes, strict=True):
             sides = {NORTH: "NS", EAST: "EW"}.get(axis.units, "") if columns.by_coordinates else ""
             text = cells.get(column, "").strip().replace("°", "")
-            side = text[-1:].upper() if text[-1:].upper() in tuple(sides) else ""
+            side = text[-1].upper() if sides and re.fullmatch(rf"(?i).*\d ?[{sides}]", text) else ""
             number = self._number({column: text[: len(text) - len(side)]}, column, where)
             number = -abs(number) if side in ("S", "W") else number
             if columns.by_coordinates:
