@@ -36,6 +36,8 @@ class Batch:
     condition: Mapping[str, Tensor] = field(default_factory=dict)
     """Any further conditions, [N, ...] each, by the keyword under which a network takes them. In training, some are
     dropped already."""
+    pixels: Tensor | None = None
+    """Under `data.vae`, for a method that `needs_pixels`: the images, in [−1, 1]."""
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.samples, self.labels, self.random))
@@ -44,7 +46,8 @@ class Batch:
         """With `function` applied to each of its tensors. Its random streams start again from their first draw."""
         labels = None if self.labels is None else function(self.labels)
         condition = {name: function(value) for name, value in self.condition.items()}
-        return Batch(function(self.samples), labels, SampleRandom(function(self.random.keys)), condition)
+        pixels = None if self.pixels is None else function(self.pixels)
+        return Batch(function(self.samples), labels, SampleRandom(function(self.random.keys)), condition, pixels)
 
     def part(self, rows: slice) -> "Batch":
         return self.map(lambda tensor: tensor[rows])
@@ -188,6 +191,11 @@ class Method(nn.Module):
     def usable_conditions(cls, settings: Any) -> tuple[str, ...]:
         """Those of `captions`, `image` and `numbers` that its loss takes from `Batch.condition`."""
         return ()
+
+    @classmethod
+    def needs_pixels(cls, settings: Any) -> bool:
+        """Whether its batches of latents should hold their images too."""
+        return False
 
     @classmethod
     def check(cls, settings: Any, data: DataInfo, micro_batch: int) -> None:

@@ -8,13 +8,22 @@ model:
   attn_resolutions: []
   embed_mult: 8
 method:
-  p_mean: -0.1  # a short run gains most at the noise levels that decide an image's outline
-  p_std: 1.2
+  sigma_data: 0.68  # measured
+  p_mean: 0.39  # a short run gains most at the noise levels that decide an image's outline
+  p_mean_fall: 0.375
   label_dropout: 0.1
+sampler:
+  solver: multistep
+  steps: 10
+  sigma_min: 0.05
+  sigma_max: 40
 optim:
-  lr: 0.04
+  name: muon
+  lr: 0.08
+  momentum: 0.8
+  betas: [0.8, 0.95]
   warmup: 0.03
-  schedule: cosine
+  schedule: linear
 train:
   batch_size: 16
   minutes: 3.5

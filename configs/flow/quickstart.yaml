@@ -1,13 +1,12 @@
-# A small class-conditional flow on the bundled Fashion-MNIST images: offline, a few minutes on two CPU cores.
+# A small class-conditional flow on the bundled Fashion-MNIST images: offline, two minutes on a CPU.
 data:
   source: builtin:fashion
 model:
   arch: adm
   channels: 16
-  channel_mult: [1, 2, 2]
+  channel_mult: [1, 1, 2]
   num_blocks: 0
   attn_resolutions: []
-  embed_mult: 8
   size: xs  # this and the next serve model.arch=dit, ucgm or jit
   patch_size: 4
 method:
@@ -17,17 +16,20 @@ method:
   p_mean: 0.3  # a short run gains most at the times that decide an image's outline
   t_min: 0.2
 sampler:
-  steps: 8
+  solver: multistep
+  steps: 10
 optim:
-  lr: 5e-3
-  betas: [0.9, 0.99]
+  name: muon
+  lr: 7e-3
+  momentum: 0.8
+  betas: [0.8, 0.95]
   warmup: 0.03
-  schedule: cosine
+  schedule: linear
 ema:
   halflife_kimg: 500
 train:
   batch_size: 16
-  minutes: 3.5
+  minutes: 2
 log:
   every: 200
   preview_every: 1000

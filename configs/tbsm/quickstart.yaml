@@ -5,15 +5,15 @@ data:
 model:
   arch: adm
   channels: 16
-  channel_mult: [1, 2, 2]
+  channel_mult: [1, 1, 2]
   num_blocks: 0
   attn_resolutions: []
-  embed_mult: 8
   size: xs  # this and the next serve model.arch=dit, ucgm or jit
   patch_size: 4
 flow:
   duration: 4  # times train.minutes
-  lr: 5e-3
+  optim: muon
+  lr: 7e-3
   times: logit_normal
   p_mean: 0.3
   t_min: 0.2

@@ -28,6 +28,8 @@ def add_sampling(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("sampling")
     group.add_argument("--seed", type=int, default=0, help="(default: 0)")
     group.add_argument("--steps", type=positive, help="sampling steps (default: the model's)")
+    solvers = "heun, euler or multistep; for motion, ddim or ddpm (default: the model's)"
+    group.add_argument("--solver", type=str.lower, help=solvers)
     group.add_argument("--guidance", type=float, metavar="W", help="the guidance scale (default: the model's; 1: none)")
     group.add_argument("--negative-prompt", metavar="TEXT", help="what guidance leads away from")
     group.add_argument("--image-guidance", type=float, metavar="W", help="guidance on a conditioning image (1: none)")
@@ -46,6 +48,7 @@ def sampling_arguments(options: argparse.Namespace) -> dict[str, Any]:
     """The pipeline's keyword arguments, for those options that were given."""
     arguments = {
         "num_inference_steps": options.steps,
+        "solver": options.solver,
         "guidance_scale": options.guidance,
         "negative_prompt": options.negative_prompt,
         "image_guidance_scale": options.image_guidance,

@@ -161,6 +161,8 @@ class OptimSettings(Section):
     """Peak learning rate."""
     betas: Annotated[tuple[Fraction, Fraction], Listed] = (0.9, 0.999)
     """Adam's two decay rates."""
+    momentum: Fraction = 0.95
+    """Muon's momentum. A run of a few thousand steps gains from less."""
     eps: Positive = 1e-8
     """Adam's epsilon."""
     weight_decay: NonNegative = 0
@@ -183,6 +185,9 @@ class OptimSettings(Section):
     """Where a linear or cosine decay ends, as a fraction of the peak rate."""
     clip_norm: Positive | None = None
     """Scale the gradient down to at most this norm."""
+
+    def ignored_keys(self) -> dict[str, str]:
+        return {} if self.name == "muon" else {"momentum": "optim.name is not muon"}
 
 
 class EMASettings(Section):
@@ -216,7 +221,7 @@ class TrainSettings(Section):
     epochs: Positive | None = None
     """Duration in epochs."""
     minutes: Positive | None = None
-    """Duration in minutes of training, without start-up and compilation."""
+    """Duration in minutes of training, without start-up, compilation, previews and evaluations."""
     epoch_samples: PositiveCount | None = None
     """How many samples count as an epoch; by default one pass over the data."""
     batch_size: Annotated[PositiveCount, Field(le=2**20)] = 512

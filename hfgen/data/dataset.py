@@ -60,6 +60,10 @@ class DataInfo:
     """The length of the labels, where they are vectors and not classes."""
     conditions: Conditions = field(default=Conditions(), kw_only=True)
     """What `Batch.condition` holds."""
+    is_latent: bool = field(default=False, kw_only=True)
+    """Whether the samples are an autoencoder's latents."""
+    std: float | None = field(default=None, kw_only=True, compare=False)
+    """Of images in [−1, 1]. It is measured only for the `suggest` of a method with `method.sigma_data`."""
 
     @property
     def num_classes(self) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hfgen.diffusion.preconditioning import EDMPrecond, Preconditioning, RawNetwork
+from hfgen.diffusion.preconditioning import Preconditioning, RawNetwork, preconditioning
 from hfgen.diffusion.settings import PREDICTS_NOISE
 from hfgen.diffusion.stock import networks as stock
 from hfgen.errors import UserError
@@ -67,6 +67,8 @@ class FlowParameterisation:
     sigma_data: float = 0.5
     sigma_max: float = 80.0
     """For `edm`: the noise level that stands in for t = 1."""
+    precond: str = "edm"
+    """For `edm`: that denoiser's preconditioning, `edm` or `sample`."""
 
     def __post_init__(self) -> None:
         if self.prediction_type in ("noise", "epsilon"):
@@ -82,7 +84,7 @@ class FlowParameterisation:
         if self.prediction_type == "edm":  # x_t / (1 − t) is data + σ·noise
             gain = 1 / torch.maximum(1 - t, t * self.noise_scale / self.sigma_max)
             sigma = (gain * t * self.noise_scale).clamp(min=_LOWEST_SIGMA)
-            return EDMPrecond(self.sigma_data).predict_x0(network, gain * x, sigma)
+            return preconditioning(self.precond, sigma_data=self.sigma_data).predict_x0(network, gain * x, sigma)
         prediction = self.prediction(network, x, t)
         return prediction if self.prediction_type == "sample" else x - t * prediction
 

@@ -1,5 +1,6 @@
 """EDM: Karras et al. 2022, "Elucidating the Design Space of Diffusion-Based Generative Models", arXiv 2206.00364."""
 
+import math
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -9,18 +10,26 @@ from torch import Tensor
 
 from hfgen.config.text import Values
 from hfgen.data.dataset import DataInfo
+from hfgen.diffusion.alignment import Aligned
 from hfgen.diffusion.augment import LABEL_DIM, Augmentation
 from hfgen.diffusion.denoiser import Denoiser
 from hfgen.diffusion.networks import build_backbone, describe_backbone, is_static, usable_conditions
 from hfgen.diffusion.pipelines import EDMPipeline, EDMPipelineBase
-from hfgen.diffusion.preconditioning import Preconditioning, preconditioning
+from hfgen.diffusion.preconditioning import EDMPrecond, Preconditioning, preconditioning
 from hfgen.diffusion.settings import EDMSettings
-from hfgen.diffusion.sizing import CPU_NOISE, suggest_transformer, suggest_unet
+from hfgen.diffusion.sizing import (
+    suggest_noise,
+    suggest_optimizer,
+    suggest_sampler,
+    suggest_small_adm,
+    suggest_transformer,
+    suggest_unet,
+)
 from hfgen.diffusion.stock import loading
 from hfgen.diffusion.stock.pipeline import StockPipeline, check_trainable
 from hfgen.diffusion.stock.schedule import DiscretePrecond
 from hfgen.errors import UserError
-from hfgen.method import Batch, Loss, Method, Optimizer, Phase, require_kind
+from hfgen.method import Batch, Loss, Method, Optimizer, Phase, Progress, require_kind
 from hfgen.runtime.randomness import SampleRandom
 
 
@@ -31,6 +40,11 @@ class EDMBase(Method):
     pipeline_class: ClassVar[type[EDMPipelineBase]]
     precond: Preconditioning
     unet: Any
+    sigma_factor: Tensor
+
+    def __init__(self, settings: Any, data: DataInfo) -> None:
+        super().__init__(settings, data)
+        self.register_buffer("sigma_factor", torch.ones(()), persistent=False)
 
     @property
     def denoiser(self) -> Denoiser:
@@ -38,7 +52,13 @@ class EDMBase(Method):
 
     def draw_sigma(self, random: SampleRandom) -> Tensor:
         """[N]: each sample's noise level in training (table 1)."""
-        return self.precond.draw_sigma(random)
+        sigma = self.precond.draw_sigma(random)
+        return sigma * self.sigma_factor if self.training else sigma
+
+    def before_step(self, progress: Progress) -> None:
+        if self.settings.method.p_mean_fall and isinstance(self.precond, EDMPrecond):
+            tenfolds = min(4, math.log10(max(1, progress.samples / 20_000)))
+            self.sigma_factor.fill_(math.exp(-self.settings.method.p_mean_fall * tenfolds))
 
     def loss_weight(self, sigma: Tensor) -> Tensor:
         """λ(σ), in the shape of `sigma` (table 1)."""
@@ -58,7 +78,7 @@ class EDMBase(Method):
             networks["unet"],
             self.precond,
             self.data.class_names,
-            sampler.model_dump(exclude={"steps"}),
+            sampler.model_dump(exclude={"steps"}, exclude_none=True),
             num_inference_steps=sampler.steps,
             guidable=self.settings.method.label_dropout > 0,
         )
@@ -74,26 +94,34 @@ class EDMBase(Method):
         return architecture | {"method.sigma_data": pipeline.config.precond.get("sigma_data", 0.5)}
 
 
-class EDM(EDMBase):
+class EDM(Aligned, EDMBase):
     """A subclass may override `draw_sigma`, `loss_weight` or the whole `loss`."""
 
     name = "edm"
     schema = EDMSettings
     pipeline_class = EDMPipeline
     lora_bases: ClassVar[tuple[type, ...]] = (EDMPipeline,)
+    sums_over_values = True
     settings: EDMSettings
 
     def __init__(self, settings: EDMSettings, data: DataInfo) -> None:
         super().__init__(settings, data)
         method = settings.method
-        constants = method.model_dump(include={"sigma_data", "p_mean", "p_std"}) if method.precond == "edm" else {}
         if method.precond == "discrete":
             self.precond = DiscretePrecond.from_settings(method)
+        elif method.precond in ("edm", "sample"):
+            self.precond = preconditioning(
+                method.precond, **method.model_dump(include={"sigma_data", "p_mean", "p_std"})
+            )
         else:
-            self.precond = preconditioning(method.precond, **constants)
+            self.precond = preconditioning(method.precond)
         self.unet = build_backbone(
             settings.model, data.shape, data.num_classes, LABEL_DIM if method.augment else 0, data.conditions
         )
+        self.add_alignment()
+
+    def phases(self) -> list[Phase]:
+        return [self.with_alignment(phase) for phase in super().phases()]
 
     def loss(self, batch: Batch) -> Loss:
         """λ(σ)·‖D(y + n; σ) − y‖² with n ~ N(0, σ²·I): equations 2 and 8, with the D of equation 7."""
@@ -129,10 +157,13 @@ class EDM(EDMBase):
 
     @classmethod
     def suggest(cls, data: DataInfo, gpu_memory: int | None, processes: int = 1) -> Values:
-        on_cpu = CPU_NOISE | {"method.augment": 0, "optim.lr": 3e-3}
-        networks = suggest_unet(data, gpu_memory) | suggest_transformer(data, gpu_memory)
-        networks |= {"model.arch": "adm", "model.norm_groups": networks["model.channels"] // 4}  # as Diffusers has it
-        return networks | ({"optim.lr": 5e-4} if gpu_memory else on_cpu)
+        values = suggest_unet(data, gpu_memory) | suggest_transformer(data, gpu_memory)
+        values |= suggest_optimizer(gpu_memory) | suggest_noise(data) | suggest_sampler(gpu_memory)
+        values["model.arch"] = "adm"
+        if gpu_memory:
+            return values | {"model.norm_groups": values["model.channels"] // 4}  # equal, as Diffusers has them
+        values |= suggest_small_adm(data, values) | {"model.norm_groups": 4, "method.augment": 0}
+        return values | {"method.precond": "sample", "method.p_std": 1.0}
 
     @classmethod
     def inherit(cls, pipeline: DiffusionPipeline) -> Values:

@@ -9,7 +9,7 @@ from hfgen.diffusion.networks.mp_unet import EDM2UNet, force_weight_norm
 from hfgen.diffusion.pipelines import EDM2Pipeline
 from hfgen.diffusion.preconditioning import EDMPrecond
 from hfgen.diffusion.settings import EDM2Settings
-from hfgen.diffusion.sizing import CPU_NOISE, suggest_unet
+from hfgen.diffusion.sizing import suggest_noise, suggest_optimizer, suggest_sampler, suggest_unet
 from hfgen.method import Batch, Loss, Progress
 
 
@@ -32,6 +32,7 @@ class EDM2(EDMBase):
             self.unet.enable_gradient_checkpointing()
 
     def before_step(self, progress: Progress) -> None:
+        super().before_step(progress)
         force_weight_norm(self.unet)
 
     def loss(self, batch: Batch) -> Loss:
@@ -47,4 +48,5 @@ class EDM2(EDMBase):
 
     @classmethod
     def suggest(cls, data: DataInfo, gpu_memory: int | None, processes: int = 1) -> Values:
-        return suggest_unet(data, gpu_memory) | ({"optim.lr": 0.01} if gpu_memory else CPU_NOISE | {"optim.lr": 0.04})
+        values = suggest_unet(data, gpu_memory) | suggest_optimizer(gpu_memory) | suggest_noise(data)
+        return values | suggest_sampler(gpu_memory) | {"optim.lr": 0.01 if gpu_memory else 0.08}

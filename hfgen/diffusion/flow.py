@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hfgen.config.text import Values
 from hfgen.data.dataset import DataInfo
+from hfgen.diffusion.alignment import Aligned
 from hfgen.diffusion.denoiser import Denoiser, FlowParameterisation
 from hfgen.diffusion.flow_pipelines import FlowPipeline, FlowPipelineBase
 from hfgen.diffusion.network_settings import AnyBackboneSettings
@@ -16,7 +17,7 @@ from hfgen.diffusion.networks import build_backbone, describe_backbone, is_stati
 from hfgen.diffusion.networks.mp_unet import force_weight_norm
 from hfgen.diffusion.schedulers import FlowScheduler
 from hfgen.diffusion.settings import FlowSettings
-from hfgen.diffusion.sizing import SHORT_RUN, suggest_transformer, suggest_unet
+from hfgen.diffusion.sizing import SHORT_RUN, suggest_optimizer, suggest_small_adm, suggest_transformer, suggest_unet
 from hfgen.errors import UserError
 from hfgen.method import Batch, Loss, Method, Optimizer, Phase, Progress
 from hfgen.pipelines.image import names_by_id
@@ -61,7 +62,7 @@ class FlowBase(Method):
         return describe_backbone(network, AnyBackboneSettings) | stated
 
 
-class Flow(FlowBase):
+class Flow(Aligned, FlowBase):
     """A subclass may override `draw_time` or the whole `loss`."""
 
     name = "flow"
@@ -69,8 +70,12 @@ class Flow(FlowBase):
     lora_bases = (FlowPipeline,)
     settings: FlowSettings
 
+    def __init__(self, settings: FlowSettings, data: DataInfo) -> None:
+        super().__init__(settings, data)
+        self.add_alignment()
+
     def phases(self) -> list[Phase]:
-        return [self.phase("match", self.loss)]
+        return [self.with_alignment(self.phase("match", self.loss))]
 
     def draw_time(self, random: SampleRandom) -> Tensor:
         """[N]: each sample's t in training."""
@@ -113,10 +118,12 @@ class Flow(FlowBase):
     def suggest(cls, data: DataInfo, gpu_memory: int | None, processes: int = 1) -> Values:
         own: Values = {"model.arch": "adm", "method.prediction_type": "sample", "method.time_scale": 10}
         own |= {"method.times": "logit_normal", "method.p_mean": 0.3, "method.t_min": 0.2}
-        own |= {"optim.lr": 5e-4} if gpu_memory else {"optim.lr": 5e-3, "model.num_blocks": 0, "sampler.steps": 8}
+        own |= {"sampler.solver": "multistep", "sampler.steps": 20 if gpu_memory else 10}
         if data.conditions.task and not gpu_memory:  # given an image, these are as good, and nearer to the truth
             own |= {"sampler.solver": "euler", "sampler.steps": 12}
-        return suggest_unet(data, gpu_memory) | suggest_transformer(data, gpu_memory) | SHORT_RUN | own
+        values = suggest_unet(data, gpu_memory) | suggest_transformer(data, gpu_memory)
+        values |= {} if gpu_memory else suggest_small_adm(data, values)
+        return values | SHORT_RUN | suggest_optimizer(gpu_memory) | own
 
     @classmethod
     def inherit(cls, pipeline: DiffusionPipeline) -> Values:

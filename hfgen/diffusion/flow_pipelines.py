@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hfgen.diffusion.denoiser import Denoiser, FlowParameterisation
 from hfgen.diffusion.denoiser_pipeline import DenoiserPipeline
-from hfgen.diffusion.schedulers import begin, for_a_flow
+from hfgen.diffusion.schedulers import begin, choose_solver, for_a_flow
 from hfgen.errors import UserError
 from hfgen.pipelines.image import Generators, Labels
 
@@ -90,6 +90,7 @@ class FlowPipeline(FlowPipelineBase):
         return_dict: bool = True,
         guide: "FlowPipeline | str | Path | None" = None,
         guidance_interval: tuple[float, float] | None = None,
+        solver: str | None = None,
         **inputs: Any,
     ) -> Any:
         """Generate images. The arguments are those of `EDMPipeline`, and the model's config fills in for None.
@@ -99,7 +100,8 @@ class FlowPipeline(FlowPipelineBase):
             guidance_interval: Guide only at times with low < t <= high, where t = 1 is pure noise.
         """
         self.check_output_type(output_type)
-        config, scheduler, noise_scale = self.config, for_a_flow(self.scheduler), self.parameterisation.noise_scale
+        config, noise_scale = self.config, self.parameterisation.noise_scale
+        scheduler = choose_solver(for_a_flow(self.scheduler), solver)
         scale = config.guidance_scale if guidance_scale is None else guidance_scale
         interval = guidance_interval or config.guidance_interval
         guide = self._choose_guide(guide, scale, interval, FlowPipeline, "a flow model")
@@ -111,7 +113,8 @@ class FlowPipeline(FlowPipelineBase):
         if edit and not edit.strength:
             return self._finish(edit.clean, prepared, output_type, return_dict)
         steps = config.num_inference_steps if num_inference_steps is None else num_inference_steps
-        timesteps, times = begin(scheduler, steps, edit.skipped_steps(steps) if edit else 0, noise.device)
+        skip = edit.skipped_steps(steps) if edit else 0
+        timesteps, times = begin(scheduler, steps, skip, noise.device, guidance.edges)
         levels, times = times.tolist(), times.to(noise.device)
 
         x = self.parameterisation.add_noise(edit.start(), noise, times[0]) if edit else noise_scale * noise

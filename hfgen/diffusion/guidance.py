@@ -32,6 +32,11 @@ class Guidance:
     interval: tuple[float, float]
     guide: tuple[Denoiser, Condition] | None = None
 
+    @property
+    def edges(self) -> tuple[float, ...]:
+        """The noise levels at which its result jumps."""
+        return () if self.scale == self.image_scale == 1 else self.interval
+
     def denoise(self, x: Tensor, sigma: Tensor, level: float) -> Tensor:
         """`level` is `sigma` on the host."""
         return self._combine(lambda denoiser, condition: denoiser(x, sigma, **condition), level)

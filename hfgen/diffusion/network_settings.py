@@ -38,7 +38,7 @@ _DEFAULTS = {"adm": _ADM_DEFAULTS, "edm2": _ADM_DEFAULTS | {"attn_resolutions": 
 
 _UNET_KEYS = (
     "channels channel_mult num_blocks attn_resolutions embed_mult noise_mult fourier side_path resample_taps "
-    "norm_groups"
+    "norm_groups bare_levels"
 ).split()
 _TRANSFORMER_KEYS = (
     "size patch_size width depth heads mlp_ratio rms_norm qk_norm swiglu rotary bottleneck class_tokens "
@@ -103,6 +103,8 @@ class BackboneSettings(TextSettings):
     """Each level's width, in multiples of the base. Each level after the first halves the resolution."""
     num_blocks: Annotated[Count, Field(le=64)] = 4
     """Residual blocks at each level."""
+    bare_levels: Annotated[Count, Field(le=11)] = 0
+    """How many of the finest levels have no blocks. One makes a step about three times cheaper, and costs detail."""
     attn_resolutions: Annotated[list[PositiveCount], Listed] = [16]
     """The levels with self-attention, named by their shorter side."""
     dropout: Fraction = 0.13
@@ -200,7 +202,8 @@ class AnyBackboneSettings(MagnitudeSettings, BackboneSettings):
 
     def ignored_keys(self) -> dict[str, str]:
         if self.arch == "edm2":
-            ignored = dict.fromkeys(("fourier", "side_path", "norm_groups"), "model.arch=edm2 has no such option")
+            keys = ("fourier", "side_path", "norm_groups", "bare_levels")
+            ignored = dict.fromkeys(keys, "model.arch=edm2 has no such option")
         else:
             ignored = dict.fromkeys(MagnitudeSettings.model_fields, f"model.arch={self.arch} is not EDM2's U-Net")
         return super().ignored_keys() | ignored

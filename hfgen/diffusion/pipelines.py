@@ -15,7 +15,7 @@ from hfgen.diffusion.denoiser import Denoiser
 from hfgen.diffusion.denoiser_pipeline import DenoiserPipeline
 from hfgen.diffusion.preconditioning import EDMPrecond, IDDPMPrecond, Preconditioning, preconditioning
 from hfgen.diffusion.samplers import DEFAULT_RANGES
-from hfgen.diffusion.schedulers import EDMScheduler, begin
+from hfgen.diffusion.schedulers import EDMScheduler, begin, choose_solver
 from hfgen.errors import UserError
 from hfgen.pipelines.image import Generators, Labels, names_by_id
 
@@ -125,6 +125,7 @@ class EDMPipelineBase(DenoiserPipeline):
         return_dict: bool = True,
         guide: "EDMPipelineBase | str | Path | None" = None,
         guidance_interval: tuple[float, float] = (0.0, math.inf),
+        solver: str | None = None,
         **inputs: Any,
     ) -> Any:
         """Generate images.
@@ -138,6 +139,7 @@ class EDMPipelineBase(DenoiserPipeline):
             guide: A weaker model of the same data (autoguidance) or an unconditional one, loaded or by name. By
                 default, this model without the labels, prompt and numbers.
             guidance_interval: Guide only at noise levels σ with low < σ <= high.
+            solver: `heun`, `euler` or `multistep`, for this call. The last two call the network once in each step.
             inputs: `prompt`, `negative_prompt`, `image`, `mask_image`, `strength`, `numbers` and the rest of `Inputs`.
         """
         self.check_output_type(output_type)
@@ -145,11 +147,12 @@ class EDMPipelineBase(DenoiserPipeline):
         guide = self._choose_guide(guide, guidance_scale, guidance_interval, EDMPipelineBase, "an EDM or EDM2 model")
         given, prepared = self._prepare(batch_size, class_labels, generator, latents, inputs)
         guidance = self._guidance(given, prepared, guidance_scale, guidance_interval, guide)
-        scheduler, noise, edit = self.scheduler, prepared.noise, prepared.edit
+        scheduler, noise, edit = choose_solver(self.scheduler, solver), prepared.noise, prepared.edit
         if edit and not edit.strength:
             return self._finish(edit.clean, prepared, output_type, return_dict)
         steps = self.config.num_inference_steps if num_inference_steps is None else num_inference_steps
-        timesteps, sigmas = begin(scheduler, steps, edit.skipped_steps(steps) if edit else 0, noise.device)
+        skip = edit.skipped_steps(steps) if edit else 0
+        timesteps, sigmas = begin(scheduler, steps, skip, noise.device, guidance.edges)
         levels, sigmas = sigmas.tolist(), sigmas.to(noise.device)
 
         # The stock schedulers would start from √(σ² + 1)·noise, where the paper has σ·noise.
@@ -180,11 +183,11 @@ class EDMPipelineBase(DenoiserPipeline):
 
 
 class EDMPipeline(EDMPipelineBase):
-    """An `EDMUNet` under any preconditioning, sampled by default with 18 deterministic Heun steps."""
+    """An `EDMUNet` under any preconditioning."""
 
 
 class EDM2Pipeline(EDMPipelineBase):
-    """An `EDM2UNet`, sampled by default with 32 deterministic Heun steps."""
+    """An `EDM2UNet`."""
 
     default_steps = 32
 

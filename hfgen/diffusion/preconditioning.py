@@ -122,6 +122,37 @@ class EDMPrecond(Preconditioning):
 
 
 @dataclass(frozen=True)
+class SamplePrecond(EDMPrecond):
+    """F predicts the clean sample outright, as a flow's network may.
+
+    EDM's skip connection lets noise through, which F must then cancel. A small network does that badly.
+    """
+
+    name = "sample"
+
+    def coefficients(self, sigma: Tensor) -> Coefficients:
+        c_noise = table_index(sample_levels(sigma.device), sigma)
+        return Coefficients(torch.zeros_like(sigma), torch.ones_like(sigma), (sigma**2 + 1).rsqrt(), c_noise)
+
+    def loss_weight(self, sigma: Tensor) -> Tensor:
+        """A flow's 1/t² on data of deviation 1/2. It has a limit, since this error does not vanish with σ."""
+        return (1 + 2 * (self.sigma_data / sigma).clamp(max=2)) ** 2 / self.sigma_data**2
+
+
+@cache
+def sample_levels(device: torch.device) -> Tensor:
+    """The noise levels at which c_noise is 0 to 10. It is about 10·σ/(1 + σ), in a form that Diffusers can hold."""
+    return torch.tensor([0.02, *(step / (10 - step) for step in range(1, 10)), 40], device=device)
+
+
+def table_index(table: Tensor, sigma: Tensor) -> Tensor:
+    """The place of σ among rising noise levels: interpolated linearly in ln σ, and clamped to the table."""
+    below = ((sigma[..., None] >= table).sum(-1) - 1).clamp(0, len(table) - 2)
+    low, high = table[below], table[below + 1]
+    return below + ((sigma / low).log() / (high / low).log()).clamp(0, 1)
+
+
+@dataclass(frozen=True)
 class IDDPMPrecond(Preconditioning):
     """For networks trained on the discrete levels of improved DDPM. It can be sampled, but not trained."""
 
@@ -155,7 +186,7 @@ def iddpm_levels(timesteps: int = 1000, floor: float = 0.001, offset: float = 0.
 
 
 KINDS: dict[str, Callable[..., Preconditioning]] = {
-    kind.name: kind for kind in (VPPrecond, VEPrecond, EDMPrecond, IDDPMPrecond)
+    kind.name: kind for kind in (VPPrecond, VEPrecond, EDMPrecond, SamplePrecond, IDDPMPrecond)
 }
 
 

@@ -1,4 +1,4 @@
-"""The samplers, as in EDM's algorithms 1 to 3, and the noise levels that they visit (its table 1).
+"""The samplers: EDM's algorithms 1 to 3, a multistep one, and the noise levels that they visit (EDM's table 1).
 
 They solve dx/dσ = (x − D(x; σ)) / σ from the first noise level to the last. That is EDM's probability flow and, with
 t for σ, also a flow's velocity. A sampler is a generator: where its algorithm calls the denoiser, it yields (x, σ) and
@@ -26,6 +26,8 @@ DEFAULT_RANGES = {
 }
 _VP_END = 1e-3
 """The `vp` time at the lowest noise level."""
+ADAMS_BASHFORTH = ((1.0,), (3 / 2, -1 / 2), (23 / 12, -16 / 12, 5 / 12), (55 / 24, -59 / 24, 37 / 24, -9 / 24))
+"""The weights of one to four slopes, the newest first."""
 
 
 def euler(x: Tensor, sigmas: Sequence[float]) -> Sampler:
@@ -47,6 +49,21 @@ def heun(x: Tensor, sigmas: Sequence[float], alpha: float = 1.0) -> Sampler:
     return x
 
 
+def multistep(x: Tensor, sigmas: Sequence[float], edges: Sequence[float] = ()) -> Sampler:
+    """iPNDM (Zhang and Chen, arXiv 2204.13902). It keeps the weights of even steps on uneven ones, which scores better.
+
+    The denoiser jumps at `edges`, as where guidance begins or ends, so the slopes from above one are dropped.
+    """
+    slopes: list[Tensor] = []
+    for sigma, sigma_next in pairwise(sigmas):
+        x, d = yield x, sigma
+        slopes = [d, *slopes[:3]]
+        x = x + (sigma_next - sigma) * sum(c * d for c, d in zip(ADAMS_BASHFORTH[len(slopes) - 1], slopes, strict=True))
+        if any(sigma_next <= edge < sigma for edge in edges):
+            slopes = []
+    return x
+
+
 def stochastic(
     solver: Solver,
     x: Tensor,
@@ -56,10 +73,11 @@ def stochastic(
     s_noise: float,
 ) -> Sampler:
     """Algorithm 2: fresh noise raises each step's level from σ to σ̂. The given x already has that of the first."""
-    for step, ((sigma, sigma_next), sigma_hat) in enumerate(zip(pairwise(sigmas), sigma_hats, strict=True)):
-        if step > 0 and sigma_hat > sigma:
-            x = x + s_noise * math.sqrt(sigma_hat**2 - sigma**2) * noise(x)
-        x = yield from solver(x, [sigma_hat, sigma_next])
+    starts = [step for step, sigma_hat in enumerate(sigma_hats) if step == 0 or sigma_hat > sigmas[step]]
+    for start, end in pairwise([*starts, len(sigma_hats)]):  # the solver starts anew after each addition of noise
+        if start > 0:
+            x = x + s_noise * math.sqrt(sigma_hats[start] ** 2 - sigmas[start] ** 2) * noise(x)
+        x = yield from solver(x, [sigma_hats[start], *sigmas[start + 1 : end + 1]])
     return x
 
 

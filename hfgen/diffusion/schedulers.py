@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Self
 
 import torch
 from diffusers import (
@@ -24,7 +25,7 @@ from hfgen.errors import UserError, listing
 Generators = torch.Generator | list[torch.Generator]
 
 _CHOICES = {
-    "solver": ("heun", "euler"),
+    "solver": ("heun", "euler", "multistep"),
     "discretization": tuple(samplers.DEFAULT_RANGES),
     "schedule": ("linear", "vp", "ve"),
     "scaling": ("none", "vp"),
@@ -35,6 +36,8 @@ class _SamplerScheduler(SchedulerMixin, ConfigMixin):
     """Runs a sampler one network call at a time. A subclass states `_noise_levels` and `_sampler`."""
 
     order = 1
+    edges: Sequence[float] = ()
+    """The noise levels at which the model's output jumps. A multistep solver starts anew below each."""
 
     def _noise_levels(self, steps: int) -> list[float]:
         """Where each step starts, and a final 0."""
@@ -42,6 +45,10 @@ class _SamplerScheduler(SchedulerMixin, ConfigMixin):
 
     def _sampler(self, x: Tensor, noise: Callable[[Tensor], Tensor]) -> samplers.Sampler:
         raise NotImplementedError
+
+    def with_solver(self, solver: str) -> Self:
+        """A copy that differs in nothing else."""
+        return self.from_config(self.config, solver=solver)
 
     def set_timesteps(self, num_inference_steps: int, device: str | torch.device | None = None, skip: int = 0) -> None:
         """With `skip`, sampling starts after so many of the steps, as an edit does."""
@@ -62,6 +69,19 @@ class _SamplerScheduler(SchedulerMixin, ConfigMixin):
         self.sigmas = torch.tensor([*self._call_levels, 0.0])
         self.timesteps = self._timesteps(self.sigmas[:-1]).to(device)
 
+    def _solver(self, edges: Sequence[float]) -> samplers.Solver:
+        if self.config.solver == "multistep":
+            return partial(samplers.multistep, edges=edges)
+        if self.config.solver == "heun":
+            return partial(samplers.heun, alpha=self.config.get("alpha", 1.0))
+        return samplers.euler
+
+    def _edges_among_levels(self) -> list[float]:
+        """For each edge, the highest level at or below it. The pipelines compare the two in float32."""
+        rounded = torch.tensor(self._levels, device="cpu").tolist()
+        below = ([own for own, seen in zip(self._levels, rounded, strict=True) if seen <= edge] for edge in self.edges)
+        return [max(levels) for levels in below if levels]
+
     def _timesteps(self, sigmas: Tensor) -> Tensor:
         return sigmas
 
@@ -81,12 +101,23 @@ class _SamplerScheduler(SchedulerMixin, ConfigMixin):
         return x
 
 
-def begin(scheduler: SchedulerMixin, steps: int, skip: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def choose_solver(scheduler: SchedulerMixin, solver: str | None) -> SchedulerMixin:
+    if solver is None:
+        return scheduler
+    if not isinstance(scheduler, _SamplerScheduler):
+        raise UserError(f"A {type(scheduler).__name__} is a solver itself. Leave solver out.")
+    return scheduler.with_solver(solver)
+
+
+def begin(
+    scheduler: SchedulerMixin, steps: int, skip: int, device: torch.device, edges: Sequence[float] = ()
+) -> tuple[Tensor, Tensor]:
     """Set one of these schedulers, or one of Diffusers', to take all but the first `skip` of its steps.
 
     Returns the timesteps and the noise levels that are left.
     """
     if isinstance(scheduler, _SamplerScheduler):
+        scheduler.edges = edges
         scheduler.set_timesteps(steps, device, skip)
         return scheduler.timesteps, scheduler.sigmas
     scheduler.set_timesteps(steps, device=device)
@@ -99,13 +130,13 @@ def begin(scheduler: SchedulerMixin, steps: int, skip: int, device: torch.device
 class EDMScheduler(_SamplerScheduler):
     """The sampler of the EDM paper, with the contract of Diffusers' `EDMEulerScheduler`.
 
-    `timesteps` has one entry, ln(σ)/4, for each network call: N for Euler, 2N − 1 for Heun. `step` takes the raw
+    `timesteps` has one entry, ln(σ)/4, for each network call: 2N − 1 for Heun, else N. `step` takes the raw
     output of an EDM-preconditioned network. Samples are always data + σ·noise; a `scaling` applies only inside `step`.
     The noise that a stochastic step starts with is added by the step before it; that of the first is part of
     `init_noise_sigma`.
 
     Args:
-        solver: `heun` or `euler`.
+        solver: `heun`, `euler` or `multistep`.
         s_churn: The total amount of fresh noise; 0 is deterministic.
         s_min, s_max: The noise levels between which it is added; `s_max=None` sets no upper limit.
         s_noise: A factor on the fresh noise.
@@ -173,11 +204,10 @@ class EDMScheduler(_SamplerScheduler):
 
     def _sampler(self, x: Tensor, noise: Callable[[Tensor], Tensor]) -> samplers.Sampler:
         config = self.config
-        solver: samplers.Solver = partial(samplers.heun, alpha=config.alpha)
-        if config.solver == "euler":
-            solver = samplers.euler
+        solver = self._solver(self._edges_among_levels())
         if (config.schedule, config.scaling) != ("linear", "none"):
             curve = samplers.schedule(config.schedule, config.sigma_min, config.sigma_max)
+            solver = self._solver([curve.time(edge) for edge in self._edges_among_levels()])
             solver = partial(samplers.rescheduled, solver, curve, config.scaling == "vp")
         if not config.s_churn:
             return solver(x, self._levels)
@@ -208,18 +238,20 @@ class EDMScheduler(_SamplerScheduler):
 class FlowScheduler(_SamplerScheduler):
     """Integrates dx/dt from the noise at t = 1 to the data at t = 0. `step` takes the velocity, noise − data.
 
-    `timesteps` has one t for each network call: N for Euler, and 2N − 1 for Heun, whose last step is Euler's. `sigmas`
+    `timesteps` has one t for each network call: 2N − 1 for Heun, whose last step is Euler's, and else N. `sigmas`
     is the same with a closing 0, as in Diffusers' `FlowMatchEulerDiscreteScheduler`.
 
     Args:
-        solver: `heun` or `euler`.
+        solver: `heun`, `euler` or `multistep`.
         shift: Moves even times u to shift·u / (1 + (shift − 1)·u). Above 1, more steps are spent near the noise.
     """
 
     @register_to_config
     def __init__(self, solver: str = "heun", shift: float = 1.0) -> None:
-        if solver not in ("heun", "euler") or not shift > 0:
-            raise UserError(f"A flow's solver is heun or euler and its shift is positive, not {solver!r} and {shift}.")
+        if solver not in _CHOICES["solver"] or not shift > 0:
+            raise UserError(
+                f"A flow's solver is heun, euler or multistep and its shift is positive, not {solver!r} and {shift}."
+            )
         self.order = 2 if solver == "heun" else 1
         self.set_timesteps(1)
 
@@ -235,7 +267,7 @@ class FlowScheduler(_SamplerScheduler):
         return [shift * u / (1 + (shift - 1) * u) for u in even]
 
     def _sampler(self, x: Tensor, noise: Callable[[Tensor], Tensor]) -> samplers.Sampler:
-        return samplers.heun(x, self._levels) if self.config.solver == "heun" else samplers.euler(x, self._levels)
+        return self._solver(self._edges_among_levels())(x, self._levels)
 
 
 def for_a_flow(scheduler: SchedulerMixin) -> SchedulerMixin:

@@ -19,30 +19,66 @@ from hfgen.config.section import (
     Text,
 )
 from hfgen.config.settings import EMASettings, OptimSettings, Settings, TrainSettings
-from hfgen.diffusion.network_settings import STOCK_NETWORKS, AnyBackboneSettings, BackboneSettings, MPUNetSettings
+from hfgen.diffusion.network_settings import (
+    STOCK_NETWORKS,
+    TRANSFORMERS,
+    AnyBackboneSettings,
+    BackboneSettings,
+    MPUNetSettings,
+)
+from hfgen.errors import listing
 
 PREDICTS_NOISE = (
     "a network that predicts the noise says nothing of the clean sample when its input is pure noise, "
     "which is where flows and one-step generators begin"
 )
 
+Solver = Annotated[Literal["heun", "euler", "multistep"], AnyCase]
+
 
 class NoiseSettings(ConditionSettings):
     sigma_data: Positive = 0.5
-    """The data's standard deviation."""
+    """The data's standard deviation. A run without a config measures it."""
     p_mean: float = -1.2
     """The mean of ln σ in training."""
+    p_mean_fall: Annotated[NonNegative, Field(le=2)] = 0
+    """Lower that mean by this for each tenfold of samples seen, from 20,000 to 200 million."""
     p_std: Positive = 1.2
     """The standard deviation of ln σ in training."""
     label_dropout: Fraction = 0
     """How often a sample's label is dropped. Classifier-free guidance needs some, such as 0.1."""
 
 
+class AlignmentSettings(Section):
+    repa_weight: NonNegative = 0
+    """For a transformer: the weight of representation alignment, such as 0.5; 0 is off."""
+    repa_encoder: Text = "dinov2-base"
+    """Whose features it learns: dinov2-small, dinov2-base, or a `transformers` vision model by id or folder."""
+    repa_block: PositiveCount | None = None
+    """After how many blocks; by default a third."""
+    repa_width: Annotated[PositiveCount, Field(le=16_384)] = 2048
+    """The width of the projector, which is not exported."""
+    repa_steps: Count = 200_000
+    """The step at which alignment ends, since it holds a trained model back; 0 is never."""
+
+    def ignored_keys(self) -> dict[str, str]:
+        keys = () if self.repa_weight else ("repa_encoder", "repa_block", "repa_width", "repa_steps")
+        return super().ignored_keys() | dict.fromkeys(keys, "method.repa_weight is 0")
+
+    def check_backbone(self, model: BackboneSettings) -> None:
+        if self.repa_weight and model.arch not in TRANSFORMERS:
+            raise ValueError(f"method.repa_weight needs a model.arch of {listing(TRANSFORMERS)}, not {model.arch}")
+
+
 class SamplerSettings(Section):
     steps: PositiveCount | None = None
     """Sampling steps, in previews and as the exported pipeline's default; by default 18 for EDM and 32 for EDM2."""
-    solver: Annotated[Literal["heun", "euler"], AnyCase] = "heun"
-    """heun (two network calls a step) or euler (one)."""
+    solver: Solver = "heun"
+    """heun (two network calls a step), or euler or multistep (one)."""
+    sigma_min: Positive | None = None
+    """The lowest noise level at which the network is called; by default 0.002."""
+    sigma_max: Positive | None = None
+    """The noise level at which sampling starts; by default 80."""
     s_churn: NonNegative = 0
     """The total amount of fresh noise added while sampling; 0 is deterministic."""
     s_min: NonNegative = 0
@@ -53,10 +89,10 @@ class SamplerSettings(Section):
     """A factor on the fresh noise."""
 
 
-class EDMNoiseSettings(NoiseSettings):
-    precond: Annotated[Literal["vp", "ve", "edm", "discrete"], AnyCase] = "edm"
-    """The preconditioning and its loss: vp, ve, edm, or discrete, which is that of Diffusers' DDPM, DiT and Stable
-    Diffusion. Only edm uses sigma_data, p_mean and p_std."""
+class EDMNoiseSettings(AlignmentSettings, NoiseSettings):
+    precond: Annotated[Literal["vp", "ve", "edm", "sample", "discrete"], AnyCase] = "edm"
+    """The preconditioning and its loss: vp, ve or edm; sample, which suits small networks; or discrete, which is
+    that of Diffusers' DDPM, DiT and Stable Diffusion. Only edm and sample use sigma_data, p_mean and p_std."""
     scheduler: Text = "DDPMScheduler"
     """For discrete: the class of Diffusers that has the noise levels."""
     scheduler_config: Arguments = None
@@ -70,10 +106,10 @@ class EDMNoiseSettings(NoiseSettings):
 
     def ignored_keys(self) -> dict[str, str]:
         if self.precond == "discrete":
-            return dict.fromkeys(("sigma_data", "p_mean", "p_std"), "method.precond is discrete")
-        return dict.fromkeys(
-            ("scheduler", "scheduler_config", "pipeline", "snr_gamma"), "method.precond is not discrete"
-        )
+            keys, reason = ("sigma_data", "p_mean", "p_mean_fall", "p_std"), "method.precond is discrete"
+        else:
+            keys, reason = ("scheduler", "scheduler_config", "pipeline", "snr_gamma"), "method.precond is not discrete"
+        return super().ignored_keys() | dict.fromkeys(keys, reason)
 
 
 class EDMSettings(Settings):
@@ -84,11 +120,21 @@ class EDMSettings(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _no_augmentation_for_stock_networks(cls, values: Any) -> Any:
-        arch = values.get("model", {}).get("arch") if isinstance(values, dict) else None
-        if str(arch).lower() in map(str.lower, STOCK_NETWORKS):
-            return values | {"method": {"augment": 0} | values.get("method", {})}
+    def _no_augmentation_where_it_cannot_work(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        arch, method = values.get("model", {}).get("arch"), values.get("method", {})
+        aligns = str(method.get("repa_weight", 0)).strip("0.") != ""
+        if aligns or str(arch).lower() in map(str.lower, STOCK_NETWORKS):
+            return values | {"method": {"augment": 0} | method}
         return values
+
+    @model_validator(mode="after")
+    def _can_align(self) -> Self:
+        self.method.check_backbone(self.model)
+        if self.method.repa_weight and self.method.augment:
+            raise ValueError("method.repa_weight needs method.augment=0, since its encoder sees the images unchanged")
+        return self
 
 
 class EDM2Settings(Settings):
@@ -131,7 +177,7 @@ class MatchingSettings(Section):
     """A clean sample's error is divided by t, but by no less than this."""
 
 
-class FlowMatchingSettings(ConditionSettings, MatchingSettings, ParameterisationSettings):
+class FlowMatchingSettings(AlignmentSettings, ConditionSettings, MatchingSettings, ParameterisationSettings):
     label_dropout: Fraction = 0.1
     """How often a sample's label is dropped. Classifier-free guidance needs some."""
 
@@ -139,8 +185,8 @@ class FlowMatchingSettings(ConditionSettings, MatchingSettings, Parameterisation
 class FlowSamplerSettings(Section):
     steps: PositiveCount = 25
     """Sampling steps. Like the keys below, it serves previews and is the exported pipeline's default."""
-    solver: Annotated[Literal["heun", "euler"], AnyCase] = "heun"
-    """heun (two network calls a step) or euler (one)."""
+    solver: Solver = "heun"
+    """heun (two network calls a step), or euler or multistep (one)."""
     shift: Positive = 1
     """Above 1, more of the steps are spent near the noise."""
     guidance_scale: float = 1
@@ -164,6 +210,11 @@ class FlowSettings(Settings):
     ema: EMASettings = EMASettings(decay=0.9999)
     train: TrainSettings = TrainSettings(batch_size=256, steps=400_000)
 
+    @model_validator(mode="after")
+    def _can_align(self) -> Self:
+        self.method.check_backbone(self.model)
+        return self
+
 
 Norm = Annotated[Literal["mu", "std", "rms"], AnyCase]
 
@@ -176,6 +227,8 @@ class ScatteringSettings(ConditionSettings, ParameterisationSettings):
     """For prediction_type=edm: the data's standard deviation."""
     sigma_max: Positive = 80
     """For prediction_type=edm: the noise level that stands for t = 1."""
+    precond: Annotated[Literal["edm", "sample"], AnyCase] = "edm"
+    """For prediction_type=edm: that denoiser's preconditioning, edm or sample."""
     repulsion: Probability = 0.9
     """λ, the weight of the push from another generated sample. Below 1, samples are more typical and less varied."""
     tracking: Probability = 0.9
@@ -248,6 +301,8 @@ class TrackerSettings(Section):
 class FlowStageSettings(MatchingSettings):
     duration: NonNegative = 0
     """Without run.init_from, first train a flow for this multiple of the run's duration; 0 starts from scratch."""
+    optim: Annotated[Literal["adam", "muon"], AnyCase] = "adam"
+    """That flow's optimiser: adam or muon."""
     lr: Positive = 1e-3
     """That flow's peak learning rate, between a short warm-up and a cosine decay."""
 

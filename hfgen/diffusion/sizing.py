@@ -14,9 +14,42 @@ SHORT_RUN: Values = {
 }
 """A learning-rate schedule and an EMA for runs of any length. The papers' own need long runs."""
 
+CPU_MUON: Values = {
+    "optim.name": "muon",
+    "optim.momentum": 0.8,
+    "optim.betas": [0.8, 0.95],
+    "optim.schedule": "linear",
+}
+"""In the few thousand steps that a CPU takes, short memories and a linear decay learn fastest."""
 
-CPU_NOISE: Values = {"method.p_mean": -0.1}
-"""A small network that trains for minutes gains most from higher noise levels than the papers'."""
+
+def suggest_optimizer(gpu_memory: int | None) -> Values:
+    return {"optim.name": "muon", "optim.lr": 5e-4} if gpu_memory else CPU_MUON | {"optim.lr": 7e-3}
+
+
+def suggest_sampler(gpu_memory: int | None) -> Values:
+    """For EDM and EDM2. A small network has learnt little at either end of the paper's noise levels."""
+    small = {"sampler.steps": 10, "sampler.sigma_min": 0.05, "sampler.sigma_max": 40}
+    return {"sampler.solver": "multistep", "sampler.steps": 20, **({} if gpu_memory else small)}
+
+
+def suggest_noise(data: DataInfo) -> Values:
+    """A run starts at the levels that decide an outline, which rise with the contrast and the side.
+
+    On photographs of 32 px, it arrives at the paper's mean of −1.2 after the paper's 200 million samples.
+    """
+    sigma_data = 0.5 if data.std is None else max(0.05, round(data.std, 2))
+    scale = sigma_data / 0.5 * math.sqrt(math.prod(data.shape[1:])) / 32
+    p_mean = round(0.3 + math.log(max(0.25, scale)) / 2, 2)
+    return {"method.sigma_data": sigma_data, "method.p_mean": p_mean, "method.p_mean_fall": 0.375}
+
+
+def suggest_small_adm(data: DataInfo, unet: Values) -> Values:
+    """For a CPU, in place of `unet`'s shape: wide, shallow and, where the finest detail can be spared, bare on top."""
+    levels = len(unet["model.channel_mult"])
+    is_bare = levels > 2 and not data.conditions.task and not data.is_latent
+    shape = {"model.channel_mult": [1] * levels, "model.num_blocks": 0, "model.embed_mult": 4}
+    return shape | {"model.bare_levels": int(is_bare), "model.channels": 48 if is_bare else 32}
 
 
 def suggest_unet(data: DataInfo, gpu_memory: int | None) -> Values:

@@ -25,7 +25,7 @@ from hfgen.diffusion.flow_pipelines import FlowPipelineBase, TBSMPipeline
 from hfgen.diffusion.networks.tracker import FeatureNorm, Tracker
 from hfgen.diffusion.pipelines import EDMPipelineBase
 from hfgen.diffusion.settings import PREDICTS_NOISE, TBSMSettings
-from hfgen.diffusion.sizing import SHORT_RUN
+from hfgen.diffusion.sizing import CPU_MUON, SHORT_RUN
 from hfgen.errors import UserError, with_article
 from hfgen.evaluation.names import SAMPLE_METRICS
 from hfgen.files import safe_name
@@ -217,15 +217,17 @@ class TBSM(FlowBase):
         key = next(f"train.{name}" for name in DURATIONS if own[f"train.{name}"] is not None)
         values[key] = math.ceil(ratio * own[key]) if key == "train.steps" else ratio * own[key]
         sampler = {"sampler.steps": 10, "sampler.solver": "euler", "method.label_dropout": 0}
-        return [Stage("flow", Flow, values | SHORT_RUN | sampler | {"optim.lr": settings.flow.lr})]
+        optim = SHORT_RUN | (CPU_MUON if settings.flow.optim == "muon" else {}) | {"optim.lr": settings.flow.lr}
+        return [Stage("flow", Flow, values | optim | sampler)]
 
     @classmethod
     def suggest(cls, data: DataInfo, gpu_memory: int | None, processes: int = 1) -> Values:
         known, flow = dict(cls.schema.entries()), Flow.suggest(data, gpu_memory, processes)
-        values = {key: value for key, value in flow.items() if key in known}
+        values = {key: value for key, value in flow.items() if key in known and key not in CPU_MUON} | SHORT_RUN
         values |= {f"flow.{key}": flow[f"method.{key}"] for key in ("times", "p_mean", "t_min")}
         values |= {key: flow[key] / 4 for key in ("train.minutes", "train.kimg") if key in flow}
         values |= {"flow.duration": 4, "flow.lr": flow["optim.lr"], "model.dropout": 0}
+        values |= {"flow.optim": flow["optim.name"]}
         if gpu_memory is None or data.shape[0] > 4:
             return values | {
                 "method.spaces": [RANDOM],
@@ -245,12 +247,13 @@ class TBSM(FlowBase):
             raise UserError(
                 f"TBSM starts from a flow, EDM, EDM2 or TBSM model, not from {with_article(type(pipeline).__name__)}."
             )
-        elif (name := pipeline.config.precond["name"]) != "edm":
+        elif (name := pipeline.config.precond["name"]) not in ("edm", "sample"):
             raise UserError(
                 f"run.init_from has the preconditioning {name}, and {PREDICTS_NOISE}. Start from a flow, or from a "
-                "model with the preconditioning edm."
+                "model with the preconditioning edm or sample."
             )
         else:
-            parameterisation = FlowParameterisation("edm", sigma_data=pipeline.config.precond.get("sigma_data", 0.5))
+            sigma_data = pipeline.config.precond.get("sigma_data", 0.5)
+            parameterisation = FlowParameterisation("edm", sigma_data=sigma_data, precond=name)
         latents = {"data.latent_mean": pipeline.latent_space.mean} if pipeline.latent_space else {}
         return cls.inherit_network(pipeline.unet, parameterisation) | latents

@@ -14,6 +14,7 @@ from hfgen.config.text import Values
 from hfgen.data.dataset import DataInfo
 from hfgen.diffusion.edm import EDM
 from hfgen.diffusion.pipelines import EDMPipeline
+from hfgen.diffusion.sizing import suggest_transformer, suggest_unet
 from hfgen.diffusionpde.covariance import FieldCovariance
 from hfgen.diffusionpde.data.dataset import FieldDataset, FieldInfo, open_fields
 from hfgen.diffusionpde.data.settings import FieldDataSettings
@@ -133,11 +134,9 @@ class DiffusionPDE(EDM):
 
     @classmethod
     def suggest(cls, data: DataInfo, gpu_memory: int | None, processes: int = 1) -> Values:
-        unused = {"method.p_mean", "model.norm_groups", *cls.schema.omitted_keys()}
-        if gpu_memory:
-            unused.add("model.arch")
-        suggested = super().suggest(data, gpu_memory, processes) | {"optim.name": "muon"}
-        return {key: value for key, value in suggested.items() if key not in unused}
+        values = suggest_unet(data, gpu_memory) | suggest_transformer(data, gpu_memory) | {"optim.name": "muon"}
+        values |= {"optim.lr": 5e-4} if gpu_memory else {"optim.lr": 3e-3, "model.arch": "adm"}
+        return {key: value for key, value in values.items() if key not in cls.schema.omitted_keys()}
 
     @classmethod
     def inherit(cls, pipeline: DiffusionPipeline) -> Values:

@@ -8,7 +8,7 @@ from hfgen.config.conditions import TEXT_KEYS
 from hfgen.config.section import AnyCase, Count, Positive, PositiveCount, Probability, Words
 from hfgen.config.settings import EvalSettings
 from hfgen.diffusion.network_settings import BackboneSettings
-from hfgen.diffusion.settings import EDMNoiseSettings, EDMSettings, SamplerSettings
+from hfgen.diffusion.settings import AlignmentSettings, EDMNoiseSettings, EDMSettings, SamplerSettings
 from hfgen.diffusionpde.data.settings import FieldDataSettings
 
 
@@ -20,6 +20,7 @@ class FieldNoiseSettings(EDMNoiseSettings):
     omitted = (
         *("augment", "label_dropout", "condition_dropout", "condition_noise"),
         *("scheduler", "scheduler_config", "pipeline", "snr_gamma"),
+        *AlignmentSettings.model_fields,
     )
 
     precond: Annotated[Literal["vp", "ve", "edm"], AnyCase] = "edm"

@@ -30,6 +30,11 @@ def choose_precision(wanted: str, device: torch.device) -> str:
     return "fp32" if wanted == "tf32" and device.type != "cuda" else wanted
 
 
+def has_native_bf16(device: torch.device) -> bool:
+    """For a CPU. Any other emulates bf16, several times more slowly than it computes float32."""
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()  # those with AMX have it too
+
+
 @contextlib.contextmanager
 def float32_math(precision: str) -> Iterator[None]:
     """Allow TF32 in a GPU's convolutions unless `precision` is fp32, and in its matrix products only under tf32."""

@@ -42,10 +42,11 @@ class Batches:
         latents: Latents | None,
         are_pixels: bool,
         conditioner: Conditioner | None = None,
+        keeps_pixels: bool = False,
     ) -> None:
         self.data, self.seed, self.fast, self.latents = data, seed, fast, latents
         self.device, self.are_pixels = fast.world.device, are_pixels
-        self.conditioner = conditioner
+        self.conditioner, self.keeps_pixels = conditioner, keeps_pixels
         self._in_flight: deque[torch.Event] = deque()
         self._sources: list[Tensor] = []
 
@@ -116,14 +117,15 @@ class Batches:
         latents_seed = ("latents",) if seed is None else (seed, "latents", step)
         stored, random = self.upload(local.samples), self._random(indices, *latents_seed)
         samples, labels = self._samples(stored, random), self._labels(self.upload(local.labels))
+        pixels = from_bytes(stored) if self.latents and self.keeps_pixels else None
         if self.conditioner is None:
-            return Batch(samples, labels, random)
+            return Batch(samples, labels, random, pixels=pixels)
         on_host = SampleRandom.at(derive_seed(*latents_seed, "conditions"), indices)
         to_latents = self._to_latents if self.latents else None
         labels, condition = self.conditioner(
             local.extras, stored, labels, on_host, self.upload, to_latents, seed is not None
         )
-        return Batch(samples, labels, random, condition)
+        return Batch(samples, labels, random, condition, pixels)
 
     def _random(self, indices: Tensor, *seed: int | str) -> SampleRandom:
         return SampleRandom(self.upload(SampleRandom.at(derive_seed(*seed), indices).keys))

@@ -43,7 +43,7 @@ class Encoder:
 
     @property
     def info(self) -> DataInfo:
-        return replace(self.dataset.info, shape=self.shape)
+        return replace(self.dataset.info, shape=self.shape, is_latent=True)
 
     def moments(self, stored: Tensor) -> Tensor:
         """From what the dataset gives, [N, H, W, C], to the posterior's moments, [N, 2C, h, w]."""

@@ -94,7 +94,7 @@ def _launch(
     micro_batch = 0
     try:
         setup = world.on_main(lambda: _set_up(request, folder, world, dry_run))
-        choices, micro_batch = Choices.make(setup, world), setup.micro_batch(world.size)
+        choices, micro_batch = Choices.make(setup, world), setup.micro_batch(world.size)  # refuses a wrong precision
         stages = Stages(request.method, setup.settings, folder, setup.launcher)
         if dry_run:
             with torch.device("meta"):
@@ -116,10 +116,10 @@ def _launch(
             log.info(f"Stage {stages.last}")
             stage_weights = world.on_main(lambda: None if folder.checkpoints.paths() else stages.weights(stages.names))
         with contextlib.suppress(WrongDeviceError):
-            _run(request.method, setup, choices, world, folder, console, stage_weights)
+            _run(request.method, setup, world, folder, console, stage_weights)
             return
         world.device = torch.device("cpu")
-        _run(request.method, setup, Choices.make(setup, world), world, folder, console, stage_weights)
+        _run(request.method, setup, world, folder, console, stage_weights)
     except RuntimeError as error:
         if not (micro_batch and is_out_of_memory(error)):
             raise
@@ -176,19 +176,19 @@ def _begin(setup: Setup, folder: RunFolder, overwrite: bool) -> Destination | No
 def _run(
     kind: type[Method],
     setup: Setup,
-    choices: Choices,
     world: World,
     folder: RunFolder,
     console: Console,
     stage_weights: Weights | None,
 ) -> None:
     settings = setup.settings
+    torch.manual_seed(derive_seed(settings.run.seed, "weights"))
+    method = kind(settings, setup.info)
+    choices = Choices.make(setup, world, sum(parameter.numel() for parameter in method.parameters()))
     with (
         hardware.tuned(world.device, choices.threads, settings.run.deterministic),
         world.accelerator(choices.precision, choices.accumulation_steps, choices.shard) as accelerator,
     ):
-        torch.manual_seed(derive_seed(settings.run.seed, "weights"))
-        method = kind(settings, setup.info)
         log.info(summary(method, setup, choices, world, folder))
         hardware.warn_of_idle_gpus(world.device, world.local_size)
         if settings.lora.rank:

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from hfgen.run_folder.checkpoints import Tensors
 from hfgen.training.sharding import count_shards, local_shard, on_whole_matrices, sharded_like
 
-MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
 _MAX_STACK = 2**25
@@ -55,9 +54,9 @@ def orthogonalise(x: Tensor) -> Tensor:
 class Muon(torch.optim.Optimizer):
     """Weights of equal shape are updated together. Each is a matrix of its outputs by all else."""
 
-    def __init__(self, parameters: dict[str, nn.Parameter], weight_decay: float) -> None:
+    def __init__(self, parameters: dict[str, nn.Parameter], momentum: float, weight_decay: float) -> None:
         super().__init__(parameters.values(), {})
-        self.weight_decay = weight_decay
+        self.momentum, self.weight_decay = momentum, weight_decay
         alike: defaultdict[object, list[nn.Parameter]] = defaultdict(list)
         for weight in parameters.values():
             alike[weight.shape, weight.dtype].append(weight)
@@ -86,10 +85,10 @@ class Muon(torch.optim.Optimizer):
             momentum = stack if is_whole else torch.stack([stack[row] for row in rows])
             gradient = torch.stack([local_shard(weight.grad) for weight in weights if weight.grad is not None])
             gradient = (gradient if divisor is None else gradient / divisor).masked_fill_(is_skipped, 0)
-            momentum.lerp_(gradient, takes * (1 - MOMENTUM))
+            momentum.lerp_(gradient, takes * (1 - self.momentum))
             if not is_whole:
                 torch._foreach_copy_([stack[row] for row in rows], momentum.unbind())
-            nesterov = gradient.lerp_(momentum, MOMENTUM).flatten(2)
+            nesterov = gradient.lerp_(momentum, self.momentum).flatten(2)
             scale = takes * (rate * 0.2 * math.sqrt(max(len(weights[0]), nesterov.shape[2])))
             directions = on_whole_matrices(orthogonalise, nesterov, weights[0])
             steps = (directions.to(stack.dtype) * scale).reshape(gradient.shape)

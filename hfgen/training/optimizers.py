@@ -26,7 +26,7 @@ class PreparedOptimizer:
         self.fused = device.type in ("cuda", "cpu")
         matrices = set(matrices)
         of_muon = {name: parameter for name, parameter in parameters.items() if parameter in matrices}
-        self.muon = Muon(of_muon, settings.weight_decay) if of_muon else None
+        self.muon = Muon(of_muon, settings.momentum, settings.weight_decay) if of_muon else None
         others = {"params": [parameter for name, parameter in parameters.items() if name not in of_muon]}
         self.adam = torch.optim.AdamW([others], **settings.model_dump(include=_ADAM_KEYS), fused=self.fused)
 

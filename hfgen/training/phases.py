@@ -17,8 +17,8 @@ from hfgen.training.optimizers import PreparedOptimizer
 
 pytree.register_pytree_node(  # so that a CUDA graph finds the tensors of a batch
     Batch,
-    lambda batch: ([batch.samples, batch.labels, batch.random.keys, dict(batch.condition)], None),
-    lambda parts, _: Batch(parts[0], parts[1], SampleRandom(parts[2]), parts[3]),  # type: ignore[index]
+    lambda batch: ([batch.samples, batch.labels, batch.random.keys, dict(batch.condition), batch.pixels], None),
+    lambda parts, _: Batch(parts[0], parts[1], SampleRandom(parts[2]), parts[3], parts[4]),  # type: ignore[index]
 )
 
 INITIAL_SCALE, GROWTH_INTERVAL = 2.0**8, 1000

@@ -1,25 +1,30 @@
 """From what the user asked for to a run's final settings, its data, and what is chosen for the machine."""
 
+import math
 import secrets
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
+
+import torch
 
 from hfgen.config.conditions import Conditions
 from hfgen.config.schema import dump, merge, validate
 from hfgen.config.settings import DURATIONS, Settings
 from hfgen.config.text import Overrides, Values, find_config, parse_overrides, read_config, shipped_configs
 from hfgen.data.dataset import READ_DIFFERENTLY, DataInfo, Dataset
+from hfgen.data.loader import Loader
 from hfgen.data.sources import canonical
 from hfgen.errors import UserError
 from hfgen.evaluation.names import check_metrics
 from hfgen.method import Method
+from hfgen.pipelines.drawing import from_bytes
 from hfgen.pipelines.image import ImagePipeline
 from hfgen.registry import METHODS
 from hfgen.run_folder.record import Record, defines_run
 from hfgen.runtime import hardware
 from hfgen.runtime.launcher import Launcher
-from hfgen.runtime.precision import choose_precision
+from hfgen.runtime.precision import choose_precision, has_native_bf16
 from hfgen.runtime.threads import usable_cores
 from hfgen.runtime.world import World
 from hfgen.training import conditions
@@ -29,6 +34,8 @@ from hfgen.training.pretrained import Weights, class_names, data_settings, load_
 from hfgen.training.uploader import Destination
 
 MAX_DEFAULT_SIDE = 1024
+_LEAST_FOR_BF16 = 2_000_000
+"""In parameters. A smaller network's step is not bound by arithmetic, and keeps rounding alike in every run."""
 _SOME_GPU = 2**34
 """The memory that is assumed when a run is sized for a GPU on a machine without one."""
 
@@ -191,6 +198,8 @@ class Request:
         conditions.check_typed(self.typed, info.conditions)
         memory = hardware.gpu_memory(world.device)
         memory = {"cpu": None, "gpu": memory or _SOME_GPU, None: memory}[self.settings.run.size_for]
+        if self.sizes_itself and "method.sigma_data" in dict(schema.entries()) and "method.sigma_data" not in given:
+            info = replace(info, std=_measure_std(dataset))
         sized = self.method.suggest(info, memory, world.size) if self.sizes_itself else {}
         sized = {key: value for key, value in sized.items() if not ({key} | schema.rivals(key)) & given.keys()}
         if "train.batch_size" in sized:
@@ -242,6 +251,11 @@ def _open(
             f"The images are {'×'.join(map(str, dataset.info.shape[1:]))}, too large to train on unasked. "
             "Set data.resolution, for example to 64."
         )
+    if dataset.source.latents and method.needs_pixels(settings):
+        raise UserError(
+            f"{settings.data.source} holds only latents, and these settings need the images too. "
+            "Give the images as data.source, with data.vae."
+        )
     dataset = conditions.choose(method, settings, dataset, before)
     dataset.check_broken(dataset.source.broken)
     info = dataset.info
@@ -249,6 +263,15 @@ def _open(
         encoder = Encoder(dataset, world.device)
         dataset.settings, info = encoder.with_statistics(), encoder.info
     return dataset, *conditions.for_model(settings, dataset, info)
+
+
+def _measure_std(dataset: Dataset) -> float | None:
+    """Of up to 256 images. Latents and fields are scaled to a known one."""
+    if not dataset.holds_pixels or dataset.settings.vae:
+        return None
+    count = max(1, min(256, dataset.info.count, 2**24 // math.prod(dataset.info.shape)))
+    with Loader(dataset, 0, count) as loader:
+        return float(from_bytes(torch.from_numpy(next(iter(loader)).samples)).std(correction=0))
 
 
 class Choices(NamedTuple):
@@ -267,7 +290,7 @@ class Choices(NamedTuple):
     shard: bool
 
     @classmethod
-    def make(cls, setup: Setup, world: World) -> Self:
+    def make(cls, setup: Setup, world: World, parameters: int = 0) -> Self:
         train, workers = setup.settings.train, setup.settings.data.workers
         if workers is None:
             spare_cores = usable_cores() // world.local_size - 1
@@ -276,6 +299,8 @@ class Choices(NamedTuple):
         launcher, micro_batch = setup.launcher, setup.micro_batch(world.size)
         stated = (launcher.precision or "auto") if train.precision == "auto" else train.precision
         precision = choose_precision(stated, world.device)
+        if stated == "auto" and parameters >= _LEAST_FOR_BF16 and has_native_bf16(world.device) and not deterministic:
+            precision = "bf16"  # the checks keep it only if it is faster
         compiles = True if train.compile == "auto" and launcher.compile_options else train.compile
         wanted: dict[str, Literal["auto", True, False]] = {
             "device": device not in ("cpu", "cuda"),

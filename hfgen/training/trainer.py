@@ -63,7 +63,13 @@ class Trainer:
         )
         self.fast = FastPath(choices, accelerator, world, folder)
         self.batches = Batches(
-            method.data, self.settings.run.seed, self.fast, latents, setup.dataset.holds_pixels, conditioner
+            method.data,
+            self.settings.run.seed,
+            self.fast,
+            latents,
+            setup.dataset.holds_pixels,
+            conditioner,
+            method.needs_pixels(self.settings),
         )
         self.signals = StopSignals()
         self.monitor = Monitor(self.state, self.dataset, self.batches, self.signals, folder, console)
@@ -276,7 +282,7 @@ class Trainer:
             if state.is_over and not state.clock.done:  # it has run out of patience
                 saver.save_what_is_due(True)
         if due(settings.log.preview_every):
-            with saver.saving_on_error():
+            with saver.saving_on_error(), monitor.stopwatch.paused():
                 monitor.preview()
         if saver.saved_step == state.clock.step and not state.is_over:
             saver.publish(last=False)

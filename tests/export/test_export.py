@@ -14,7 +14,7 @@ from hfgen.config.conditions import Conditions
 from hfgen.config.schema import validate
 from hfgen.diffusion.export.unet import as_unet_2d
 from hfgen.diffusion.networks.layers import DoublingConv
-from hfgen.diffusion.preconditioning import EDMPrecond
+from hfgen.diffusion.preconditioning import EDMPrecond, SamplePrecond
 from hfgen.export.command import export
 from hfgen.models.autoencoder import LatentSpace
 from support import runs, stand_ins, stock, without_hfgen
@@ -76,6 +76,11 @@ def test_diffusers_alone_reproduces_the_samples_from_the_hub(hub):
     publish("edm", conditional, "diffusers", f"pipe(2, [2, 0], {seeded}).images")
     expected = {"edm": stock.images(conditional.use_sampler(solver="euler"), class_labels=[2, 0])}
 
+    small = edm(num_blocks=0, channel_mult=[1, 1], bare_levels=1).unet
+    small = hfgen.EDMPipeline.assemble(small, SamplePrecond(), "abc", {"sigma_min": 0.05, "sigma_max": 40})
+    publish("small", small, "diffusers", f"pipe(2, [2, 0], {seeded}).images")
+    expected["small"] = stock.images(small, class_labels=[2, 0], solver="euler")
+
     stock.dit()
     publish("dit", load("base"), "diffusers", f"pipe([5], guidance_scale=2, {seeded}).images")
     expected["dit"] = stock.images(load("base"), class_labels=[5], guidance_scale=2)
@@ -123,7 +128,15 @@ def stylenerf():
     return hfgen.StyleNeRFPipeline(at_random(hfgen.StyleNeRFGenerator(**NERF)))
 
 
-@pytest.mark.parametrize("make", [conditioned, stylenerf])
+def multistep():
+    """The export's three steps cross the edge of its guidance."""
+    pipe = flow(edm(num_blocks=0, bare_levels=1).unet)
+    pipe.scheduler = hfgen.FlowScheduler("multistep")
+    pipe.register_to_config(guidance_interval=[0.5, 1])
+    return pipe
+
+
+@pytest.mark.parametrize("make", [conditioned, stylenerf, multistep])
 def test_other_kinds_of_model_pass_the_onnx_exports_own_comparison(make):
     pytest.importorskip("onnxscript")
     torch.manual_seed(0)
@@ -154,9 +167,20 @@ def test_the_automatically_sized_edm_is_a_unet_of_diffusers(memory, count, side)
         torch.testing.assert_close(as_unet_2d(unet)(x, time, ids).sample, expected, rtol=0, atol=1e-4 * expected.std())
 
 
+@pytest.mark.parametrize(("bare_levels", "num_blocks"), [(1, 1), (2, 2)])
+def test_bare_levels_become_blocks_that_do_nothing(bare_levels, num_blocks):
+    unet = edm(channel_mult=[1, 2, 3], bare_levels=bare_levels, num_blocks=num_blocks).unet
+    inputs = torch.randn(2, 3, 8, 8), torch.tensor([0.3, 2]), torch.tensor([1, 0])
+    torch.testing.assert_close(as_unet_2d(unet)(*inputs).sample, unet(*inputs).sample)
+
+
 @pytest.mark.parametrize(
     ("changes", "reason"),
-    [({"arch": "ddpmpp"}, "ddpmpp"), ({"norm_groups": None}, "model.norm_groups"), ({"num_blocks": 0}, "num_blocks")],
+    [
+        ({"arch": "ddpmpp"}, "ddpmpp"),
+        ({"norm_groups": None}, "model.norm_groups"),
+        ({"num_blocks": 0, "channel_mult": [1, 2]}, "num_blocks"),
+    ],
 )
 def test_what_diffusers_cannot_compute_is_refused_with_the_reason(changes, reason):
     edm(**changes).save_pretrained("model")

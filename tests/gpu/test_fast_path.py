@@ -286,7 +286,7 @@ def test_a_slower_piece_is_left_out_for_the_whole_run_unless_it_is_asked_for(dev
     train("edm", "run", SMALLEST, ONLY[piece], {"train.steps": 2})
     charging({})
     train("edm", "run", SMALLEST, ONLY[piece], {"train.steps": 3})
-    assert gpu_runs.log().count("is slower here") == 1 and "Checked" not in gpu_runs.log()
+    assert gpu_runs.log().count("is no faster here") == 1 and "Checked" not in gpu_runs.log()
     train("edm", "plain", SMALLEST, PLAIN, {"train.steps": 2})
     runs.assert_identical("run", train("edm", "plain", SMALLEST, PLAIN))
     charging({piece: (0.5, 0.5)})

@@ -26,7 +26,11 @@ TINY = {
     "model.embed_mult": 4,
     "model.channel_mult": [1, 2],
     "model.num_blocks": 1,
+    "model.norm_groups": None,
+    "method.precond": "edm",
     "method.sigma_data": 0.5,
+    "sampler.solver": "heun",
+    "optim.name": "adam",
     "sampler.steps": 2,
     "optim.warmup": 0,
     "optim.lr": 1e-3,
@@ -38,6 +42,7 @@ TINY = {
     "log.preview_every": 0,
     "log.trackers": [],
 }
+OF_EDM = ("model.arch", "model.norm_groups", "method.precond")
 
 
 def tiny(**changes):
@@ -52,7 +57,7 @@ def train(method="edm", **changes):
 
 
 def train_edm2(**changes):
-    return hfgen.train("edm2", "quickstart", {k: v for k, v in tiny(**changes).items() if k != "model.arch"})
+    return hfgen.train("edm2", "quickstart", {k: v for k, v in tiny(**changes).items() if k not in OF_EDM})
 
 
 def arguments(**changes):

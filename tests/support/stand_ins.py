@@ -67,4 +67,6 @@ def for_recipe(settings, tiny):
     if spaces := getattr(settings.method, "spaces", None):
         overrides["method.spaces"] = [name if name in ("pixels", "random-convnet") else "net" for name in spaces]
         feature_network("net")
+    if getattr(settings.method, "repa_weight", 0):
+        overrides |= {"method.repa_encoder": feature_network("net"), "method.repa_width": 8}
     return overrides

@@ -4,13 +4,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers import ConsistencyModelPipeline, DDPMPipeline, EDMEulerScheduler, FlowMatchEulerDiscreteScheduler
+from diffusers import (
+    ConsistencyModelPipeline,
+    DDPMPipeline,
+    EDMEulerScheduler,
+    EulerDiscreteScheduler,
+    FlowMatchEulerDiscreteScheduler,
+)
 
 from hfgen.diffusion.denoiser import Denoiser, FlowParameterisation
 from hfgen.diffusion.export.unet import as_unet_2d
 from hfgen.diffusion.flow_pipelines import FlowPipeline
 from hfgen.diffusion.pipelines import EDMPipelineBase
-from hfgen.diffusion.preconditioning import EDMPrecond
+from hfgen.diffusion.preconditioning import EDMPrecond, SamplePrecond, sample_levels
 from hfgen.diffusion.schedulers import FlowScheduler
 from hfgen.diffusion.stock import networks
 from hfgen.diffusion.stock.pipeline import StockPipeline
@@ -51,17 +57,33 @@ def from_edm(pipeline: EDMPipelineBase, folder: Path) -> Export:
     if not isinstance(precond, EDMPrecond):
         raise UserError(f"Diffusers has no scheduler for the preconditioning {precond.name}. Use --format onnx.")
     steps, levels = _calls(pipeline), {key: config[key] for key in ("sigma_min", "sigma_max", "rho")}
-    scheduler = EDMEulerScheduler(sigma_data=precond.sigma_data, **levels)
+    scheduler, spread = EDMEulerScheduler(sigma_data=precond.sigma_data, **levels), (1 + config.sigma_max**-2) ** 0.5
+    if isinstance(precond, SamplePrecond):
+        scheduler, spread = _for_clean_samples(config.sigma_min), 1.0
+        levels = {"sigma_min": config.sigma_min, "sigma_max": scheduler.config.sigma_max}
     pipeline.use_sampler(solver="euler", **levels)
     if _suits_a_pipeline(pipeline, network) and pipeline.latent_shape[1] == pipeline.latent_shape[2]:
-        # That pipeline starts from √(σ² + 1)·noise, where the paper has σ·noise.
-        spread = (1 + config.sigma_max**-2) ** 0.5
+        # With EDMEulerScheduler, that pipeline starts from √(σ² + 1)·noise, where the paper has σ·noise.
         return _as_pipeline(ConsistencyModelPipeline(network, scheduler), pipeline, folder, steps, spread)
     loop = """scheduler.set_timesteps(steps)
     x = scheduler.sigmas[0] * noise
     for timestep in scheduler.timesteps:
         x = scheduler.step(network(scheduler.scale_model_input(x, timestep), timestep), timestep, x).prev_sample"""
     return _as_parts(network, scheduler, pipeline, folder, steps, loop)
+
+
+def _for_clean_samples(sigma_min: float) -> EulerDiscreteScheduler:
+    """Its timesteps are the c_noise of `SamplePrecond`. Its pipeline starts at the last level of the table."""
+    levels = sample_levels(torch.device("cpu")).double()
+    signal = torch.cat([torch.ones(1), 1 / (1 + levels**2)])
+    return EulerDiscreteScheduler(
+        num_train_timesteps=len(levels),
+        trained_betas=(1 - signal[1:] / signal[:-1]).tolist(),
+        prediction_type="sample",
+        use_karras_sigmas=True,
+        sigma_min=sigma_min,
+        sigma_max=levels[-1].item(),
+    )
 
 
 def from_flow(pipeline: FlowPipeline, folder: Path) -> Export:
@@ -93,9 +115,9 @@ def _stock_network(pipeline: Any) -> Any:
 
 
 def _calls(pipeline: Any) -> int:
-    """So many Euler steps cost what the model's own sampler does."""
+    """So many Euler steps cost what the model's own sampler does. In place of a multistep one, it needs more."""
     pipeline.scheduler.set_timesteps(pipeline.config.num_inference_steps)
-    return len(pipeline.scheduler.timesteps)
+    return len(pipeline.scheduler.timesteps) * (3 if pipeline.scheduler.config.get("solver") == "multistep" else 1)
 
 
 def _padding(pipeline: Any, network: Any) -> tuple[int, ...]:

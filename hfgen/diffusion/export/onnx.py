@@ -11,6 +11,7 @@ import torch
 
 from hfgen.diffusion.export.conditions import ConditionCode
 from hfgen.diffusion.flow_pipelines import FlowPipeline, TBSMPipeline
+from hfgen.diffusion.samplers import ADAMS_BASHFORTH
 from hfgen.diffusion.schedulers import EDMScheduler, FlowScheduler
 from hfgen.diffusion.stock.pipeline import StockPipeline
 from hfgen.export import onnx
@@ -22,6 +23,12 @@ _HEUN = """
         if sigma_next > 0:
             guess = x + (sigma_next - sigma) * d
             d = (d + (guess - denoise(guess, sigma_next)) / sigma_next) / 2"""
+_MULTISTEP = """
+        slopes = [d, *slopes[:3]]
+        d = sum(weight * slope for weight, slope in zip(WEIGHTS[len(slopes) - 1], slopes))"""
+_RESTART = """
+        if guidance_scale != 1 and any(sigma_next <= edge + 1e-7 < sigma for edge in {edges}):
+            slopes = []"""
 
 
 class _Sampler(NamedTuple):
@@ -48,8 +55,8 @@ def to_onnx(pipeline: Any, folder: Path) -> Export:
         )
         loading, result = [*loading, 'decoder = load("decoder.onnx")'], "decoder(x=x)"
     is_one_step = isinstance(pipeline, TBSMPipeline)
-    sampler = _one_step(pipeline) if is_one_step else _solver(pipeline)
     guides = conditions.has_null and not is_one_step
+    sampler = _one_step(pipeline) if is_one_step else _solver(pipeline, guides)
     parameters = ["noise", *conditions.parameters]
     denoise = ["sigmas = np.full(len(x), sigma, np.float32)", "denoised = denoiser(x=x, sigma=sigmas, **condition)"]
     if guides:
@@ -97,10 +104,10 @@ def _one_step(pipeline: TBSMPipeline) -> _Sampler:
     return _Sampler("", "", f"x = denoise({number(pipeline.parameterisation.noise_scale)} * noise, 1)")
 
 
-def _solver(pipeline: Any) -> _Sampler:
-    """Euler's or Heun's, on the model's noise levels and without fresh noise. The pipeline is switched to the same."""
+def _solver(pipeline: Any, guides: bool) -> _Sampler:
+    """The model's own, without fresh noise. The pipeline is switched to the same."""
     config = pipeline.scheduler.config
-    solver = "euler" if config.get("solver") == "euler" else "heun"
+    solver = config.get("solver", "heun")
     if isinstance(pipeline, FlowPipeline):
         pipeline.scheduler = FlowScheduler(solver, config.get("shift", 1))
         start = str(number(pipeline.parameterisation.noise_scale))
@@ -112,11 +119,19 @@ def _solver(pipeline: Any) -> _Sampler:
         pipeline.scheduler = EDMScheduler(solver=solver, **{key: config[key] for key in kept if key in config})
         start = "levels[0]"
     levels = ", ".join(f"{level:.7g}" for level in _levels(pipeline, pipeline.config.num_inference_steps))
-    loop = f"""x = {start} * noise
+    constants = textwrap.fill(f"LEVELS = [{levels}]", 110, subsequent_indent=" " * 10)
+    start, correction = f"x = {start} * noise", _HEUN if solver == "heun" else ""
+    if solver == "multistep":
+        constants += f"\nWEIGHTS = {[[round(weight, 7) for weight in row] for row in ADAMS_BASHFORTH]}"
+        start += "\n    slopes = []"
+        correction = _MULTISTEP
+        if guides and (edges := [edge for edge in pipeline.config.get("guidance_interval", ()) if 0 < edge < 1]):
+            correction += _RESTART.format(edges=edges)
+    loop = f"""{start}
     for sigma, sigma_next in zip(levels, levels[1:]):
-        d = (x - denoise(x, sigma)) / sigma{_HEUN if solver == "heun" else ""}
+        d = (x - denoise(x, sigma)) / sigma{correction}
         x = x + (sigma_next - sigma) * d"""
-    return _Sampler(textwrap.fill(f"LEVELS = [{levels}]", 110, subsequent_indent=" " * 10), ", levels=LEVELS", loop)
+    return _Sampler(constants, ", levels=LEVELS", loop)
 
 
 def _levels(pipeline: Any, steps: int) -> list[float]:

@@ -38,13 +38,13 @@ def as_unet_2d(network: Any) -> UNet2DModel:
     if reason := _obstacle(network):
         raise UserError(f"Diffusers has no network that computes the same, since {reason}. Use --format onnx.")
     config, (channels, height, width) = network.config, network.sample_shape
-    attends = [isinstance(blocks[0].attention, Attention) for blocks in network.encoder]
+    attends = [any(isinstance(block.attention, Attention) for block in blocks) for blocks in network.encoder]
     (groups,) = _group_counts(network)
     stock = UNet2DModel(
         sample_size=height if height == width else [height, width],
         in_channels=channels,
         out_channels=channels,
-        block_out_channels=[config.channels * mult for mult in config.channel_mult],
+        block_out_channels=network.widths,
         layers_per_block=config.num_blocks,
         time_embedding_dim=config.channels * config.embed_mult,
         down_block_types=["AttnDownBlock2D" if own else "ResnetDownsampleBlock2D" for own in attends],
@@ -58,7 +58,7 @@ def as_unet_2d(network: Any) -> UNet2DModel:
         attn_norm_num_groups=groups,
         num_class_embeds=config.num_classes + 1 if config.num_classes else None,
     )
-    stock.load_state_dict(_renamed(network.state_dict()))
+    stock.load_state_dict(_bare_levels(network, stock) | _renamed(network.state_dict()))
     return stock.eval()
 
 
@@ -66,8 +66,8 @@ def _obstacle(network: Any) -> str | None:
     if not isinstance(network, EDMUNet) or network.config.arch != "adm":
         return f"model.arch is {network.config.get('arch', 'edm2')}, and not adm or one of its own classes"
     config = network.config
-    if config.num_blocks == 0:
-        return "model.num_blocks is 0"
+    if config.num_blocks == 0 and (len(set(network.widths)) > 1 or _head_widths(network.decoder)):
+        return "model.num_blocks is 0, which it has only for equally wide levels without attention"
     if config.channel_mult[0] != 1:
         return "model.channel_mult does not begin with 1"
     if (
@@ -84,6 +84,21 @@ def _obstacle(network: Any) -> str | None:
     return None
 
 
+def _bare_levels(network: EDMUNet, stock: UNet2DModel) -> dict[str, Tensor]:
+    """The weights of blocks whose residual branches are zero, and whose shortcuts add the skip connection once."""
+    weights: dict[str, Tensor] = {}
+    for level in range(network.bare_levels):
+        depth, identity = len(network.widths) - 1 - level, torch.eye(network.widths[level])[:, :, None, None]
+        homes = (f"down_blocks.{level}.", f"up_blocks.{depth - 1}.upsamplers.", f"up_blocks.{depth}.resnets.")
+        weights |= {name: 0 * own for name, own in stock.state_dict().items() if name.startswith(homes)}
+        for index in range(network.config.num_blocks + 1):
+            weights[f"{homes[2]}{index}.conv_shortcut.weight"] = torch.cat([identity, (index == 0) * identity], dim=1)
+        if isinstance(narrowing := network.ups[depth - 1].narrow, nn.Conv2d):
+            weights[f"{homes[2]}0.conv_shortcut.weight"] = torch.cat([narrowing.weight.detach(), identity], dim=1)
+            weights[f"{homes[2]}0.conv_shortcut.bias"] = narrowing.get_parameter("bias").detach()
+    return weights
+
+
 def _group_counts(network: nn.Module) -> set[int]:
     return {layer.num_groups for layer in network.modules() if isinstance(layer, nn.GroupNorm)}
 
@@ -97,7 +112,7 @@ def _renamed(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     for name, tensor in weights.items():
         if name == "embedding.label.weight":
             renamed["class_embedding.weight"] = torch.cat([tensor.T, torch.zeros_like(tensor.T[:1])])
-        elif name not in ("embedding.frequencies", "embedding.augment.weight"):
+        elif name not in ("embedding.frequencies", "embedding.augment.weight") and ".narrow." not in name:
             for pattern, replacement in _NAMES.items():
                 name = re.sub(pattern, replacement, name)
             if ".qkv." in name:

@@ -149,6 +149,19 @@ class Block(CheckpointedBlock):
         return x if self.cross is None or text is None else x + self.cross(x, text)
 
 
+class BareBlock(nn.Module):
+    """What is left of a resampling `Block` without its residual branch."""
+
+    def __init__(self, inputs: int, outputs: int, *, resample: Resample) -> None:
+        super().__init__()
+        self.resample = resample
+        self.narrow = nn.Conv2d(inputs, outputs, 1) if inputs != outputs else nn.Identity()
+
+    def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
+        x = self.narrow(x)
+        return self.resample(x).to(x.dtype)  # a GPU's autocast upsamples in float32
+
+
 class SidePath(nn.Module):
     """NCSN++'s shortcut from the input to each level: convolve, filter down, and only then add the bias."""
 

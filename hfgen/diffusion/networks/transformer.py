@@ -1,7 +1,7 @@
 """One diffusion transformer for DiT and SiT (arXiv 2212.09748, 2401.08740), UCGM's variant of them, and JiT."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -227,8 +227,12 @@ class DiffusionTransformer(StrictModel, ConfigMixin):
         encoder_hidden_states: Tensor | None = None,
         encoder_attention_mask: Tensor | None = None,
         numbers: Tensor | None = None,
+        on_block: Callable[[int, Tensor], None] | None = None,
     ) -> Transformer2DModelOutput | tuple[Tensor]:
-        """F(sample [N, C, H, W], time [N] or scalar, label rows [N, K] or ids [N], augmentation labels [N, A])."""
+        """F(sample [N, C, H, W], time [N] or scalar, label rows [N, K] or ids [N], augmentation labels [N, A]).
+
+        `on_block` is given each block's number, from 1, and the tokens of the patches after it.
+        """
         if sample.shape[1:] != self.sample_shape:
             raise UserError(
                 f"This transformer takes samples of {list(self.sample_shape)}, not {list(sample.shape[1:])}."
@@ -251,6 +255,8 @@ class DiffusionTransformer(StrictModel, ConfigMixin):
                 keys = None if keys is None else F.pad(keys, (self.plan.class_tokens, 0), value=True)
             inputs = x, condition, rotation, text, keys
             x = self._gradient_checkpointing_func(block, *inputs) if recomputes else block(*inputs)
+            if on_block:
+                on_block(index + 1, x[:, -len(self.positions) :])
         shift, scale = self.modulation(condition).chunk(2, dim=2)
         patches = self.head(modulate(x[:, -len(self.positions) :], shift, scale, self.plan.rms_norm))
         output = from_patches(patches, self.patch, *self.sample_shape[1:])

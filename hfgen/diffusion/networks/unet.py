@@ -21,7 +21,7 @@ from hfgen.diffusion.networks.conditions import (
     ZeroLinear,
     check_text_input,
 )
-from hfgen.diffusion.networks.layers import ADM, SONG, Block, Embedding, Resample, SidePath
+from hfgen.diffusion.networks.layers import ADM, SONG, BareBlock, Block, Embedding, Resample, SidePath
 from hfgen.diffusion.networks.normalization import GroupNorm, count_groups
 from hfgen.errors import UserError
 from hfgen.models.base import StrictModel
@@ -67,6 +67,8 @@ def run_decoder(
     for depth, blocks in enumerate(unet.decoder):
         if depth > 0:
             x = unet.ups[depth - 1](x, embedding)
+        if len(blocks) == 0:  # a bare level
+            x = x + skips.pop()
         for block in blocks:
             x = block(join(x, skips.pop()), embedding, text)
     return x
@@ -88,6 +90,8 @@ class EDMUNet(StrictModel, ConfigMixin):
         text_dim: Width of `encoder_hidden_states`; 0 without text.
         text_input: `pooled`, or `cross` for cross-attention as well.
         number_dim: Width of `numbers`; 0 for none.
+        bare_levels: How many of the finest levels have no blocks. They only resample and add their skip connection,
+            at the first level's width. The coarsest always has blocks.
         norm_groups: The groups of every norm, as Diffusers' U-Net has them; by default they follow each norm's width.
     """
 
@@ -118,6 +122,7 @@ class EDMUNet(StrictModel, ConfigMixin):
         text_input: str = "cross",
         number_dim: int = 0,
         norm_groups: int | None = None,
+        bare_levels: int = 0,
     ) -> None:
         super().__init__()
         check_text_input(text_input, is_transformer=False)
@@ -131,12 +136,15 @@ class EDMUNet(StrictModel, ConfigMixin):
         style = ADM if adm else SONG
         block = partial(Block, embed_dim=channels * embed_mult, style=style, dropout=dropout)
         self.sample_shape, levels = plan_levels(sample_size, in_channels, channels, channel_mult, attn_resolutions)
+        self.bare_levels = bare_levels = min(bare_levels, len(levels) - 1)
+        levels[:bare_levels] = [(levels[0][0], False)] * bare_levels
+        self.widths = [width for width, _ in levels]
         self.classes = num_classes
         text_width = channels * embed_mult if text_dim and text_input == "cross" else 0
         texts = text_widths(self.sample_shape, len(levels), text_width)
 
         self.embedding = Embedding(features, channels * embed_mult, num_classes, augment_dim, adm=adm, fourier=fourier)
-        width = levels[0][0] if adm else channels
+        width = levels[0][0] if adm or bare_levels else channels
         self.stem = nn.Conv2d(in_channels, width, 3, padding=1)
         self.condition_stem = ZeroConv(condition_channels, width) if condition_channels else None
         self.conditions = None
@@ -145,17 +153,17 @@ class EDMUNet(StrictModel, ConfigMixin):
         skips = [width]
 
         self.encoder, self.downs, self.side_paths = nn.ModuleList(), nn.ModuleList(), nn.ModuleList()
-        side_width = in_channels
+        side_width, down, up = in_channels, Resample("down", taps), Resample("up", taps)
         for level, (level_width, attends) in enumerate(levels):
             if level > 0:
-                self.downs.append(block(width, width, resample=Resample("down", taps)))
+                self.downs.append((block if level > bare_levels else BareBlock)(width, width, resample=down))
                 skips.append(width)
                 if side_path:
                     self.side_paths.append(SidePath(side_width, width, taps))
                     side_width = width
             blocks = nn.ModuleList()
             self.encoder.append(blocks)
-            for _ in range(num_blocks):
+            for _ in range(num_blocks if level >= bare_levels else 0):
                 blocks.append(block(width, level_width, attention=attends, text_width=texts[level]))
                 width = level_width
                 skips.append(width)
@@ -164,10 +172,14 @@ class EDMUNet(StrictModel, ConfigMixin):
 
         self.decoder, self.ups = nn.ModuleList(), nn.ModuleList()  # deepest level first
         for depth, (level_width, attends) in enumerate(reversed(levels)):
-            if depth > 0:
-                self.ups.append(block(width, width, resample=Resample("up", taps)))
             blocks = nn.ModuleList()
             self.decoder.append(blocks)
+            if depth >= len(levels) - bare_levels:
+                self.ups.append(BareBlock(width, level_width, resample=up))
+                width = level_width
+                continue
+            if depth > 0:
+                self.ups.append(block(width, width, resample=up))
             for index in range(num_blocks + 1):
                 attention = attends and (adm or index == num_blocks)
                 blocks.append(block(width + skips.pop(), level_width, attention=attention, text_width=texts[~depth]))

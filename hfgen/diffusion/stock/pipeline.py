@@ -111,7 +111,8 @@ class StockPipeline(EDMPipeline):
         settings: Values = {f"method.scheduler_config.{key}": value for key, value in precond.scheduler_config.items()}
         settings |= {"method.precond": precond.name, "method.scheduler": precond.scheduler}
         settings |= {"method.pipeline": self.stock_class, "method.label_dropout": 0.1, "sampler.solver": "euler"}
-        settings |= {"optim.lr": 1e-4, "optim.warmup": 0.03}
+        settings |= {"optim.name": "adam", "optim.lr": 1e-4, "optim.betas": [0.9, 0.99], "optim.warmup": 0.03}
+        settings |= dict.fromkeys(("sampler.steps", "sampler.sigma_min", "sampler.sigma_max"))
         if self.latent_space:  # too large for the batches that a run sizes itself to
             settings |= {"train.batch_size": 32, "train.micro_batch": 8}
         if self.conditions.text_dim:

@@ -4,14 +4,14 @@ import json
 import math
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
 import diffusers
 import torch
 from diffusers import DDIMScheduler
 from torch import Tensor
 
-from hfgen.diffusion.preconditioning import Coefficients, Preconditioning
+from hfgen.diffusion.preconditioning import Coefficients, Preconditioning, table_index
 from hfgen.diffusion.schedulers import EDMScheduler, Generators
 from hfgen.errors import UserError, first_line, listing
 from hfgen.runtime.randomness import SampleRandom
@@ -54,11 +54,8 @@ class DiscretePrecond(Preconditioning):
         return _sigmas(self.scheduler, json.dumps(self.scheduler_config), torch.device(device))
 
     def timestep(self, sigma: Tensor) -> Tensor:
-        """τ(σ): the index in the table, interpolated linearly in ln σ, and clamped to the table."""
-        table = self.sigmas(sigma.device)
-        below = ((sigma[..., None] >= table).sum(-1) - 1).clamp(0, len(table) - 2)
-        low, high = table[below], table[below + 1]
-        return below + ((sigma / low).log() / (high / low).log()).clamp(0, 1)
+        """τ(σ)"""
+        return table_index(self.sigmas(sigma.device), sigma)
 
     def coefficients(self, sigma: Tensor) -> Coefficients:
         c_in, one = (1 + sigma**2).rsqrt(), torch.ones_like(sigma)
@@ -92,12 +89,17 @@ class DiscreteScheduler(EDMScheduler):
     def __init__(self, precond: DiscretePrecond, clip_sample: bool | None = None, **options: Any) -> None:
         stock = {key: value for key, value in precond.stock_scheduler().config.items() if not key.startswith("_")}
         stock["clip_sample"] = stock.get("clip_sample", False) if clip_sample is None else clip_sample
+        self._precond = precond
         self._ddim, self._table = DDIMScheduler.from_config(stock), precond.sigmas()
         self.limit = stock.get("clip_sample_range", 1.0) if stock["clip_sample"] else None
         self.options = options | {"clip_sample": stock["clip_sample"]}
         """The arguments that make it again."""
         super().__init__(**{"solver": "euler"} | options)
         self.register_to_config(**{key: value for key, value in stock.items() if key not in self.config})
+
+    def with_solver(self, solver: str) -> Self:
+        options: dict[str, Any] = self.options | {"solver": solver}
+        return type(self)(self._precond, **options)
 
     @property
     def init_noise_sigma(self) -> float:

@@ -30,6 +30,8 @@ SLOWER = 1.1
 """A piece is slower if it takes this many times as long, which noise in the timing does not explain."""
 LAUNCH_BOUND = 0.85
 """Graphs replace DDP if a step then takes at most this share of the time, with the exchange of gradients after it."""
+CPU_BF16 = 0.85
+"""A CPU uses bf16 unasked only if a pass then takes at most this share of the time."""
 MAX_CHANGES = 12
 """How often a method's Python attributes may change before graphs are given up."""
 
@@ -214,6 +216,8 @@ class Checks:
     def _is_slower(self, piece: str) -> bool:
         without, timed = self.path.findings.seconds.get(piece, (1, 0))
         limit = LAUNCH_BOUND if piece == "graphs" and self._graphs_replace_ddp else SLOWER
+        if piece == "precision" and self.world.device.type == "cpu":
+            limit = CPU_BF16
         return timed > limit * without and self.path.choices.pieces[piece] == "auto"
 
     def _leave_out(self, piece: str) -> None:
@@ -222,7 +226,7 @@ class Checks:
         if piece == "graphs" and self._graphs_replace_ddp:
             log.info(f"Launching kernels is not the bottleneck, so DDP stays (a CUDA graph takes {times}).")
         else:
-            log.info(f"{self.path.name(piece)} is slower here ({times}). {PIECES[piece][1]}.")
+            log.info(f"{self.path.name(piece)} is no faster here ({times}). {PIECES[piece][1]}.")
         self.path.findings.slower.append(piece)
 
     def _attempt(self, work: Callable[[], Any]) -> _Outcome:
