@@ -46,8 +46,10 @@ def suggest_noise(data: DataInfo) -> Values:
 
 def suggest_small_adm(data: DataInfo, unet: Values) -> Values:
     """For a CPU, in place of `unet`'s shape: wide, shallow and, where the finest detail can be spared, bare on top."""
+    if data.conditions.task:
+        return {"model.num_blocks": 0}
     levels = len(unet["model.channel_mult"])
-    is_bare = levels > 2 and not data.conditions.task and not data.is_latent
+    is_bare = levels > 2 and not data.is_latent
     shape = {"model.channel_mult": [1] * levels, "model.num_blocks": 0, "model.embed_mult": 4}
     return shape | {"model.bare_levels": int(is_bare), "model.channels": 48 if is_bare else 32}
 
