@@ -146,7 +146,9 @@ def main() -> None:
     else:
         metric, network = "kid", load_features(options.features)
         network.side, network.version = options.side, f"{network.version} at {options.side} px"
-    evaluator = Evaluator([metric], network, dataset, world)
+    subset = min(dataset.info.count, 2 * options.num) if metric == "kid" else None  # KID has no bias at any size
+    reference = open_dataset(data_settings(DataSettings, {"data.source": options.data, "data.subset": subset}))
+    evaluator = Evaluator([metric], network, reference, world)
 
     peers = [*options.peer_shares, 1]
     curves: dict[str, Curve] = {}
