@@ -50,7 +50,7 @@ def test_uncertainty_and_loss_match_the_reference():
             return noise if shape else v["loss_sigma"].log() + 0.4
 
     method = EDM2(
-        preset("quickstart", **{"method.p_mean": -0.4, "method.p_std": 1, "method.label_dropout": 0}),
+        preset("img64-xs", **{"model.channels": 8, "method.p_mean": -0.4, "method.p_std": 1}),
         DataInfo(1, (4, 8, 8), ()),
     )
     method.unet = pipe.unet
@@ -100,6 +100,6 @@ def test_half_precision_follows_full_precision():
 def test_the_script_resumes_on_two_processes():
     train_edm2(run__dir="unbroken", **SMALL)
     train_edm2(train__steps=2, **SMALL)
-    arguments = [argument for argument in runs.arguments(**SMALL) if not argument.startswith("model.arch")]
+    arguments = [argument for argument in runs.arguments(**SMALL) if not argument.startswith(runs.OF_EDM)]
     forks.run(2, runs.script("edm2"), *arguments)
     runs.assert_same_up_to_rounding("run", "unbroken")
