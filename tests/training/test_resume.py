@@ -94,7 +94,7 @@ def test_sizes_are_those_of_the_first_launch(monkeypatch):
     monkeypatch.setattr("hfgen.runtime.hardware.gpu_memory", lambda device: 2**36)
     hfgen.train("edm", overrides=overrides | {"train.steps": 2, "data.source": "./data/"})
     assert checkpoint_steps(folder) == [1, 2]
-    assert AutoPipeline.from_pretrained(folder).unet.config.channels == 16
+    assert AutoPipeline.from_pretrained(folder).unet.config.channels == 32
 
 
 def test_a_change_that_makes_another_run_is_refused_and_loses_nothing():
