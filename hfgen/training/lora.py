@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from hfgen.config.settings import Settings
+from hfgen.config.text import Values
 from hfgen.errors import UserError, with_article
 from hfgen.files import replacing
 from hfgen.method import Method
@@ -33,6 +34,12 @@ def check_lora(method: type[Method], settings: Settings, base: Any) -> None:
         raise UserError("A LoRA cannot take a model from pixels to latents. Leave data.vae or lora.rank out.")
     lora.import_peft()
     lora.choose_layers(base.unet, settings.lora.targets)
+
+
+def base_sampler(base: Any, schema: type[Settings]) -> Values:
+    """The base's `sampler.*`, so that the run's model samples as the base does with the adapter loaded."""
+    values = {**base.config, **base.scheduler.config, "steps": base.config.num_inference_steps}
+    return {f"sampler.{key}": values[key] for key in schema.sections()["sampler"].model_fields if key in values}
 
 
 def keep_base(record: Record, folder: RunFolder) -> None:

@@ -29,7 +29,7 @@ from hfgen.runtime.threads import usable_cores
 from hfgen.runtime.world import World
 from hfgen.training import conditions
 from hfgen.training.latents import Encoder
-from hfgen.training.lora import RATE_FACTOR, check_lora
+from hfgen.training.lora import RATE_FACTOR, base_sampler, check_lora
 from hfgen.training.pretrained import Weights, class_names, data_settings, load_initial, pipeline_weights
 from hfgen.training.uploader import Destination
 
@@ -193,6 +193,8 @@ class Request:
             classes, revision = class_names(pipeline), pipeline.revision
             if trains_lora and "optim.lr" in inherited:
                 inherited["optim.lr"] *= RATE_FACTOR
+            if trains_lora:
+                inherited |= base_sampler(pipeline, schema)
         given = merge(schema, self.quickstart, inherited, self.stated)
         dataset, info, of_text = _open(self.method, validate(schema, given), world, before)
         conditions.check_typed(self.typed, info.conditions)
