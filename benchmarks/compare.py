@@ -31,9 +31,9 @@ from hfgen.evaluation.features import load_features
 from hfgen.pipelines import sampling
 from hfgen.runtime.hardware import device_name, inference_world
 
-STEPS = {"edm": [2, 4, 8, 16], "edm2": [2, 4, 8, 16], "flow": [1, 2, 4, 8, 16], "tbsm": [1], "stylegan2": [1]}
-"""Of sampling. Under Heun, N steps are 2N − 1 network calls."""
-CURVE_STEPS, CHECKPOINTS, FLOW_SHARE = 8, 4, 0.8
+STEPS = {"edm": [3, 5, 10, 20], "edm2": [3, 5, 10, 20], "flow": [1, 3, 5, 10, 20], "tbsm": [1], "stylegan2": [1]}
+"""Of sampling. Each is one network call."""
+CURVE_STEPS, CHECKPOINTS, FLOW_SHARE = 10, 3, 0.8
 
 
 class Classifier(hfgen.FeatureNetwork):
@@ -96,7 +96,7 @@ def measure(method: str, folder: Path, evaluator: Evaluator, count: int) -> dict
     return {
         "steps": int(last.name.removeprefix("step-")),
         "training": [row | {"seconds": seconds} for row, seconds in zip(curve, times, strict=True)],
-        "sampling": [row | {"calls": 2 * steps - 1} for steps, row in by_steps.items()],
+        "sampling": [row | {"calls": steps} for steps, row in by_steps.items()],
     }
 
 
