@@ -101,7 +101,7 @@ def undeclared_fills(samples: Sequence[np.ndarray]) -> list[float]:
 
 
 def can_be_logged(field: np.ndarray) -> bool:
-    return bool(np.nanmin(field) >= -_ROUNDING * np.nanstd(field, dtype=float) and np.nanmax(field) > 0)
+    return bool(np.nanmin(field) >= -_ROUNDING * np.nanstd(field.astype(float)) and np.nanmax(field) > 0)
 
 
 def log_shift(field: np.ndarray) -> float:
@@ -109,7 +109,7 @@ def log_shift(field: np.ndarray) -> float:
     return (
         0.0
         if np.nanmin(field) > 0
-        else float(np.quantile(field[field > _ROUNDING * np.nanstd(field, dtype=float)], 0.1))
+        else float(np.quantile(field[field > _ROUNDING * np.nanstd(field.astype(float))], 0.1))
     )
 
 
