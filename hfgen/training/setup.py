@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, Self
 import torch
 
 from hfgen.config.conditions import Conditions
-from hfgen.config.schema import dump, merge, validate
+from hfgen.config.schema import dump, merge, show, validate
 from hfgen.config.settings import DURATIONS, Settings
 from hfgen.config.text import Overrides, Values, find_config, parse_overrides, read_config, shipped_configs
 from hfgen.data.dataset import READ_DIFFERENTLY, DataInfo, Dataset
@@ -153,6 +153,13 @@ class Request:
             {k: v for k, v in self.given.items() if not defines_run(k)},
             {"checkpoint.keep": self._checkpoints_to_keep(record)},
         )
+        resumed = dump(settings)
+        for key in sorted(self.typed & self.defining.keys() - record.settings.keys()):  # newer than the run
+            if resumed.get(key) != self.defining[key]:
+                raise UserError(
+                    f"This run was started with {key}={show(resumed.get(key))}, and keeps that. "
+                    "Leave the key out, or choose a new run.dir."
+                )
         self._check_batch(settings, world.size)
         try:
             dataset, info, _ = _open(self.method, settings, world)

@@ -105,6 +105,17 @@ def test_a_change_that_makes_another_run_is_refused_and_loses_nothing():
     assert (Path("run/config.yaml").read_text(), checkpoint_steps()) == (config, [4])
 
 
+def test_a_key_that_is_newer_than_the_run_cannot_change_it():
+    train()
+    record = json.loads(Path("run/run.json").read_text())
+    del record["settings"]["optim.name"], record["requested"]["optim.name"]
+    Path("run/run.json").write_text(json.dumps(record))
+    with pytest.raises(HfgenError, match=r"started with optim\.name=adam"):
+        train(optim__name="muon", train__steps=5)
+    train(train__steps=5)
+    assert checkpoint_steps() == [4, 5]
+
+
 def test_changed_data_is_noticed(capsys):
     train(data__source=str(write_parquet("data", [30])))
     shutil.rmtree("data")
