@@ -47,8 +47,6 @@ def run_hfgen(code: Path, folder: Path, seconds: float, options: argparse.Namesp
     settings = [f"run.dir={folder}", f"train.minutes={seconds / 60}", f"run.seed={options.seed}"]
     settings += [] if options.data == BUILT_IN else [f"data.source={options.data}"]
     environment = os.environ | {"PYTHONPATH": str(code)}
-    if code != ROOT:  # importing hfgen has set this here
-        environment.pop("GOMP_SPINCOUNT", None)
     subprocess.run([sys.executable, "-P", "-m", "hfgen", "train", "edm", *settings], env=environment, check=True)
     pipe = hfgen.AutoPipeline.from_pretrained(folder).to(device)
     batches = list(sampling.generate(pipe, options.num, 0, range(pipe.num_classes), sampling.default_batch_size(pipe)))

@@ -11,7 +11,6 @@ from hfgen import installation as _installation
 
 __version__ = "0.1.0"
 
-_installation.shorten_spinning()
 _installation.hide_broken_transformers()
 
 _PUBLIC = {

@@ -1,22 +1,14 @@
-"""What must be settled before PyTorch and Diffusers are imported.
+"""What must be settled before Diffusers is imported.
 
 pip may upgrade `huggingface_hub` for hfgen beyond what an installed `transformers` accepts. Diffusers imports that
 package whenever it is there, and would then fail, even in a run that has no use for it.
 """
 
-import os
 import sys
 from importlib import metadata
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
-
-
-def shorten_spinning() -> None:
-    """OpenMP's idle threads spin for milliseconds, and so keep a shared core from the thread that they wait for."""
-    if "torch" not in sys.modules and "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
-        os.environ.setdefault("KMP_BLOCKTIME", "0")  # Intel's and LLVM's runtimes, as on Windows and macOS
 
 
 def hide_broken_transformers() -> None:

@@ -241,7 +241,7 @@ class TrainSettings(Section):
     """Use hfgen's fused group norm, which on a CUDA GPU is a Triton kernel: true, false, or auto, which does so unless
     it is slower. It has no second derivative."""
     threads: PositiveCount | None = None
-    """CPU threads for each process; by default its share of the cores."""
+    """CPU threads for each process; by default its share of the cores or, under `train.minutes`, of the free ones."""
 
     @model_validator(mode="after")
     def _has_duration(self) -> Self:

@@ -295,6 +295,8 @@ class Choices(NamedTuple):
     micro_batch: int
     accumulation_steps: int
     threads: int
+    keeps_threads: bool
+    """Even beside other busy programs. Only a run that depends on the clock anyway may do without some."""
     workers: int
     shard: bool
 
@@ -330,6 +332,9 @@ class Choices(NamedTuple):
             micro_batch=micro_batch,
             accumulation_steps=train.batch_size // world.size // micro_batch,
             threads=hardware.choose_threads(train.threads or launcher.threads, world.local_size),
+            keeps_threads=bool(
+                train.threads or launcher.threads or deterministic or compiles is True or not train.minutes
+            ),
             workers=workers,
             shard=shard,
         )

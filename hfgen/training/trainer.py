@@ -16,6 +16,7 @@ from hfgen.method import Batch, Method, Progress
 from hfgen.run_folder.checkpoints import Tensors
 from hfgen.run_folder.folder import RunFolder
 from hfgen.runtime.compilation import auto_budget
+from hfgen.runtime.cores import CoreSharing
 from hfgen.runtime.randomness import derive_seed, seed_generators
 from hfgen.runtime.world import World
 from hfgen.training.batches import Batches, Prefetcher
@@ -75,6 +76,8 @@ class Trainer:
         self.monitor = Monitor(self.state, self.dataset, self.batches, self.signals, folder, console)
         self.saver = Saver(self.state, self.monitor, setup, world, folder)
         self.checks = Checks(self)
+        threads = choices.threads if world.device.type == "cpu" else 1
+        self.cores = CoreSharing(threads, world.local_size, choices.keeps_threads)
         self._timed_from = 0.0
 
     def train(self) -> None:
@@ -90,7 +93,7 @@ class Trainer:
             place = {"rank": world.rank, "processes": world.size, "step": state.clock.step, "cursors": state.cursors}
             seed, batch_size = self.settings.run.seed, self.settings.train.batch_size
             loader = Loader(self.dataset, seed, batch_size, workers=self.choices.workers, **place)
-            with self.signals, loader, self.monitor.logging(), self.saver.finishing(), self.fast.guarding():
+            with self.signals, loader, self.monitor.logging(), self.saver.finishing(), self.fast.guarding(), self.cores:
                 self._loop(Prefetcher(loader, self.signals, world))
         self.saver.publish(last=True)
 
@@ -113,6 +116,7 @@ class Trainer:
             state.cursors, clock.step = local.cursors, clock.step + 1
             monitor.count_step(metrics)
             self._after_step()
+            self.cores.adapt()
         monitor.finish()
 
     # One step

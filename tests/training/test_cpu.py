@@ -1,10 +1,10 @@
-import sys
 import time
 
 import pytest
 import torch
 
 import hfgen
+from hfgen.runtime import cores
 from hfgen.training import setup
 from hfgen.training.fast.trial import Trial
 from support import runs
@@ -30,8 +30,33 @@ def test_previews_do_not_count_as_training(monkeypatch):
     assert len(skipped) == 5 and runs.metrics()[-1]["seconds"] < 10_000
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="GNU's OpenMP prints its settings")
-def test_idle_threads_soon_stop_spinning(monkeypatch):
-    monkeypatch.delenv("GOMP_SPINCOUNT", raising=False)
-    shown = runs.run([sys.executable, "-c", "import hfgen, torch"], OMP_DISPLAY_ENV="verbose").stderr
-    assert "GOMP_SPINCOUNT = '3000'" in shown
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"train__steps": None, "train__minutes": 1}, [4, 3, 1, 4]),
+        ({"train__steps": None, "train__minutes": 1, "train__threads": 4}, [4, 4, 4, 4]),
+        ({}, [4, 4, 4, 4]),
+    ],
+)
+def test_only_a_run_by_the_clock_leaves_cores_to_other_programs(changes, expected, monkeypatch):
+    others, used, clocks = [1, 9, 0, 0], [], [0, 0, 0]
+
+    def read_clocks(sharing):
+        """A second has passed on four cores, which all busy threads have shared evenly."""
+        sharing.cores, ours, theirs = range(4), torch.get_num_threads(), others[len(used) - 1]
+        busy = min(4, ours + theirs)
+        clocks[:] = clocks[0] + 1, clocks[1] + busy * ours / (ours + theirs), clocks[2] + busy
+        return tuple(clocks)
+
+    def before_step(method, progress):
+        used.append(torch.get_num_threads())
+        if len(used) == 4:
+            raise StopAsyncIteration
+
+    monkeypatch.setattr(setup.hardware, "choose_threads", lambda *_: 4)
+    monkeypatch.setattr(cores, "_INTERVAL_SECONDS", -1e9)
+    monkeypatch.setattr(cores.CoreSharing, "_clocks", read_clocks)
+    monkeypatch.setattr(hfgen.EDM, "before_step", before_step)
+    with pytest.raises(StopAsyncIteration):
+        runs.train(**{"train__threads": None} | changes)
+    assert used == expected
