@@ -5,6 +5,7 @@ from setuptools import find_namespace_packages, setup
 ROOT = Path(__file__).parent
 CONFIGS = [f"hfgen.configs.{folder.name}" for folder in (ROOT / "configs").iterdir() if folder.is_dir()]
 EXTRAS = {
+    "demo": ["gradio>=6.34"],
     "eval": ["transformers>=5"],
     "lora": ["peft>=0.22"],
     "onnx": ["onnx>=1.24", "onnxruntime>=1.32", "onnxscript>=0.7"],
@@ -56,6 +57,7 @@ setup(
             "hypothesis",
             "import-linter>=2.18",
             "mypy",
+            "playwright",
             "prdc",
             "pybvh>=0.9,<0.10",
             "pytest",

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import os
 import sys
 import time
@@ -9,7 +10,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from hfgen import __version__, registry
-from hfgen.cli import check, convert, data, ema, evaluate, export, push, sample, train
+from hfgen.cli import check, convert, data, demo, ema, evaluate, export, push, sample, train
 from hfgen.errors import HfgenError, UserError, is_out_of_memory
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ def build_parser(with_families: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="hfgen", description="Train generative models on the Hugging Face stack.")
     parser.add_argument("--version", action="version", version=f"hfgen {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (train, sample, evaluate, push, export, data, ema, convert, check):
+    for command in (train, sample, demo, evaluate, push, export, data, ema, convert, check):
         command.add_parser(commands)
     if with_families:
         for add_parser in registry.COMMANDS.values():
@@ -43,6 +44,8 @@ def train_script(method: "str | type[Method]", arguments: Sequence[str] | None =
 
 
 def _run(parser: argparse.ArgumentParser, arguments: Sequence[str] | None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows is not UTF-8
+        sys.stdout.reconfigure(errors="backslashreplace")
     options, rest = parser.parse_known_args(arguments)
     try:
         for argument in rest:  # argparse stops collecting settings at the first flag among them

@@ -17,7 +17,7 @@ from hfgen.diffusion.stock import networks as stock
 from hfgen.errors import UserError
 from hfgen.models.text_encoder import Text
 from hfgen.pipelines.auto import AutoPipeline
-from hfgen.pipelines.image import Generators, ImagePipeline, Labels
+from hfgen.pipelines.image import Generators, ImagePipeline, Labels, Slider
 from hfgen.pipelines.lora import LoraPipeline
 
 
@@ -56,6 +56,20 @@ class DenoiserPipeline(LoraPipeline, ImagePipeline):
 
     def arguments(self) -> list[str]:
         return [*super().arguments(), *Inputs.names()]
+
+    @property
+    def default_guidance(self) -> float:
+        return self.config.get("guidance_scale", 1.0)
+
+    def sliders(self) -> dict[str, Slider]:
+        sliders = {"num_inference_steps": Slider("Steps", self.config.num_inference_steps, 1, 100, 1)}
+        if self.conditions.has_null if self.conditions else self.num_classes and self.has_null_class:
+            sliders["guidance_scale"] = Slider("Guidance", self.default_guidance, 0, 10, 0.1)
+        return sliders
+
+    @property
+    def can_edit(self) -> bool:
+        return True
 
     def use_conditions(self, conditions: Conditions, text_encoder: Any) -> None:
         self.register_modules(text_encoder=text_encoder)

@@ -14,7 +14,7 @@ from hfgen.diffusion.denoiser import Denoiser, FlowParameterisation
 from hfgen.diffusion.denoiser_pipeline import DenoiserPipeline
 from hfgen.diffusion.schedulers import begin, choose_solver, for_a_flow
 from hfgen.errors import UserError
-from hfgen.pipelines.image import Generators, Labels
+from hfgen.pipelines.image import Generators, Labels, Slider
 
 _OF_GUIDANCE = ("negative_prompt", "negative_prompt_embeds", "image_guidance_scale")
 
@@ -159,6 +159,14 @@ class TBSMPipeline(FlowPipelineBase):
             latent_space=latent_space,
             conditions=conditions,
         )
+
+    def sliders(self) -> dict[str, Slider]:
+        most = len(set(self.config.t_sampling or ())) or 8
+        return {"num_inference_steps": Slider("Steps", 1, 1, most, 1)} if most > 1 else {}
+
+    @property
+    def can_edit(self) -> bool:
+        return False
 
     def times(self, steps: int) -> list[float]:
         """The time of each network call: from 1 down, spread evenly over those that the model was trained at."""

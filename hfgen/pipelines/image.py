@@ -6,7 +6,7 @@ import operator
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -31,6 +31,16 @@ OUTPUT_TYPES = ("pil", "np", "pt", "raw", "latent", "uint8")
 
 class ClassId(int):
     """A class's position in `class_names`. Unlike a plain number, it is never taken for a class's name."""
+
+
+class Slider(NamedTuple):
+    """How `hfgen demo` offers an argument of a call. The type of `step` is the argument's."""
+
+    label: str
+    default: float
+    low: float
+    high: float
+    step: float
 
 
 def names_by_id(names: Sequence[str]) -> dict[str, str] | None:
@@ -77,6 +87,15 @@ class ImagePipeline(Pipeline):
     def arguments(self) -> list[str]:
         """The keywords that a call takes."""
         return list(inspect.signature(self.__call__).parameters)
+
+    def sliders(self) -> dict[str, Slider]:
+        """Those of `arguments` that are numbers, and that have an effect on this model."""
+        return {}
+
+    @property
+    def can_edit(self) -> bool:
+        """Whether a call takes an image with a `strength` or a mask."""
+        return False
 
     def use_latents(self, space: LatentSpace, vae: Any) -> None:
         if "vae" not in self.components:

@@ -22,7 +22,7 @@ from hfgen.errors import UserError, listing
 from hfgen.models.encoders import Perceptual
 from hfgen.outputs import Outputs
 from hfgen.pipelines.drawing import from_bytes, save_animation
-from hfgen.pipelines.image import Generators, ImagePipeline, Labels
+from hfgen.pipelines.image import Generators, ImagePipeline, Labels, Slider
 from hfgen.pipelines.sampling import default_batch_size
 
 NOISE_MODES = ("const", "random", "none")
@@ -45,6 +45,9 @@ class StyledPipeline(ImagePipeline):
     def image_shape(self) -> tuple[int, ...]:
         config = self.generator.config
         return config.out_channels, config.sample_size, config.sample_size
+
+    def sliders(self) -> dict[str, Slider]:
+        return {"truncation_psi": Slider("Truncation", 1, 0, 1.5, 0.05)}
 
     def label_rows(self, labels: Labels) -> Tensor:
         if self.generator.labels is None:

@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from hfgen.errors import UserError
-from hfgen.pipelines.image import Generators, Labels
+from hfgen.pipelines.image import Generators, Labels, Slider
 from hfgen.registry import SHAPE_METRICS
 from hfgen.stylegan2.pipeline import StyledPipeline, read_target
 from hfgen.stylenerf.networks import Scene, upsample
@@ -74,6 +74,15 @@ class StyleNeRFPipeline(StyledPipeline):
 
     def usage(self) -> str:
         return 'pipe(ws=pipe.styles(), yaw=[-0.3, 0, 0.3]).images[0].save("sample.png")'
+
+    def sliders(self) -> dict[str, Slider]:
+        prior = self.generator.prior
+        middle = prior.cameras(torch.full((1, 3), 0.5))
+        return super().sliders() | {
+            "yaw": Slider("Yaw, in radians", round(middle.yaw.item(), 2), -3.14, 3.14, 0.01),
+            "pitch": Slider("Pitch, in radians", round(middle.pitch.item(), 2), -1.5, 1.5, 0.01),
+            "fov": Slider("Field of view, in degrees", prior.fov, prior.fov / 2, min(170, 2 * prior.fov), 0.5),
+        }
 
     @torch.no_grad()
     def __call__(

@@ -88,7 +88,7 @@ def write_views(pipeline: Any, ws: Tensor, outputs: Outputs, frames: int) -> Non
     rows = torch.stack(used, dim=1).tolist()
     lines = [",".join([f"{index}.png", *(f"{value:.6f}" for value in row)]) for index, row in enumerate(rows)]
     with outputs.writing("depth/cameras.csv") as draft:
-        draft.write_text("\n".join([",".join(["file_name", *used._fields]), *lines, ""]))
+        draft.write_text("\n".join([",".join(["file_name", *used._fields]), *lines, ""]), "utf-8")
     tiles = [*pipeline(ws=ws, **cameras).images, *map(to_image, to_bytes(depth)), *map(to_image, to_bytes(normals))]
     pixels = [np.asarray(tile.convert("RGB").resize(tiles[-1].size, Image.Resampling.LANCZOS)) for tile in tiles]
     with outputs.writing("strip.png") as draft:
