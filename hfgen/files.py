@@ -55,6 +55,14 @@ def write_text(path: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8")
 
 
+def link_or_copy(source: Path | str, target: Path | str) -> None:
+    """A hard link takes no room, but not every file system has them."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy(source, target)
+
+
 def give_usual_mode(path: Path) -> None:
     """That of any new file in its folder. safetensors writes files that only their owner may read."""
     (probe := path.with_name(f".{path.name}.mode")).touch()

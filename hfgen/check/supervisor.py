@@ -121,7 +121,7 @@ def _folder(scratch: Path, job: Job) -> Path:
 
 def _serve(pipe: Connection, scratch: Path) -> None:
     """Send the machine, and then for each job its cases and None."""
-    with (scratch / "output.txt").open("a") as output:
+    with (scratch / "output.txt").open("ab") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
     try:

@@ -5,9 +5,10 @@ import os
 import signal
 import sys
 import threading
-import time
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from multiprocessing.context import SpawnContext, SpawnProcess
+from types import ModuleType
 from typing import Self
 
 import numpy as np
@@ -21,6 +22,20 @@ from hfgen.runtime.threads import thread_map
 Decoded = list[np.ndarray | tuple[np.ndarray, Extras] | Broken]
 
 
+class _SpawnedWorker(SpawnProcess):
+    def start(self) -> None:
+        """With the program's script out of sight. A worker needs nothing from it, and would run it again."""
+        script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+        try:
+            super().start()
+        finally:
+            sys.modules["__main__"] = script
+
+
+class _Spawning(SpawnContext):
+    Process = _SpawnedWorker
+
+
 class Workers:
     """With a count of 0, records are decoded by the thread that submits them."""
 
@@ -29,8 +44,8 @@ class Workers:
         self.count, self.conditions = count, conditions
         self._pool = None
         if count:
-            context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-            self._pool = ProcessPoolExecutor(count, context, _serve, (os.getpid(),))
+            context = multiprocessing.get_context("fork") if sys.platform == "linux" else _Spawning()
+            self._pool = ProcessPoolExecutor(count, context, _serve)
             self._pool.submit(int).result()  # fork now, before the caller starts its threads
 
     def submit(self, records: list[Record]) -> Future[Decoded]:
@@ -72,7 +87,7 @@ def _decode(decoder: Decodes | ExtrasDecoder, records: list[Record]) -> Decoded:
     return [decoder(fetch(record)) for record in records]
 
 
-def _serve(parent: int) -> None:
+def _serve() -> None:
     """Ignore the signals that make the run save and stop, and exit when the main process is gone."""
     for name in ("SIGINT", "SIGUSR1", "SIGHUP"):
         if hasattr(signal, name):
@@ -80,8 +95,8 @@ def _serve(parent: int) -> None:
     signal.signal(signal.SIGTERM, lambda *_: threading.Timer(10, os._exit, (0,)).start())
 
     def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
+        if parent := multiprocessing.parent_process():
+            parent.join()
         os._exit(0)
 
     threading.Thread(target=watch, daemon=True).start()

@@ -9,7 +9,7 @@ import torch
 from hfgen import hub, registry
 from hfgen.errors import UserError, with_article
 from hfgen.export.checking import Export
-from hfgen.files import give_usual_mode
+from hfgen.files import give_usual_mode, link_or_copy
 from hfgen.outputs import refuse_to_replace, require_new
 from hfgen.pipelines.auto import AutoPipeline
 from hfgen.pipelines.card import Card, Use, model_card
@@ -72,7 +72,7 @@ def push_export(folder: Path, repo_id: str, overwrite: bool) -> str:
     with tempfile.TemporaryDirectory() as scratch:
         for name in set(files_in(folder)) - {CARD, PREVIEW}:
             Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
-            Path(scratch, name).symlink_to((folder / name).resolve())
+            link_or_copy((folder / name).resolve(), Path(scratch, name))
         card.located_at(repo_id).write(Path(scratch))
         files: dict[str, Any] = {"allow_patterns": list(_FILES), "ignore_patterns": [".*", *kept]}
         return hub.upload(Path(scratch), repo_id, "Upload the export", **files)

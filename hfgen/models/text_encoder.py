@@ -137,7 +137,7 @@ class TextEncoder(ModelMixin, ConfigMixin):
                 self.model.save_pretrained(folder / _COPY)
                 self.tokenizer.save_pretrained(folder / _COPY)
             config["name"] = None
-        (folder / "config.json").write_text(json.dumps(config))
+        (folder / "config.json").write_text(json.dumps(config), "utf-8")
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | Path, **options: Any) -> Self | tuple[Self, Any]:

@@ -144,14 +144,14 @@ def finish_index(
     name = index["_class_name"]
     index.pop(_MODULE_KEY, None)
     if package_of(module) == "hfgen":
-        (folder / "pipeline.py").write_text(f"from hfgen import {name}\n")
+        (folder / "pipeline.py").write_text(f"from hfgen import {name}\n", "utf-8")
         index["_class_name"] = ["pipeline", name]
     else:
         index[_MODULE_KEY] = "diffusers" if package_of(module) == "diffusers" else module
     for component in components:
         library, name = index[component]
         if library and package_of(library) == "hfgen":
-            (folder / component / "hfgen.py").write_text(f"from hfgen import {name}\n")
+            (folder / component / "hfgen.py").write_text(f"from hfgen import {name}\n", "utf-8")
             index[component] = ["hfgen", name]
     index.pop(RUN_KEY, None)
     index |= more or {}
@@ -171,4 +171,4 @@ def write_lora_index(folder: Path, entry: dict[str, Any], run_id: str | None) ->
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:
     content.pop("_name_or_path", None)  # where it was loaded from: a private path, more often than not
-    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
+    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", "utf-8")

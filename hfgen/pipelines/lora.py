@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from hfgen import hub
 from hfgen.errors import UserError, first_line, listing
+from hfgen.files import link_or_copy
 from hfgen.models import lora
 from hfgen.models.base import rebuilt
 from hfgen.models.text_encoder import TextEncoder
@@ -139,7 +139,7 @@ class LoraPipeline(Pipeline):
         prefix = "transformer" if type(self.unet).__name__ == "DiTTransformer2DModel" else "unet"
         lora.save_adapter(self.unet, folder / layout.LORA, prefix, adapter.whole, changes)
         if base.revision is None:
-            shutil.copytree(base.model, folder / layout.BASE, copy_function=_link)
+            shutil.copytree(base.model, folder / layout.BASE, copy_function=link_or_copy)
         entry = {"base_model": base.revision and base.model, "revision": base.revision}
         layout.write_lora_index(folder, entry | {"options": sampling, "sampler": self.sampler_options()}, self.run_id)
 
@@ -193,11 +193,3 @@ def _as_json(config: Any) -> dict[str, Any]:
 
 def _changed(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in after.items() if before.get(key) != value}
-
-
-def _link(source: str, destination: str) -> None:
-    """A hard link takes no room, but not every file system has them."""
-    try:
-        os.link(source, destination)
-    except OSError:
-        shutil.copy(source, destination)

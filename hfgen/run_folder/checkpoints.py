@@ -132,7 +132,7 @@ def _write(folder: Path, checkpoint: Checkpoint) -> None:
         file = folder / f"{part}.safetensors"
         save_file(tensors, file)
         checksums[part] = checksum(file)
-    (folder / _MANIFEST).write_text(_manifest({**checkpoint.facts, "crc32": checksums}))
+    (folder / _MANIFEST).write_text(_manifest({**checkpoint.facts, "crc32": checksums}), "utf-8")
 
 
 def _manifest(facts: dict[str, Any]) -> str:

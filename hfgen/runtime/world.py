@@ -53,7 +53,9 @@ class World:
         launched = int(os.environ.get("WORLD_SIZE", "1"))
         # Without `cpu`, several processes on a machine with no GPU would each train alone.
         on_cpu = launched > 1 and not (torch.cuda.is_available() or torch.xpu.is_available())
-        state = PartialState(cpu=on_cpu or parse_flag_from_env("ACCELERATE_USE_CPU"))
+        lacks_nccl = torch.cuda.is_available() and not dist.is_nccl_available()  # as on Windows
+        backend = {"backend": "gloo"} if lacks_nccl and "LOCAL_RANK" in os.environ else {}
+        state = PartialState(cpu=on_cpu or parse_flag_from_env("ACCELERATE_USE_CPU"), **backend)
         if state.device.type == "xla":
             raise UserError("Accelerate's --tpu is not supported: hfgen does not run on TPUs.")
         self.size, self.rank = state.num_processes, state.process_index

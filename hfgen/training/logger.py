@@ -60,7 +60,7 @@ class Logger:
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         row = {"step": step, **{key: value if math.isfinite(value) else None for key, value in values.items()}}
-        with self._tolerating(self.folder.metrics.name), self.folder.metrics.open("a") as file:
+        with self._tolerating(self.folder.metrics.name), self.folder.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")
         for name, tracker in self.trackers.items():
             with self._tolerating(name):

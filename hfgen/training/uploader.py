@@ -1,7 +1,6 @@
 """Pushing a run to the Hub while it trains, and fetching its state back."""
 
 import logging
-import os
 import re
 import shlex
 import shutil
@@ -20,7 +19,7 @@ from huggingface_hub.utils import filter_repo_objects
 from hfgen import hub
 from hfgen.config.text import Values
 from hfgen.errors import HfgenError, UserError, first_line
-from hfgen.files import remove
+from hfgen.files import link_or_copy, remove
 from hfgen.pipelines.card import Card
 from hfgen.pipelines.repository import Contents, upload_pipeline
 from hfgen.run_folder.folder import RunFolder
@@ -106,10 +105,10 @@ class Uploader:
     def _stage(self) -> None:
         folder, state = self.folder, RunFolder(self._outbox / "state")
         remove(self._outbox)
-        shutil.copytree(folder.pipeline, self._outbox / "pipeline", copy_function=_link)
+        shutil.copytree(folder.pipeline, self._outbox / "pipeline", copy_function=link_or_copy)
         if self.with_state:
             newest = folder.checkpoints.paths()[-1]
-            shutil.copytree(newest, state.checkpoints.folder / newest.name, copy_function=_link)
+            shutil.copytree(newest, state.checkpoints.folder / newest.name, copy_function=link_or_copy)
             state.write(folder.read().without_paths())
             if folder.metrics.exists():
                 shutil.copy(folder.metrics, state.path)
@@ -232,10 +231,3 @@ def _has_branch(repo_id: str, branch: str) -> bool:
         return bool(hub.persist(partial(HfApi().model_info, repo_id, revision=branch), repo_id))
     except RevisionNotFoundError:
         return False
-
-
-def _link(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copy(source, target)
