@@ -107,11 +107,11 @@ def generate(pipeline: ImagePipeline, values: dict[str, Any]) -> list[tuple[Imag
         raise UserError("A box is empty. Enter a number there.")
     inputs = _inputs(pipeline, values)
     classes = list(map(ClassId, values.get("classes") or ([] if inputs else range(pipeline.num_classes))))
-    options = {name: type(slider.step)(values[name]) for name, slider in pipeline.sliders().items()}
+    inputs |= {name: type(slider.step)(values[name]) for name, slider in pipeline.sliders().items()}
     is_large = pipeline.conditions.task == "upscale"  # the input sets the size
     size = 1 if is_large else sampling.default_batch_size(pipeline)
     names, samples = pipeline.class_names, []
-    for batch in sampling.generate(pipeline, values["count"], values["seed"], classes, size, **inputs, **options):
+    for batch in sampling.generate(pipeline, values["count"], values["seed"], classes, size, **inputs):
         captions = [names[label] for label in batch.labels] if batch.labels else [None] * len(batch.images)
         samples += list(zip(map(to_image, batch.images), captions, strict=True))
     return samples
@@ -124,8 +124,10 @@ def _inputs(pipeline: ImagePipeline, values: dict[str, Any]) -> dict[str, Any]:
     canvas, task = values.get("canvas") or {}, pipeline.conditions.task
     if canvas.get("background") is not None:
         inputs["image"] = canvas["background"]
-        inputs |= {"mask_image": layer.getchannel("A") for layer in canvas["layers"] if layer.getbbox()}
-        inputs |= {"strength": values["strength"]} if "strength" in values else {}
+        if canvas["layers"] and canvas["layers"][0].getbbox():
+            inputs["mask_image"] = canvas["layers"][0].getchannel("A")
+        if "strength" in values:
+            inputs["strength"] = values["strength"]
     if task and "image" not in inputs:
         raise UserError("This model needs an image. Upload one.")
     if task == "inpaint" and "mask_image" not in inputs:

@@ -21,7 +21,7 @@ HOST, MAX_UPLOAD = "127.0.0.1", "25mb"
 def serving(pipeline: ImagePipeline, name: str, port: int | None) -> Iterator[str]:
     """Yield the page's address. Uploads and samples lie in a private folder, which is then deleted."""
     # Gradio calls its own server at the start, which must not go through a proxy.
-    os.environ["no_proxy"] = f"{HOST},{getproxies().get('no', '')}"  # noqa: SIM112
+    os.environ["no_proxy"] = f"{HOST},{getproxies().get('no', '')}"
     with tempfile.TemporaryDirectory(prefix="hfgen-demo-") as folder, patch_environment(GRADIO_TEMP_DIR=folder):
         blocks = page.build(pipeline, name)
         try:
