@@ -16,7 +16,7 @@ EXTRAS = {
 
 setup(
     name="hfgen",
-    version="0.1.0",
+    version="0.2.0",
     description="Train generative models on the Hugging Face stack",
     long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

@@ -9,7 +9,7 @@ from typing import Any
 
 from hfgen import installation as _installation
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _installation.hide_broken_transformers()
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from hfgen.errors import UserError
 
-FORMAT_VERSION = 1
-"""Of run folders, checkpoints and pipelines. Raising it needs a migration from every earlier one."""
+FORMAT_VERSION = 2
+"""Of run folders, checkpoints and pipelines. Every earlier one must still open, and 2 only adds to 1."""
 
 
 def check_version(version: int, path: Path | str) -> None:

@@ -74,7 +74,7 @@ def test_no_code_from_the_folder_runs(saved):
         (lambda: put(WEIGHTS, WEIGHTS.read_bytes()[:5000]), "Cannot load"),
         (lambda: WEIGHTS.rename(WEIGHTS.with_suffix(".bin")), "Cannot load"),
         (lambda: shutil.rmtree("saved/scheduler"), "missing"),
-        (lambda: edit_index(_hfgen_format=2), "format version 2.*Upgrade"),
+        (lambda: edit_index(_hfgen_format=99), "format version 99.*Upgrade"),
         (lambda: edit_index(_hfgen_format=None), "which hfgen cannot use"),
         (lambda: edit_index(unet=["os", "system"]), r"os\.system, which is not a class"),
         (lambda: edit_index(_hfgen_module="diffusers", _class_name="DanceDiffusionPipeline"), "Import it first"),

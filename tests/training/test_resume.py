@@ -171,8 +171,8 @@ def test_a_run_with_no_whole_checkpoint_is_not_started_again_over_its_model():
 @pytest.mark.parametrize("file", ["run/run.json", "run/checkpoints/step-00000004/state.json"])
 def test_a_newer_format_is_refused(file):
     train(checkpoint__every=2)
-    put(file, json.dumps(json.loads(Path(file).read_text()) | {"format_version": 2}))
-    with pytest.raises(HfgenError, match=r"format version 2.*Upgrade hfgen"):
+    put(file, json.dumps(json.loads(Path(file).read_text()) | {"format_version": 99}))
+    with pytest.raises(HfgenError, match=r"format version 99.*Upgrade hfgen"):
         train(train__steps=6)
     assert checkpoint_steps() == [2, 4]
 
