@@ -2,19 +2,26 @@
 
 import html
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import gradio as gr
 import numpy as np
 from PIL import Image
 
+from hfgen.config.conditions import Conditions
 from hfgen.errors import HfgenError, UserError, is_out_of_memory
 from hfgen.pipelines import sampling
-from hfgen.pipelines.drawing import to_image
+from hfgen.pipelines.drawing import to_bytes, to_image
 from hfgen.pipelines.image import ClassId, ImagePipeline
+from hfgen.pipelines.reading import GivenImages
 
-MAX_IMAGES = 16
-CSS = "#samples img, #condition img { image-rendering: pixelated; width: 100%; height: 100%; object-fit: contain }"
+MAX_IMAGES, CANVAS_SIDE = 16, 336
+CSS = """
+#samples img, #condition img { image-rendering: pixelated; width: 100%; height: 100%; object-fit: contain }
+#samples .grid-wrap { max-height: none }
+"""
 _CONDITIONS = {"paired": "Conditioning image", "upscale": "Small image", "colorize": "Image to colour"}
 _NUMBER = "number:"
 
@@ -31,21 +38,28 @@ def build(pipeline: ImagePipeline, name: str) -> gr.Blocks:
                 )
 
         def show(*values: Any) -> gr.Gallery:
-            try:
-                with warnings.catch_warnings(record=True) as caught:
-                    samples = generate(pipeline, dict(zip(controls, values, strict=True)))
-            except (HfgenError, RuntimeError) as error:
-                if not (isinstance(error, HfgenError) or is_out_of_memory(error)):
-                    raise
-                raise gr.Error(html.escape(str(error)), print_exception=False) from None
-            for warning in caught:
-                if warning.category is UserWarning:
-                    gr.Warning(html.escape(str(warning.message)))
+            with _as_messages():
+                samples = generate(pipeline, dict(zip(controls, values, strict=True)))
             return gr.Gallery(samples, columns=int(np.ceil(np.sqrt(len(samples)))))
 
         triggers = [button.click, *([controls["prompt"].submit] if "prompt" in controls else [])]
         gr.on(triggers, show, list(controls.values()), gallery, api_visibility="private")
     return page.queue(max_size=8)
+
+
+@contextmanager
+def _as_messages() -> Iterator[None]:
+    """Show mistakes and warnings on the page, which reads them as HTML."""
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            yield
+    except (HfgenError, RuntimeError) as error:
+        if not (isinstance(error, HfgenError) or is_out_of_memory(error)):
+            raise
+        raise gr.Error(html.escape(str(error)), print_exception=False) from None
+    for warning in caught:
+        if warning.category is UserWarning:
+            gr.Warning(html.escape(str(warning.message)))
 
 
 def _conditions(pipeline: ImagePipeline) -> dict[str, Any]:
@@ -70,26 +84,44 @@ def _images(pipeline: ImagePipeline) -> dict[str, Any]:
         options: dict[str, Any] = {"type": "filepath", "image_mode": None, "sources": "upload", "buttons": []}
         return {"image": gr.Image(label=_CONDITIONS[task], elem_id="condition", height=280, **options)}
     if task:
-        return {"canvas": _canvas()}
+        return _painting(pipeline)
     if not pipeline.can_edit:
         return {}
     with gr.Accordion("Edit an image", open=False):
-        return {"canvas": _canvas(), "strength": gr.Slider(0, 1, 0.8, step=0.05, label="Strength")}
+        return _painting(pipeline) | {"strength": gr.Slider(0, 1, 0.8, step=0.05, label="Strength")}
 
 
-def _canvas() -> gr.ImageEditor:
-    return gr.ImageEditor(
-        label="Image: paint over what should change",
+def _painting(pipeline: ImagePipeline) -> dict[str, Any]:
+    """The canvas gets a copy of a fixed size. With its own uploads, it would hang on a large photograph."""
+    file = gr.File(label="Image", elem_id="file", height=140)
+    canvas = gr.ImageEditor(
+        label="Paint what should change",
         elem_id="canvas",
         type="pil",
         format="png",
-        sources="upload",
-        brush=gr.Brush(colors=["#ff00ff"], color_mode="fixed"),
+        sources=(),
+        brush=gr.Brush(CANVAS_SIDE // 16, ["#ff00ff"], color_mode="fixed"),
         layers=False,
         transforms=(),
         buttons=[],
-        height=400,
+        height=CANVAS_SIDE + 80,
+        visible=False,
     )
+
+    def show(path: str | None) -> Any:
+        with _as_messages():
+            return gr.update(value=path and _copy_to_paint_on(pipeline, path), visible=bool(path))
+
+    file.change(show, file, canvas, api_visibility="private")
+    return {"image": file, "canvas": canvas}
+
+
+def _copy_to_paint_on(pipeline: ImagePipeline, path: str) -> Image.Image:
+    image = GivenImages(path, "image")
+    size = image.sizes[0]
+    height, width = (max(1, round(side * CANVAS_SIDE / max(size))) for side in size)
+    pixels = image.read(3, *min(size, (height, width)), Conditions(image_range=pipeline.conditions.sample_range))
+    return to_image(to_bytes(pixels)[0]).resize((width, height), Image.Resampling.NEAREST)
 
 
 def _options(pipeline: ImagePipeline) -> dict[str, Any]:
@@ -122,9 +154,8 @@ def _inputs(pipeline: ImagePipeline, values: dict[str, Any]) -> dict[str, Any]:
     if names := pipeline.conditions.number_names:
         inputs["numbers"] = {name: values[_NUMBER + name] for name in names}
     canvas, task = values.get("canvas") or {}, pipeline.conditions.task
-    if canvas.get("background") is not None:
-        inputs["image"] = canvas["background"]
-        if canvas["layers"] and canvas["layers"][0].getbbox():
+    if "image" in inputs:
+        if canvas.get("layers") and canvas["layers"][0].getbbox():
             inputs["mask_image"] = canvas["layers"][0].getchannel("A")
         if "strength" in values:
             inputs["strength"] = values["strength"]

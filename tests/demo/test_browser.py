@@ -70,8 +70,7 @@ def generate(tab, count):
 
 
 def upload(tab, path):
-    tab.get_by_role("button", name="Edit an image").click()
-    tab.locator("#canvas input[type=file]").set_input_files(path)
+    tab.locator("#file input[type=file]").set_input_files(path)
 
 
 def test_the_page_shows_the_samples_of_the_command_line_and_names_as_text(served, tab):
@@ -84,16 +83,19 @@ def test_the_page_shows_the_samples_of_the_command_line_and_names_as_text(served
 
 
 def test_only_what_is_painted_over_changes(tab):
-    Image.new("L", (256, 256), 100).save("grey.png")
-    upload(tab, "grey.png")
+    Image.new("L", (4032, 3024), 100).save("photo.jpg")
+    tab.get_by_role("button", name="Edit an image").click()
+    upload(tab, "photo.jpg")
+    playwright.expect(tab.get_by_role("button", name="Pan", exact=True)).to_be_visible()
+    tab.wait_for_timeout(3000)  # nothing on the page tells when the canvas has drawn the image
     tab.get_by_role("button", name="Brush", exact=True).click()
-    canvas = tab.locator("#canvas canvas").bounding_box()
+    canvas = tab.locator("#canvas canvas").last.bounding_box()
     x, y = canvas["x"] + canvas["width"] / 2, canvas["y"] + canvas["height"] / 2
-    for row in range(20, 80, 4):  # a patch right of the centre and below it
-        tab.mouse.move(x + 20, y + row)
-        tab.mouse.down()
-        tab.mouse.move(x + 80, y + row, steps=3)
-        tab.mouse.up()
+    tab.mouse.move(x + 40, y + 50)  # right of the centre, and below it
+    tab.mouse.down()
+    for right, down in ((90, 50), (90, 80), (40, 80)):
+        tab.mouse.move(x + right, y + down)
+    tab.mouse.up()
     changed = generate(tab, 1)[0] != 100
     assert changed[4:, 4:].any() and not changed[:3].any() and not changed[:, :3].any()
 
@@ -103,10 +105,13 @@ def test_mistakes_are_messages_and_the_page_goes_on(tab):
     tab.get_by_role("button", name="Generate").click()
     playwright.expect(tab.get_by_text("A box is empty")).to_be_visible()
     tab.get_by_label("Seed").fill("0")
-    Path("large.png").write_bytes(bytes(26 * 2**20))
-    upload(tab, "large.png")
-    playwright.expect(tab.get_by_text("exceeded maximum")).to_be_visible()
     assert len(generate(tab, 2)) == 2
+    for size, message in ((26 * 2**20, "exceeded maximum"), (10, "Cannot read")):
+        tab.reload()
+        tab.get_by_role("button", name="Edit an image").click()
+        Path("zeros.png").write_bytes(bytes(size))
+        upload(tab, "zeros.png")
+        playwright.expect(tab.get_by_text(message).first).to_be_visible()
 
 
 def test_only_this_machine_is_served(served, capsys):

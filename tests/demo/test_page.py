@@ -12,7 +12,7 @@ pytest.importorskip("gradio")
 from hfgen.demo import page
 
 load = hfgen.AutoPipeline.from_pretrained
-COMMON, EDITING = ["Images", "Seed"], ["Edit an image", "Image: paint over what should change", "Strength"]
+COMMON, EDITING = ["Images", "Seed"], ["Edit an image", "Image", "Paint what should change", "Strength"]
 CAMERA = ["Yaw, in radians", "Pitch, in radians", "Field of view, in degrees"]
 
 
@@ -32,7 +32,7 @@ def labels(pipeline):
         ("edm", {"data.conditional": False}, [*EDITING, "Steps"]),
         ("edm", {"method.label_dropout": 0}, ["Classes", *EDITING, "Steps"]),
         ("flow", {"method.label_dropout": 0.1}, ["Classes", *EDITING, "Steps", "Guidance"]),
-        ("flow", {"data.task": "inpaint", "data.conditions": ["image"]}, [EDITING[1], "Steps", "Guidance"]),
+        ("flow", {"data.task": "inpaint", "data.conditions": ["image"]}, [*EDITING[1:3], "Steps", "Guidance"]),
         ("tbsm", {"method.t_sampling": [1]}, ["Classes"]),
         ("stylegan2", {"data.conditional": False}, ["Truncation"]),
         ("stylenerf", {"data.conditional": False}, ["Truncation", *CAMERA]),
@@ -71,7 +71,7 @@ def test_an_inpainting_model_asks_for_a_mask():
     pipeline = trained("flow", **{"data.task": "inpaint"})
     canvas = {"background": Image.new("RGBA", (8, 8), "white"), "layers": [Image.new("RGBA", (8, 8))]}
     with pytest.raises(hfgen.UserError, match="Paint over"):
-        page.generate(pipeline, {"canvas": canvas, "count": 1, "seed": 0})
+        page.generate(pipeline, {"image": "photo.png", "canvas": canvas, "count": 1, "seed": 0})
 
 
 def test_a_model_without_images_is_refused(capsys):
