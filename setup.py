@@ -13,6 +13,7 @@ EXTRAS = {
     "fields": ["cf-units>=3.3", "h5netcdf>=1.4", "h5py>=3.11", "netCDF4>=1.7", "xarray>=2025.1", "zarr>=3"],
     "meshes": ["scikit-image>=0.24", "trimesh>=4"],
 }
+ALL = [requirement for extra in EXTRAS.values() for requirement in extra]
 
 setup(
     name="hfgen",
@@ -50,9 +51,10 @@ setup(
     ],
     extras_require={
         **EXTRAS,
-        "inception": ["torch-fidelity>=0.4"],  # not in dev: it needs a torchvision built for the installed torch
+        "all": ALL,
+        "inception": ["torch-fidelity>=0.4"],  # not in all: it needs a torchvision built for the installed torch
         "dev": [
-            *(requirement for extra in EXTRAS.values() for requirement in extra),
+            *ALL,
             "build",
             "hypothesis",
             "import-linter>=2.18",

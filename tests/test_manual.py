@@ -15,14 +15,14 @@ from accelerate.commands.launch import launch_command_parser
 from PIL import Image
 
 import hfgen
-from hfgen.cli import main
+from hfgen.cli import build_parser, main
 from hfgen.config.conditions import DEFAULT_TEXT_ENCODER
 from hfgen.config.text import read_config
 from hfgen.diffusionpde.cases import CaseSettings
 from hfgen.pipelines import convert as importing
 from hfgen.registry import METHODS, find_method
 from hfgen.training.setup import Request
-from support import fields, forks, motion, runs, shapes, stand_ins, stock
+from support import fields, forks, motion, rigs, runs, shapes, stand_ins, stock
 from support.data import image, write_folder, write_parquet
 
 PAGES = [runs.ROOT / "README.md", *sorted((runs.ROOT / "docs").glob("*.md"))]
@@ -32,7 +32,10 @@ SHORT |= {"eval.samples": 8, "log.trackers": []}
 
 
 def blocks(page):
-    return re.findall(r"^```(bash|python)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    """The README's table of jobs comes first."""
+    text = page.read_text()
+    jobs = re.findall(r"\| `(hfgen [^`]+)` \| \[", text) if page.stem == "README" else []
+    return [("bash", job) for job in jobs] + re.findall(r"^```(bash|python)\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 
 
 def smaller(method, config, overrides):
@@ -67,6 +70,9 @@ def execute(words):
         words += runs.typed(smaller(method, options.config, [word for word in rest if "=" in word]))
     elif words[1] in ("eval", "ema") and "--data" in words:
         words += ["--num", "8"]
+    elif words[1] == "demo":  # which serves until it is stopped, as in tests/demo
+        assert Path(build_parser().parse_args(words[1:]).model).is_dir()
+        return
     elif words[1] == "render":
         words += ["--mesh-resolution", "16", "--frames", "4"]
     if processes > 1 or words[:2] == ["hfgen", "check"]:  # which forks, so it needs a process that has computed nothing
@@ -115,6 +121,8 @@ def belongings(tmp_path_factory):
     np.savez(home / "film.npz", v=random.random((12, 24, 24, 10)))
     air = fields.weather(283 + fields.smooth(40), lat=np.linspace(15, 60, 8), lon=np.linspace(225, 315, 12))
     air.rename(t="air_temperature", lat="latitude", lon="longitude").to_netcdf(home / "temperature.nc")
+    (home / "stations.csv").write_text("lat,lon,air_temperature\n40,-105,283\n")
+    (home / "walk.bvh").write_text(rigs.write_bvh(rigs.person("cmu")))
     (home / "mocap").mkdir()
     for index in range(3):
         motion.save(home / f"mocap/{index}.npz", motion.walk(index))

@@ -1,6 +1,7 @@
 """The page's controls, and the pipeline's call that their values make."""
 
 import html
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -56,7 +57,8 @@ def _as_messages() -> Iterator[None]:
     except (HfgenError, RuntimeError) as error:
         if not (isinstance(error, HfgenError) or is_out_of_memory(error)):
             raise
-        raise gr.Error(html.escape(str(error)), print_exception=False) from None
+        message = re.sub(r"\S*[0-9a-f]{64}[/\\]", "", str(error))  # an upload, without Gradio's folder
+        raise gr.Error(html.escape(message), print_exception=False) from None
     for warning in caught:
         if warning.category is UserWarning:
             gr.Warning(html.escape(str(warning.message)))

@@ -86,8 +86,8 @@ def test_only_what_is_painted_over_changes(tab):
     Image.new("L", (4032, 3024), 100).save("photo.jpg")
     tab.get_by_role("button", name="Edit an image").click()
     upload(tab, "photo.jpg")
-    playwright.expect(tab.get_by_role("button", name="Pan", exact=True)).to_be_visible()
-    tab.wait_for_timeout(3000)  # nothing on the page tells when the canvas has drawn the image
+    views = (Image.open(io.BytesIO(tab.locator("#canvas").screenshot())).convert("L") for _ in range(100))
+    assert any(view.getpixel((view.width // 2, view.height // 2)) == 100 for view in views)
     tab.get_by_role("button", name="Brush", exact=True).click()
     canvas = tab.locator("#canvas canvas").last.bounding_box()
     x, y = canvas["x"] + canvas["width"] / 2, canvas["y"] + canvas["height"] / 2
@@ -106,7 +106,7 @@ def test_mistakes_are_messages_and_the_page_goes_on(tab):
     playwright.expect(tab.get_by_text("A box is empty")).to_be_visible()
     tab.get_by_label("Seed").fill("0")
     assert len(generate(tab, 2)) == 2
-    for size, message in ((26 * 2**20, "exceeded maximum"), (10, "Cannot read")):
+    for size, message in ((26 * 2**20, "exceed the maximum"), (10, "Cannot read zeros.png")):
         tab.reload()
         tab.get_by_role("button", name="Edit an image").click()
         Path("zeros.png").write_bytes(bytes(size))
