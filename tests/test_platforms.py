@@ -1,5 +1,7 @@
 """What differs on macOS and Windows, as far as Linux can imitate it."""
 
+import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -55,7 +57,9 @@ def test_names_in_any_script_survive_such_a_pipe_and_the_systems_own_encoding():
     arguments = [word for word in runs.arguments(data__source="照片", run__dir="模型") if "train.steps" not in word]
     Path("script.py").write_text(SESSION.format(arguments=arguments), encoding="utf-8")
     command = [sys.executable, "-X", "warn_default_encoding", "script.py"]
-    result = runs.run(command, PYTHONIOENCODING="cp1252")
+    environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    result = subprocess.run(command, capture_output=True, encoding="cp1252", env=environment)
+    assert result.returncode == 0, result.stderr
     assert not [line for line in result.stderr.splitlines() if "EncodingWarning" in line and "/hfgen/" in line]
     assert [path.parent.name for path in Path("样本").glob("*/*.png")] == ["1-猫"]
 

@@ -14,7 +14,7 @@ from hfgen import hub
 from hfgen.config.schema import show
 from hfgen.config.text import Overrides, parse_overrides, to_yaml
 from hfgen.data import in_memory, report
-from hfgen.errors import HfgenError, UserError, is_out_of_memory
+from hfgen.errors import HfgenError, UserError, counted, is_out_of_memory
 from hfgen.method import Method
 from hfgen.pipelines.repository import Contents
 from hfgen.registry import find_method
@@ -220,7 +220,8 @@ def summary(
         "method": method.name,
         "run": str(folder.path),
         "stages": ", ".join([*stages, method.last_stage]) if stages else "",
-        "device": f"{hardware.device_name(world.device)}, {choices.threads} threads, {choices.workers} data workers",
+        "device": f"{hardware.device_name(world.device)}, {counted(choices.threads, 'thread')}, "
+        f"{counted(choices.workers, 'data worker')}",
         "processes": f"{world.size}{', sharded' if choices.shard else ''}",
         "parameters": ", ".join(f"{count:,} ({name})" for name, count in counts.items() if count),
         "data": "\n".join(report.summary(dataset)),

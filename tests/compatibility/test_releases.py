@@ -18,11 +18,18 @@ HERE = Path(__file__).parent
 @pytest.fixture(params=sorted(HERE.glob("format-*/*.zip")), ids=lambda path: f"{path.parent.name}-{path.stem}")
 def method(request):
     shutil.unpack_archive(request.param, ".")
-    return request.param.stem
+    return request.param.stem.partition("-")[0]
+
+
+def moved():
+    """The data and the text encoder that came with a run, which now lie elsewhere."""
+    if not (data := Path("data").resolve()).exists():
+        return {}
+    return {"data.source": str(data / "shapes"), "model.text_encoder": str(data / "encoder"), "model.text_length": 6}
 
 
 def test_the_current_format_and_version_are_recorded():
-    assert {path.stem for path in HERE.glob(f"format-{FORMAT_VERSION}/*.zip")} == set(METHODS)
+    assert {path.stem for path in HERE.glob(f"format-{FORMAT_VERSION}/*.zip")} >= set(METHODS)
     assert (HERE / f"interface-{hfgen.__version__}.json").exists()
 
 
@@ -42,16 +49,17 @@ def test_a_saved_diffusion_model_inpaints(method):
 
 
 def test_a_saved_run_goes_on_as_it_would_have(method, monkeypatch):
-    # When these losses were recorded, a finished run stayed at the end of its schedules when it was extended.
-    monkeypatch.setattr(Clock, "fraction", 1.0)
-    hfgen.train(method, "run/config.yaml", {"run.dir": "run", "train.steps": 4})
+    if json.loads(Path("run/run.json").read_text())["format_version"] == 1:
+        # When these losses were recorded, a finished run stayed at the end of its schedules when it was extended.
+        monkeypatch.setattr(Clock, "fraction", 1.0)
+    hfgen.train(method, "run/config.yaml", {"run.dir": "run", "train.steps": 4} | moved())
     assert "Resuming at step 2" in Path("run/log.txt").read_text()
     losses = [row["loss"] for row in runs.metrics()]
     assert losses[2:] == pytest.approx(json.loads(Path("losses.json").read_text()), rel=1e-3)
 
 
 def test_a_saved_card_counts_as_unedited_and_is_brought_up_to_date(method):
-    hfgen.train(method, overrides={"run.dir": "run", "train.steps": 3})
+    hfgen.train(method, "run/config.yaml" if moved() else None, {"run.dir": "run", "train.steps": 3} | moved())
     assert "| Trained for | 3 steps" in Path("run/pipeline/README.md").read_text()
 
 

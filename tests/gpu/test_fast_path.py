@@ -291,7 +291,7 @@ def test_a_slower_piece_is_left_out_for_the_whole_run_unless_it_is_asked_for(dev
     runs.assert_identical("run", train("edm", "plain", SMALLEST, PLAIN))
     charging({piece: (0.5, 0.5)})
     train("edm", "asked", SMALLEST, PLAIN, {f"train.{piece}": "fp16" if piece == "precision" else True})
-    assert "0.7× the speed" in gpu_runs.log("asked") and "slower" not in gpu_runs.log("asked")
+    assert "0.7× the speed" in gpu_runs.log("asked") and "no faster" not in gpu_runs.log("asked")
 
 
 @pytest.mark.parametrize(("graphed_cost", "is_kept"), [(-0.2, True), (0.2, False)])
@@ -299,7 +299,7 @@ def test_a_piece_is_timed_inside_the_graph_that_it_will_run_in(device, graphed_c
     charging({"precision": (0.5, graphed_cost), "graphs": (0, -0.5)})
     with watching_steps() as steps:
         train("edm", "run", SMALLEST)
-    assert ("slower" not in gpu_runs.log()) == is_kept and all(seen.replayed and not seen.waits for seen in steps)
+    assert ("no faster" not in gpu_runs.log()) == is_kept and all(seen.replayed and not seen.waits for seen in steps)
 
 
 @pytest.mark.parametrize("kinks", ["one", "many"])

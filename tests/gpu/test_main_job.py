@@ -22,7 +22,7 @@ def photographs():
 
 
 def assert_samples():
-    main(["sample", "run", "--out", "samples.npz", "--num", "2", "--batch-size", "2"])
+    main(["sample", "run", "--out", "samples.npz", "--num", "2", "--batch-size", "2", "--steps", "5"])
     images = np.load("samples.npz")["images"]
     assert images.shape == (2, 32, 32, 3) and images.std() > 1
 

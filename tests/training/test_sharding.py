@@ -34,7 +34,7 @@ NETWORKS = {
     "unet": ("edm", {"model.gradient_checkpointing": True, "method.augment": 0.3}),
     "unet-muon": ("edm", MUON | {"train.steps": 3}),
     "stock-dit": ("flow", of_diffusers("DiTTransformer2DModel", stock.DIT)),
-    "stock-unet": ("edm", of_diffusers("UNet2DModel", stock.UNET) | {"method.augment": 0}),
+    "stock-unet": ("edm", of_diffusers("UNet2DModel", stock.UNET) | {"method.augment": 0, "method.precond": "edm"}),
     "repa": ("flow", {"method.repa_weight": 0.5, "method.repa_encoder": "pixels", "method.repa_width": 8}),
     "fields": ("diffusionpde", {}),
 }
