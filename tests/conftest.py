@@ -39,6 +39,17 @@ os.environ.update(
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
+SLOW = ("gpu", "export", "demo/test_browser.py", "diffusion/test_kernels.py", "training/test_launcher.py")
+SLOW += ("training/test_sharding.py", "test_install.py", "test_manual.py", "test_platforms.py")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    slow = [Path(__file__).parent / name for name in SLOW]
+    for item in items:
+        if item.get_closest_marker("downloads") or any(map(item.path.is_relative_to, slow)):
+            item.add_marker("slow")
+
 
 @pytest.fixture
 def hub():
