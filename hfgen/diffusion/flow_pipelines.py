@@ -114,7 +114,7 @@ class FlowPipeline(FlowPipelineBase):
             return self._finish(edit.clean, prepared, output_type, return_dict)
         steps = config.num_inference_steps if num_inference_steps is None else num_inference_steps
         skip = edit.skipped_steps(steps) if edit else 0
-        timesteps, times = begin(scheduler, steps, skip, noise.device, guidance.edges)
+        timesteps, times = begin(scheduler, steps, skip, noise.device, guidance, bool(edit and edit.needs_guidance))
         levels, times = times.tolist(), times.to(noise.device)
 
         x = self.parameterisation.add_noise(edit.start(), noise, times[0]) if edit else noise_scale * noise

@@ -152,7 +152,7 @@ class EDMPipelineBase(DenoiserPipeline):
             return self._finish(edit.clean, prepared, output_type, return_dict)
         steps = self.config.num_inference_steps if num_inference_steps is None else num_inference_steps
         skip = edit.skipped_steps(steps) if edit else 0
-        timesteps, sigmas = begin(scheduler, steps, skip, noise.device, guidance.edges)
+        timesteps, sigmas = begin(scheduler, steps, skip, noise.device, guidance, bool(edit and edit.needs_guidance))
         levels, sigmas = sigmas.tolist(), sigmas.to(noise.device)
 
         # The stock schedulers would start from √(σ² + 1)·noise, where the paper has σ·noise.

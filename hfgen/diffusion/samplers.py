@@ -28,6 +28,8 @@ _VP_END = 1e-3
 """The `vp` time at the lowest noise level."""
 ADAMS_BASHFORTH = ((1.0,), (3 / 2, -1 / 2), (23 / 12, -16 / 12, 5 / 12), (55 / 24, -59 / 24, 37 / 24, -9 / 24))
 """The weights of one to four slopes, the newest first."""
+STABLE_ORDERS = ((1.0, 4), (4.0, 2), (math.inf, 1))
+"""Up to each guidance scale, the most slopes to combine. Guidance makes the equation stiff, and more then oscillate."""
 
 
 def euler(x: Tensor, sigmas: Sequence[float]) -> Sampler:
@@ -49,7 +51,7 @@ def heun(x: Tensor, sigmas: Sequence[float], alpha: float = 1.0) -> Sampler:
     return x
 
 
-def multistep(x: Tensor, sigmas: Sequence[float], edges: Sequence[float] = ()) -> Sampler:
+def multistep(x: Tensor, sigmas: Sequence[float], edges: Sequence[float] = (), order: int = 4) -> Sampler:
     """iPNDM (Zhang and Chen, arXiv 2204.13902). It keeps the weights of even steps on uneven ones, which scores better.
 
     The denoiser jumps at `edges`, as where guidance begins or ends, so the slopes from above one are dropped.
@@ -57,11 +59,17 @@ def multistep(x: Tensor, sigmas: Sequence[float], edges: Sequence[float] = ()) -
     slopes: list[Tensor] = []
     for sigma, sigma_next in pairwise(sigmas):
         x, d = yield x, sigma
-        slopes = [d, *slopes[:3]]
+        slopes = [d, *slopes][:order]
         x = x + (sigma_next - sigma) * sum(c * d for c, d in zip(ADAMS_BASHFORTH[len(slopes) - 1], slopes, strict=True))
         if any(sigma_next <= edge < sigma for edge in edges):
             slopes = []
     return x
+
+
+def stable_order(guidance_scale: float, has_mask: bool) -> int:
+    """For `multistep`. The pull towards the known part of an image is like mild guidance."""
+    order = next(order for limit, order in STABLE_ORDERS if not guidance_scale > limit)
+    return min(order, 2) if has_mask else order
 
 
 def stochastic(

@@ -19,6 +19,7 @@ from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
 from hfgen.diffusion import samplers
+from hfgen.diffusion.guidance import Guidance
 from hfgen.diffusion.preconditioning import Coefficients, EDMPrecond, iddpm_levels
 from hfgen.errors import UserError, listing
 
@@ -38,6 +39,8 @@ class _SamplerScheduler(SchedulerMixin, ConfigMixin):
     order = 1
     edges: Sequence[float] = ()
     """The noise levels at which the model's output jumps. A multistep solver starts anew below each."""
+    slopes = 4
+    """The most that a multistep solver combines."""
 
     def _noise_levels(self, steps: int) -> list[float]:
         """Where each step starts, and a final 0."""
@@ -71,7 +74,7 @@ class _SamplerScheduler(SchedulerMixin, ConfigMixin):
 
     def _solver(self, edges: Sequence[float]) -> samplers.Solver:
         if self.config.solver == "multistep":
-            return partial(samplers.multistep, edges=edges)
+            return partial(samplers.multistep, edges=edges, order=self.slopes)
         if self.config.solver == "heun":
             return partial(samplers.heun, alpha=self.config.get("alpha", 1.0))
         return samplers.euler
@@ -110,14 +113,15 @@ def choose_solver(scheduler: SchedulerMixin, solver: str | None) -> SchedulerMix
 
 
 def begin(
-    scheduler: SchedulerMixin, steps: int, skip: int, device: torch.device, edges: Sequence[float] = ()
+    scheduler: SchedulerMixin, steps: int, skip: int, device: torch.device, guidance: Guidance, has_mask: bool
 ) -> tuple[Tensor, Tensor]:
     """Set one of these schedulers, or one of Diffusers', to take all but the first `skip` of its steps.
 
     Returns the timesteps and the noise levels that are left.
     """
     if isinstance(scheduler, _SamplerScheduler):
-        scheduler.edges = edges
+        scheduler.edges = guidance.edges
+        scheduler.slopes = samplers.stable_order(max(guidance.scale, guidance.image_scale), has_mask)
         scheduler.set_timesteps(steps, device, skip)
         return scheduler.timesteps, scheduler.sigmas
     scheduler.set_timesteps(steps, device=device)

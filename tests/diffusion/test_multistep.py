@@ -1,11 +1,12 @@
 import math
+from functools import partial
 from itertools import pairwise
 
 import pytest
 import torch
 
 from hfgen import EDMScheduler, FlowPipeline, FlowScheduler, UserError
-from hfgen.diffusion.samplers import euler, multistep, sample, stochastic
+from hfgen.diffusion.samplers import euler, multistep, sample, stable_order, stochastic
 from support import reference
 from support.paths import Ideal
 
@@ -62,7 +63,24 @@ def test_a_guided_flow_starts_anew_where_guidance_begins():
         return pipe.denoise(x, t).lerp(pipe.denoise(x, t, [1]), 3)
 
     x = sample(lambda x, t: pipe.denoise(x, t, [1]), multistep(noise, [1, 0.8, 0.6]))
-    torch.testing.assert_close(found, sample(guided, multistep(x, [0.6, 0.4, 0.2, 0])))
+    torch.testing.assert_close(found, sample(guided, multistep(x, [0.6, 0.4, 0.2, 0], order=2)))
+
+
+@pytest.mark.parametrize("scale", [1, 2, 3, 4, 7])
+def test_an_error_decays_under_any_guidance_where_four_slopes_would_oscillate(scale):
+    def error(order):
+        """Each step should shrink x by about a fifth for each unit of guidance."""
+        sigmas = list(range(100, 59, -1))
+        return abs(sample(lambda x, sigma: x - sigma * 0.22 * scale * x, multistep(ONE, sigmas, order=order)))
+
+    assert error(stable_order(scale, False)) < 0.01 and (error(4) > 1) == (scale > 1)
+
+
+def test_strong_guidance_takes_eulers_steps_and_the_next_call_does_not():
+    pipe = FlowPipeline(Ideal(0.5), FlowScheduler("multistep"))
+    call = partial(pipe, None, [1], 5, latents=torch.ones(1, 1, 2, 2), output_type="raw")
+    plain = call(1).images
+    assert torch.equal(call(7).images, call(7, solver="euler").images) and torch.equal(call(1).images, plain)
 
 
 def test_an_edm_model_converges_to_what_heun_gives():

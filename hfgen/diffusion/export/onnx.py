@@ -11,7 +11,7 @@ import torch
 
 from hfgen.diffusion.export.conditions import ConditionCode
 from hfgen.diffusion.flow_pipelines import FlowPipeline, TBSMPipeline
-from hfgen.diffusion.samplers import ADAMS_BASHFORTH
+from hfgen.diffusion.samplers import ADAMS_BASHFORTH, STABLE_ORDERS
 from hfgen.diffusion.schedulers import EDMScheduler, FlowScheduler
 from hfgen.diffusion.stock.pipeline import StockPipeline
 from hfgen.export import onnx
@@ -24,7 +24,7 @@ _HEUN = """
             guess = x + (sigma_next - sigma) * d
             d = (d + (guess - denoise(guess, sigma_next)) / sigma_next) / 2"""
 _MULTISTEP = """
-        slopes = [d, *slopes[:3]]
+        slopes = [d, *slopes][:order]
         d = sum(weight * slope for weight, slope in zip(WEIGHTS[len(slopes) - 1], slopes))"""
 _RESTART = """
         if guidance_scale != 1 and any(sigma_next <= edge + 1e-7 < sigma for edge in {edges}):
@@ -123,7 +123,8 @@ def _solver(pipeline: Any, guides: bool) -> _Sampler:
     start, correction = f"x = {start} * noise", _HEUN if solver == "heun" else ""
     if solver == "multistep":
         constants += f"\nWEIGHTS = {[[round(weight, 7) for weight in row] for row in ADAMS_BASHFORTH]}"
-        start += "\n    slopes = []"
+        order = "".join(f"{order} if guidance_scale <= {limit:g} else " for limit, order in STABLE_ORDERS[:-1]) + "1"
+        start += f"\n    slopes, order = [], {order if guides else len(ADAMS_BASHFORTH)}"
         correction = _MULTISTEP
         if guides and (edges := [edge for edge in pipeline.config.get("guidance_interval", ()) if 0 < edge < 1]):
             correction += _RESTART.format(edges=edges)
