@@ -15,7 +15,7 @@ from hfgen.config.conditions import Conditions
 from hfgen.pipelines.drawing import grid, to_bytes
 from hfgen.pipelines.examples import Examples
 from hfgen.pipelines.image import ImagePipeline
-from hfgen.pipelines.sampling import generate
+from hfgen.pipelines.sampling import generate, preview_side
 
 EXAMPLES = 32
 """The most that a preview uses."""
@@ -26,7 +26,7 @@ def preview(
     pipeline: ImagePipeline, examples: Examples, prompts: Sequence[str], seed: int, max_batch: int
 ) -> Image.Image:
     """Always from the same noise. `prompts` take the place of the examples' captions."""
-    conditions, side = pipeline.conditions, min(8, max(2, 512 // max(pipeline.image_shape[1:])))
+    conditions, side = pipeline.conditions, preview_side(pipeline)
     rows = len(prompts) or min(side, len(examples))
     columns = (1 if conditions.text_dim else max(1, side // 3)) if conditions.task else side
     count = rows * columns

@@ -66,10 +66,20 @@ def generate(
         yield Samples(start, images, labels)
 
 
+def is_slow(pipeline: ImagePipeline) -> bool:
+    """Whether a full grid would keep a run waiting for minutes."""
+    unet = getattr(pipeline, "unet", None)  # a GAN has none, and takes one call
+    return pipeline.device.type == "cpu" and unet is not None and sum(p.numel() for p in unet.parameters()) > 10**7
+
+
+def preview_side(pipeline: ImagePipeline) -> int:
+    return 2 if is_slow(pipeline) else min(8, max(2, 512 // max(pipeline.image_shape[1:])))
+
+
 def preview(pipeline: ImagePipeline, seed: int, max_batch: int) -> Image.Image:
-    """A grid with a class in each row, always from the same noise. It is about 500 to 1,000 pixels wide."""
-    side = min(8, max(2, 512 // max(pipeline.image_shape[1:])))
-    rows = min(pipeline.num_classes, GRID_SIDE) or side
+    """A grid with a class in each row, always from the same noise."""
+    side = preview_side(pipeline)
+    rows = min(pipeline.num_classes, side if is_slow(pipeline) else GRID_SIDE) or side
     shown = [row * pipeline.num_classes // rows for row in range(rows)] if pipeline.num_classes else []
     count = rows * side
     batch_size = max(size for size in range(1, max_batch + 1) if count % size == 0)
