@@ -41,6 +41,7 @@ settings.load_profile("seeded")
 
 SLOW = ("gpu", "export", "demo/test_browser.py", "diffusion/test_kernels.py", "training/test_launcher.py")
 SLOW += ("training/test_sharding.py", "test_install.py", "test_manual.py", "test_platforms.py")
+SLOW += ("test_conformance.py", "diffusionpde/test_posterior.py", "training/test_trackers.py")
 
 
 @pytest.hookimpl(tryfirst=True)
