@@ -122,7 +122,7 @@ def belongings(tmp_path_factory):
     air = fields.weather(283 + fields.smooth(40), lat=np.linspace(15, 60, 8), lon=np.linspace(225, 315, 12))
     air.rename(t="air_temperature", lat="latitude", lon="longitude").to_netcdf(home / "temperature.nc")
     (home / "stations.csv").write_text("lat,lon,air_temperature\n40,-105,283\n")
-    (home / "walk.bvh").write_text(rigs.write_bvh(rigs.person("cmu")))
+    (home / "clip.bvh").write_text(rigs.write_bvh(rigs.person("cmu")))
     (home / "mocap").mkdir()
     for index in range(3):
         motion.save(home / f"mocap/{index}.npz", motion.walk(index))
