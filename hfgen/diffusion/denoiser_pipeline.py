@@ -51,6 +51,11 @@ class DenoiserPipeline(LoraPipeline, ImagePipeline):
         return bool(self.config.get("guidable")) or self.conditions.has_null
 
     @property
+    def can_guide_itself(self) -> bool:
+        """Whether it has classes or conditions, and was also trained without them."""
+        return self.conditions.has_null if self.conditions else bool(self.num_classes) and self.has_null_class
+
+    @property
     def takes_any_size(self) -> bool:
         return "patch_size" not in self.unet.config
 
@@ -63,7 +68,7 @@ class DenoiserPipeline(LoraPipeline, ImagePipeline):
 
     def sliders(self) -> dict[str, Slider]:
         sliders = {"num_inference_steps": Slider("Steps", self.config.num_inference_steps, 1, 100, 1)}
-        if self.conditions.has_null if self.conditions else self.num_classes and self.has_null_class:
+        if self.can_guide_itself:
             sliders["guidance_scale"] = Slider("Guidance", self.default_guidance, 0, 10, 0.1)
         return sliders
 
@@ -147,7 +152,7 @@ class DenoiserPipeline(LoraPipeline, ImagePipeline):
         if guide is None:
             if scale != 1 and not (self.num_classes or self.conditions):
                 raise UserError("This model is unconditional, so only another model can guide it. Give a guide.")
-            if scale != 1 and not (self.conditions.has_null if self.conditions else self.has_null_class):
+            if scale != 1 and not self.can_guide_itself:
                 kind_of_dropout = "condition" if self.conditions else "label"
                 warnings.warn(
                     f"This model was trained without {kind_of_dropout} dropout, so guidance may do harm.", stacklevel=4

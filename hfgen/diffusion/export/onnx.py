@@ -60,8 +60,7 @@ def to_onnx(pipeline: Any, folder: Path) -> Export:
     parameters = ["noise", *conditions.parameters]
     denoise = ["sigmas = np.full(len(x), sigma, np.float32)", "denoised = denoiser(x=x, sigma=sigmas, **condition)"]
     if guides:
-        default = getattr(pipeline, "default_guidance", pipeline.config.get("guidance_scale", 1.0))
-        parameters.append(f"guidance_scale={number(default)}")
+        parameters.append(f"guidance_scale={number(pipeline.default_guidance)}")
         low, high = map(number, pipeline.config.get("guidance_interval", (0, 1)))
         within = f" and {low} + 1e-7 < sigma <= {high} + 1e-7" if (low, high) != (0, 1) else ""
         denoise += [

@@ -55,8 +55,7 @@ class StockPipeline(EDMPipeline):
     @property
     def default_guidance(self) -> float:
         """That of Diffusers' pipeline, if this model can be guided."""
-        can_guide = self.conditions.has_null if self.conditions else self.num_classes and self.config.guidable
-        return _USUAL_GUIDANCE.get(self.stock_class, 1.0) if can_guide else 1.0
+        return _USUAL_GUIDANCE.get(self.stock_class, 1.0) if self.can_guide_itself else 1.0
 
     @functools.wraps(EDMPipeline.__call__)
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
